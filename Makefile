@@ -1,0 +1,29 @@
+PYTHON ?= python3
+# One known-good torch for the checkout; pyproject.toml gives the supported range.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: lab test lint notebooks
+
+lab: .venv/installed
+	$(BIN)/jupyter lab notebooks
+
+test: .venv/installed
+	$(BIN)/pytest -n 2
+	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Run the notebooks again and store their outputs.
+notebooks: .venv/installed
+	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False \
+		--ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install '$(TORCH)' -e '.[dev]'
+	touch $@

@@ -1,0 +1,15 @@
+# From the checkout: conda env create -f environment.yml && conda activate moelab && jupyter lab notebooks
+name: moelab
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - jupyterlab
+  - matplotlib
+  - ipywidgets
+  - pip
+  # torch and Triton come from pip, because conda-forge's torch can resolve to a CPU build on a GPU machine.
+  - pip:
+      - torch==2.13.0
+      - triton; sys_platform == "linux"
+      - -e .[dev]

@@ -1,0 +1,71 @@
+"""Argument checks. Each error names the argument, what came and what is expected."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Collection
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: tuple[int | str, ...],
+    dtypes: Collection[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """In `shape`, a number must match and a letter stands for any size."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    fits = value.ndim == len(shape)
+    for size, wanted in zip(value.shape, shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} must be on {device} with the other arguments, got {value.device}")
+
+
+def check_int(name: str, value: object, low: int = 1, high: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < low or (high is not None and int(value) > high):
+        expected = f"at least {low}" if high is None else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def interpreting() -> bool:
+    """Whether kernels run in Triton's interpreter. Triton settles that when it is first imported."""
+    if "triton" in sys.modules:
+        return type(sys.modules["triton"].language.sum).__name__ == "InterpretedFunction"
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+# What torch.compiler.assume_constant_result does, without its import of torch._dynamo and so of Triton.
+interpreting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def why_not_triton(device: torch.device) -> str | None:
+    """None if Triton kernels can run on this device, or else the reason."""
+    if not HAS_TRITON:
+        return "Triton is not installed (it has builds for Linux only)"
+    if device.type == "cuda" or (device.type == "cpu" and interpreting()):
+        return None
+    return (
+        f"the tensors are on {device}; move them to a CUDA GPU, or run the kernels slowly on a CPU "
+        "by starting Python with TRITON_INTERPRET=1"
+    )

@@ -1,0 +1,98 @@
+"""`run_experts`: check the arguments once, choose a backend and hand over to the scheduler."""
+
+import torch
+from torch import Tensor
+
+from moelab.checks import INTEGERS, check_choice, check_int, check_tensor
+from moelab.experts import scheduler
+from moelab.experts.backends import Backend, choose_backend
+from moelab.routing import Routing
+from moelab.weights import ACTIVATIONS, ExpertWeights
+
+
+def run_experts(
+    x: Tensor,
+    routing: Routing,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: str = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    backend: str | Backend = "auto",
+    interleaved: bool = False,
+    weight_input: bool = False,
+    batch_invariant: bool = False,
+    max_tokens: int | None = None,
+) -> Tensor:
+    """Send each token through its experts and add the results by their routing weights.
+
+    Args:
+        x: [T,H]. The matrices and biases have its dtype and device. Any strides will do.
+        routing: ids and weights, both [T,K].
+        gate_up: [E,2I,H] with the gate rows first, or [E,I,H] for "relu2".
+        down: [E,H,I].
+        activation: "swiglu", "geglu", "geglu_tanh", "swiglu_clamped" (gpt-oss) or "relu2" (ungated).
+        gate_up_bias: one per row of `gate_up`.
+        down_bias: [E,H].
+        backend: "auto" (Triton on a GPU, else the reference), "reference", "triton", "dense" or a `Backend`.
+        interleaved: gate and up rows alternate, as gpt-oss stores them.
+        weight_input: the routing weight scales the expert's input and not its output, as in Llama 4.
+        batch_invariant: a token's bits do not depend on the rest of its batch. Slower.
+        max_tokens: work in chunks of at most this many tokens, which bounds the scratch memory.
+
+    Returns:
+        [T,H] in x's dtype, with the same bits on every run. Every backend gives gradients: the Triton ones
+        get theirs by running the reference again in the backward pass.
+    """
+    weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
+    check_tensor("x", x, ("T", "H"))
+    if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+        x, weights = _autocast(x, weights)
+    _check_weights(x, weights)
+    check_routing(routing, x.shape[0], x.device)
+    if max_tokens is not None:
+        check_int("max_tokens", max_tokens)
+    chosen = choose_backend(backend, x, weights, batch_invariant)
+    if not weight_input:
+        return scheduler.forward(x, routing, weights, chosen, max_tokens)
+
+    # Each of a token's experts sees its own scaled copy, so each (token, expert) pair becomes a token.
+    pairs = (x[:, None] * routing.weights[..., None]).to(x.dtype)
+    unweighted = Routing(routing.ids.reshape(-1, 1), torch.ones_like(routing.weights).reshape(-1, 1))
+    y = scheduler.forward(pairs.flatten(0, 1), unweighted, weights, chosen, max_tokens)
+    return y.view(pairs.shape).sum(dim=1, dtype=x.dtype)
+
+
+def check_routing(routing: Routing, tokens: int | str = "T", device: torch.device | None = None) -> None:
+    if not isinstance(routing, Routing):
+        raise TypeError(f"routing must be a moelab.Routing(ids, weights), got {type(routing).__name__}")
+    check_tensor("routing.ids", routing.ids, (tokens, "K"), INTEGERS, device)
+    check_tensor("routing.weights", routing.weights, tuple(routing.ids.shape), device=device)
+
+
+def _check_weights(x: Tensor, weights: ExpertWeights) -> None:
+    check_choice("activation", weights.activation, ACTIVATIONS)
+    hidden, like_x = x.shape[1], ((x.dtype,), x.device)
+    check_tensor("down", weights.down, ("E", hidden, "I"), *like_x)
+    experts, _, width = weights.down.shape
+    if 0 in (experts, hidden, width):
+        raise ValueError(f"down must have E, H and I of at least 1, got shape {list(weights.down.shape)}")
+    rows = 2 * width if weights.gated else width
+    check_tensor("gate_up", weights.gate_up, (experts, rows, hidden), *like_x)
+    if weights.gate_up_bias is not None:
+        check_tensor("gate_up_bias", weights.gate_up_bias, (experts, rows), *like_x)
+    if weights.down_bias is not None:
+        check_tensor("down_bias", weights.down_bias, (experts, hidden), *like_x)
+    if weights.interleaved and not weights.gated:
+        raise ValueError(f"interleaved=True needs a gated activation, got {weights.activation!r}")
+
+
+def _autocast(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, ExpertWeights]:
+    """Cast as autocast casts a matrix product's operands: all but float64."""
+    dtype = torch.get_autocast_dtype(x.device.type)
+    x, *fields = (
+        v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() and v.dtype != torch.float64 else v
+        for v in (x, *weights)
+    )
+    return x, ExpertWeights(*fields)

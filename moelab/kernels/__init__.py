@@ -1,0 +1,1 @@
+"""Triton kernels, one idea a file. Importing any of them imports Triton."""
