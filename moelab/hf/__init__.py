@@ -1,0 +1,1 @@
+"""Support for transformers models. transformers itself is imported on first use."""
