@@ -1,0 +1,5 @@
+"""Timings of the expert kernels. `python -m moelab.bench` measures, and `load_results` reads a run."""
+
+from moelab.bench.results import load_results
+
+__all__ = ["load_results"]

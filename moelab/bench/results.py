@@ -1,0 +1,147 @@
+"""A run as JSON and as text."""
+
+import json
+import os
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Cell = dict[str, Any]
+Results = dict[str, Any]
+
+FORMAT, VERSION = "moelab-bench", 1
+MAX_FILE_BYTES = 64 * 2**20
+STORED = Path(__file__).with_name("h100.json")
+OURS = "moelab"
+SUITES = {
+    "experts": "Experts: median us a call; speed-up over the fastest other contender",
+    "dense": "Dense against grouped: median us a call; speed-up of grouped",
+    "model": "Whole model, random weights, no graph: median us a forward; speed-up over transformers",
+}
+
+
+def load_results(path: str | os.PathLike[str] | None = None) -> Results:
+    """Read what `python -m moelab.bench` saved: by default, the H100 run that ships with the package.
+
+    Returns:
+        The file's JSON as a dict, which docs/benchmarks.md describes.
+    """
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError(f"path must be a file name or None, got {type(path).__name__}")
+    file = STORED if path is None else Path(path)
+    with file.open("rb") as stream:
+        data = stream.read(MAX_FILE_BYTES + 1)
+    expected = f"path must be a run saved by `python -m moelab.bench`, and {file}"
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{expected} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        results = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{expected} is not JSON: {error}") from error
+    if not isinstance(results, dict) or results.get("format") != FORMAT:
+        raise ValueError(f'{expected} lacks "format": "{FORMAT}"')
+    if results.get("version") != VERSION:
+        raise ValueError(f"{expected} has version {results.get('version')!r}, where we read {VERSION}")
+    try:
+        report(results)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"{expected} is damaged: {error!r}") from error
+    return results
+
+
+def save(results: Results, path: Path) -> None:
+    """Write beside the file and rename, so that a run cut off at any moment leaves whole JSON."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial.write_text(json.dumps(results, indent=1, allow_nan=False) + "\n")
+    partial.replace(path)
+
+
+def summarize(cells: list[Cell]) -> dict[str, Cell]:
+    """By routing: the speed-ups' geometric mean and minimum, and how many of the cells have one."""
+    summary = {}
+    for routing in dict.fromkeys(cell["routing"] for cell in cells):
+        mine = [cell["speedup"] for cell in cells if cell["routing"] == routing]
+        known = [speedup for speedup in mine if speedup is not None]
+        summary[routing] = {
+            "cells": len(mine),
+            "compared": len(known),
+            "geomean": statistics.geometric_mean(known) if known else None,
+            "minimum": min(known, default=None),
+        }
+    return summary
+
+
+def report(results: Results) -> str:
+    lines = [heading(results)]
+    for suite in SUITES:
+        if cells := results[suite]:
+            lines += [table_head(suite, cells[0]), *map(table_row, cells)]
+    return "\n".join([*lines, *summary_lines(results)])
+
+
+def heading(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    rates = results["rates"]
+    text = (
+        f"{results['device']}, {results['dtype']}, {results['date']}; {versions}\n"
+        f"Measured ceilings: copy {rates['bytes_per_s'] / 1e9:.0f} GB/s, "
+        f"GEMM {rates['flops_per_s'] / 1e12:.3g} TFLOP/s"
+    )
+    if not results["gpu"]:
+        text += (
+            "\nNo GPU: these CPU times say nothing about the Triton kernels. "
+            "`python -m moelab.bench --show` prints a stored H100 run."
+        )
+    return text
+
+
+def table_head(suite: str, cell: Cell) -> str:
+    names = "".join(f"  {name:>9}" for name in cell["contenders"])
+    return f"\n{SUITES[suite]}\n{'shape':<17}{'tokens':>7} {'routing':<9}{'floor':>7}{names}  speed-up"
+
+
+def table_row(cell: Cell) -> str:
+    entries = cell["contenders"]
+    floor = f"{cell['floor_us']:.0f}" if "floor_us" in cell else "-"
+    line = f"{cell['shape']:<17}{cell['tokens']:>7} {cell.get('routing', 'own'):<9}{floor:>7}"
+    line += "".join(f"  {_time(entry):>{max(9, len(name))}}" for name, entry in entries.items())
+    line += f"  {_times(cell['speedup']):>8}"
+    pair = list(entries.values())[:2]  # ours and torch; the JSON has everyone's
+    if all("peak_bytes" in entry for entry in pair):
+        line += "  MiB " + "/".join(f"{entry['peak_bytes'] / 2**20:.1f}" for entry in pair)
+    if all(entry.get("error") is not None for entry in pair):
+        line += "  error " + "/".join(f"{entry['error']:.1e}" for entry in pair)
+    return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
+
+
+def _notes(cell: Cell) -> Iterator[str]:
+    no_graph = cell.get("no_graph", {})
+    for name, entry in (*cell["contenders"].items(), *no_graph.items()):
+        if "failure" in entry:
+            yield f"{name}: {entry['failure']}"
+        elif entry.get("graph") is False:
+            yield f"{name} waits for the host, so it was timed without a graph"
+        elif "difference" in entry:
+            yield f"logits differ by {entry['difference']:.1e} from those of transformers' {cell['default']}"
+    if no_graph:
+        yield "wall time without a graph: " + ", ".join(f"{n} {_time(e)}" for n, e in no_graph.items())
+
+
+def summary_lines(results: Results) -> list[str]:
+    lines = [
+        f"{routing}: geometric mean {_times(row['geomean'])}, minimum {_times(row['minimum'])}, "
+        f"over {row['compared']} of {row['cells']} cells"
+        for routing, row in results["summary"].items()
+    ]
+    if lines:
+        lines.insert(0, "\nSpeed-up over the fastest other contender")
+    return lines if results["complete"] else [*lines, "The run was cut short."]
+
+
+def _time(entry: Cell) -> str:
+    return f"{entry['us']:.1f}" if "us" in entry else "failed"
+
+
+def _times(speedup: float | None) -> str:
+    return "-" if speedup is None else f"{speedup:.2f}x"

@@ -1,0 +1,102 @@
+"""The clocks and gauges. All times are in microseconds."""
+
+import contextlib
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+WARMUP_MS, REPEAT_MS = 10, 60
+
+
+def device_time(run: Callable[[], object], device: torch.device) -> float:
+    """On a GPU, the median time between CUDA events, with the L2 cache flushed before each run."""
+    if device.type != "cuda":
+        return wall_time(run, device)
+    from triton.testing import do_bench
+
+    return 1e3 * do_bench(run, warmup=WARMUP_MS, rep=REPEAT_MS, return_mode="median")
+
+
+def wall_time(run: Callable[[], object], device: torch.device) -> float:
+    """The median time on the host's clock from a call until the device has finished it."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    run()
+    wait()
+    times: list[float] = []
+    deadline = time.perf_counter() + REPEAT_MS / 1e3
+    while len(times) < 5 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        wait()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times)
+
+
+def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
+    """Each name once a round, with a new leader each round, so that heat and order favour nobody."""
+    for first in range(rounds):
+        for step in range(len(names)):
+            yield names[(first + step) % len(names)]
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most GPU memory that one call holds beyond its inputs, its output included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def waits_for_host(run: Callable[[], object]) -> bool:
+    """Whether a call synchronises. No graph can hold one that does, and finding out so is harmless."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """`run` as the replay of a CUDA graph. Its output is first poisoned, so a replay must write all of it."""
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    stream = torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph, pool=pool):
+            out = run()
+    except Exception as error:
+        # A capture that CUDA refuses leaves torch on the side stream, allocating from the graph's pool.
+        torch.cuda.set_stream(stream)
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        raise RuntimeError(f"cannot be captured in a CUDA graph: {error}") from error
+    out.fill_(torch.nan)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return out
+
+    return replay
+
+
+def measure_rates(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """The device's two ceilings, on random data: a large copy (bytes read plus written) and a large GEMM."""
+    generator = torch.Generator(device).manual_seed(0)
+    elements, sides = (2**29 // dtype.itemsize, (4096, 8192)) if device.type == "cuda" else (2**24, (512,))
+    source = torch.randn(elements, dtype=dtype, device=device, generator=generator)
+    target = torch.empty_like(source)
+    copy_us = min(device_time(lambda: target.copy_(source), device) for _ in range(2))
+
+    def gemm_rate(side: int) -> float:
+        a, b = source[: 2 * side * side].view(2, side, side)
+        return 2e6 * side**3 / device_time(lambda: a @ b.T, device)
+
+    return {"bytes_per_s": 2e6 * source.nbytes / copy_us, "flops_per_s": max(map(gemm_rate, sides))}
