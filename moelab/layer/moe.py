@@ -1,0 +1,171 @@
+"""The layer: a router, the routed experts and an optional shared one."""
+
+import torch
+from torch import Tensor, nn
+
+from moelab.checks import FLOATS, check_choice, check_int, check_tensor
+from moelab.experts import Backend, run_experts
+from moelab.experts.backends import check_backend
+from moelab.layer.presets import PRESETS, Preset
+from moelab.layer.router import Router, check_flags
+from moelab.routing import Routing
+from moelab.weights import ACTIVATIONS
+
+
+class MoE(nn.Module):
+    """A mixture-of-experts layer, [..., H] -> [..., H].
+
+    Args:
+        hidden: H.
+        width: I, the width of one expert.
+        num_experts: E.
+        top_k: K.
+        router: a preset's name, a `Router`, or any module that maps [T,H] to a `Routing`.
+        shared_width: the width of an expert that every token visits with weight 1; 0 for none.
+        backend: as in `run_experts`. "reference" also makes a preset's router use the reference.
+        activation: as in `run_experts`. This and the next two default to the preset's.
+        bias: whether the routed experts' two projections have biases.
+        weight_input: the routing weight scales an expert's input and not its output.
+        batch_invariant: a token's bits do not depend on the rest of its batch. Slower.
+        max_tokens: run the experts on at most this many tokens at a time.
+
+    Attributes:
+        gate_up: [E,2I,H] with the gate rows first, or [E,I,H] for "relu2".
+        down: [E,H,I].
+        gate_up_bias, down_bias: one per row of those, or None.
+        shared_gate_up, shared_down: the shared expert's matrices, without the E axis, or None.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        router: str | nn.Module = "mixtral",
+        shared_width: int = 0,
+        backend: str | Backend = "auto",
+        activation: str | None = None,
+        bias: bool | None = None,
+        weight_input: bool | None = None,
+        batch_invariant: bool = False,
+        max_tokens: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("hidden", hidden)
+        check_int("width", width)
+        check_int("num_experts", num_experts)
+        check_int("top_k", top_k, 1, num_experts)
+        check_int("shared_width", shared_width, 0)
+        check_backend(backend)
+        check_flags(bias=bias, weight_input=weight_input, batch_invariant=batch_invariant)
+        if max_tokens is not None:
+            check_int("max_tokens", max_tokens)
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+        if isinstance(router, str):
+            check_choice("router", router, PRESETS)
+            router = Router(
+                hidden,
+                num_experts,
+                top_k,
+                preset=router,
+                backend="reference" if backend == "reference" else "auto",
+                batch_invariant=batch_invariant,
+                device=device,
+                dtype=dtype,
+            )
+        _check_router(router, (hidden, num_experts, top_k), batch_invariant)
+        defaults = PRESETS[router.preset] if isinstance(router, Router) else Preset()
+
+        self.router = router
+        self.hidden, self.width, self.num_experts, self.top_k = hidden, width, num_experts, top_k
+        self.shared_width, self.backend = shared_width, backend
+        self.batch_invariant, self.max_tokens = batch_invariant, max_tokens
+        self.weight_input = defaults.weight_input if weight_input is None else weight_input
+        self.activation = defaults.activation if activation is None else activation
+        check_choice("activation", self.activation, ACTIVATIONS)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        halves = 1 if self.activation == "relu2" else 2
+        bias = defaults.bias if bias is None else bias
+        self.gate_up = parameter(num_experts, halves * width, hidden)
+        self.down = parameter(num_experts, hidden, width)
+        self.gate_up_bias = parameter(num_experts, halves * width) if bias else None
+        self.down_bias = parameter(num_experts, hidden) if bias else None
+        self.shared_gate_up = parameter(halves * shared_width, hidden) if shared_width else None
+        self.shared_down = parameter(hidden, shared_width) if shared_width else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the matrices as `nn.Linear` does and zero the biases. The router resets its own."""
+        for matrix in (self.gate_up, self.down, self.shared_gate_up, self.shared_down):
+            if matrix is not None:
+                bound = matrix.shape[-1] ** -0.5
+                nn.init.uniform_(matrix, -bound, bound)
+        for bias in (self.gate_up_bias, self.down_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
+        """A given `routing` replaces the router's. It is [T,K] over x's flattened tokens, or [..., K]."""
+        leading = x.shape[:-1] if isinstance(x, Tensor) else ()
+        check_tensor("x", x, (*leading, self.hidden), device=self.down.device)
+        tokens = x.reshape(-1, self.hidden)
+        if routing is None:
+            routing = self.router(tokens)
+        elif isinstance(routing, Routing):
+            routing = Routing(_flatten(routing.ids, leading), _flatten(routing.weights, leading))
+        y = run_experts(
+            tokens,
+            routing,
+            self.gate_up,
+            self.down,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            backend=self.backend,
+            weight_input=self.weight_input,
+            batch_invariant=self.batch_invariant,
+            max_tokens=self.max_tokens,
+        )
+        if self.shared_gate_up is not None and self.shared_down is not None:
+            ids = tokens.new_zeros((tokens.shape[0], 1), dtype=torch.int64)
+            y = y + run_experts(
+                tokens,
+                Routing(ids, torch.ones_like(ids, dtype=torch.float32)),
+                self.shared_gate_up[None],
+                self.shared_down[None],
+                activation=self.activation,
+                backend=self.backend,
+                batch_invariant=self.batch_invariant,
+                max_tokens=self.max_tokens,
+            )
+        return y.reshape(x.shape)
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.hidden}, {self.width}, {self.num_experts}, {self.top_k}"
+        names = ("shared_width", "backend", "activation", "weight_input", "batch_invariant", "max_tokens")
+        return ", ".join([sizes, *(f"{name}={value!r}" for name in names if (value := getattr(self, name)))])
+
+
+def _check_router(router: object, sizes: tuple[int, int, int], batch_invariant: bool) -> None:
+    if not isinstance(router, nn.Module):
+        raise TypeError(f"router must be a preset's name or an nn.Module, got {type(router).__name__}")
+    if isinstance(router, Router):
+        if (own := (router.hidden, router.num_experts, router.top_k)) != sizes:
+            raise ValueError(f"router must have the layer's (hidden, num_experts, top_k) {sizes}, got {own}")
+        if batch_invariant and not router.batch_invariant:
+            raise ValueError("router must be built with batch_invariant=True, as the layer is")
+
+
+def _flatten(part: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """[..., K] -> [T,K]. Anything else is left for `run_experts` to check."""
+    if isinstance(part, Tensor) and part.ndim > 0 and part.shape[:-1] == leading:
+        return part[None].flatten(0, -2)
+    return part

@@ -1,0 +1,174 @@
+"""The router: a linear layer that gives logits, and a preset that turns them into a `Routing`."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moelab import reference
+from moelab.checks import FLOATS, check_choice, check_int, check_tensor
+from moelab.layer.presets import PRESETS
+from moelab.ops.linear import invariant_linear
+from moelab.ops.route import BACKENDS, check_options, route
+from moelab.routing import Routing
+
+
+class Router(nn.Module):
+    """Maps [T,H] to a `Routing`, as the model family named by `preset` does.
+
+    `score`, `normalize`, `groups`, `top_groups` and `scale` mean what they do in `moelab.route`, and
+    override the preset. `bias` and `selection_bias` say whether the router has these tensors.
+    "deepseek_v3" keeps half of its 8 groups; with too few experts for 8 it takes 4, 2 or 1.
+
+    Attributes:
+        weight: [E,H].
+        bias: [E], added to the logits, or None.
+        selection_bias: [E] buffer that stays fp32 when the module is cast, or None.
+    """
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        preset: str = "mixtral",
+        score: str | None = None,
+        normalize: bool | None = None,
+        groups: int | None = None,
+        top_groups: int | None = None,
+        scale: float | None = None,
+        bias: bool | None = None,
+        selection_bias: bool | None = None,
+        backend: str = "auto",
+        batch_invariant: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("hidden", hidden)
+        check_int("num_experts", num_experts)
+        check_int("top_k", top_k, 1, num_experts)
+        check_choice("preset", preset, PRESETS)
+        check_choice("backend", backend, BACKENDS)
+        check_flags(bias=bias, selection_bias=selection_bias, batch_invariant=batch_invariant)
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+        defaults = PRESETS[preset]
+        if defaults.method != "top_k":
+            unused = dict(score=score, normalize=normalize, groups=groups, top_groups=top_groups)
+            for name, value in (*unused.items(), ("selection_bias", selection_bias or None)):
+                if value is not None:
+                    raise ValueError(f"preset {preset!r} has no use for {name}, got {value!r}")
+            if backend == "triton":
+                raise ValueError(f"backend 'triton' cannot run preset {preset!r}, which has no kernel")
+        if batch_invariant and defaults.method == "round_robin":
+            raise ValueError("batch_invariant must be False for 'round_robin', which routes by position")
+
+        if groups is None:
+            groups = defaults.groups if top_groups else _fit_groups(defaults.groups, num_experts, top_k)
+        check_int("groups", groups)
+        if top_groups is None and defaults.groups > 1:
+            top_groups = max(1, groups // 2)
+        self.hidden, self.num_experts, self.top_k = hidden, num_experts, top_k
+        self.preset, self.backend, self.batch_invariant = preset, backend, batch_invariant
+        self.score = defaults.score if score is None else score
+        self.normalize = defaults.normalize if normalize is None else normalize
+        self.scale = defaults.scale if scale is None else scale
+        self.groups, self.top_groups = groups, top_groups
+        check_options(num_experts, top_k, self.score, self.normalize, groups, top_groups, self.scale)
+
+        bias = defaults.bias if bias is None else bias
+        selects = defaults.selection_bias if selection_bias is None else selection_bias
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
+        buffer = self.weight.new_empty(num_experts, dtype=torch.float32) if selects else None
+        self.register_buffer("selection_bias", buffer)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -(self.hidden**-0.5), self.hidden**-0.5)
+        for bias in (self.bias, self.selection_bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(self, x: Tensor) -> Routing:
+        return self.select(self.logits(x))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[T,H] -> [T,E], in the precision that the preset's model uses."""
+        check_tensor("x", x, ("T", self.hidden), device=self.weight.device)
+        kind, dtype = x.device.type, self.weight.dtype
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        if PRESETS[self.preset].fp32_logits:
+            dtype = torch.promote_types(dtype, torch.float32)
+        elif autocast and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(kind)
+        x, weight = x.to(dtype), self.weight.to(dtype)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        with torch.autocast(kind, enabled=False) if autocast else nullcontext():
+            if not self.batch_invariant:
+                return F.linear(x, weight, bias)
+            logits = invariant_linear(x, weight)
+            return logits if bias is None else logits + bias
+
+    def select(self, logits: Tensor) -> Routing:
+        """Route ready [T,E] logits, such as a recording's. `weight` and `bias` play no part."""
+        check_tensor("logits", logits, ("T", self.num_experts))
+        method = PRESETS[self.preset].method
+        if method != "top_k":
+            choose = reference.sparse_mixer if method == "sparse_mixer" else reference.round_robin
+            ids, weights = choose(logits, self.top_k)
+            return Routing(ids, weights * self.scale)
+        return route(
+            logits,
+            self.top_k,
+            score=self.score,
+            normalize=self.normalize,
+            selection_bias=self.selection_bias,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            scale=self.scale,
+            backend=self.backend,
+            batch_invariant=self.batch_invariant,
+        )
+
+    def extra_repr(self) -> str:
+        names = ["preset"]
+        if PRESETS[self.preset].method == "top_k":
+            names += ["score", "normalize"] + ["groups", "top_groups"] * (self.groups > 1)
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in (*names, "scale"))
+        return f"{self.hidden}, {self.num_experts}, {self.top_k}, {options}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Every cast and move comes through here. In bf16, biases of 7.00 and 7.01 would tie.
+        before = self.selection_bias
+        super()._apply(fn, recurse)
+        after = self.selection_bias
+        if before is not None and after is not None and after.dtype != torch.float32:
+            self.selection_bias = before.to(after.device, torch.float32)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.selection_bias is not None:  # assign=True adopts the checkpoint's dtype
+            self.selection_bias = self.selection_bias.float()
+
+
+def check_flags(**flags: object) -> None:
+    """None leaves a flag at its default."""
+    for name, value in flags.items():
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
+def _fit_groups(groups: int, experts: int, top_k: int) -> int:
+    """Halve `groups` until each has two experts or more, and the kept half holds `top_k`."""
+    while groups > 1 and (experts % groups or experts < 2 * groups or experts < 2 * top_k):
+        groups //= 2
+    return groups

@@ -1,0 +1,151 @@
+"""`route`: check the arguments, then run the kernel or its twin."""
+
+import warnings
+from math import inf
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.checks import check_choice, check_int, check_tensor, why_not_triton
+from moelab.reference import routers as reference
+from moelab.routing import Routing
+
+SCORES = ("softmax", "sigmoid", "sqrt_softplus")
+BACKENDS = ("auto", "reference", "triton")
+MAX_KERNEL_EXPERTS = 4096  # the kernel holds a token's logits in registers
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    normalize: bool = True,
+    selection_bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int | None = None,
+    scale: float = 1.0,
+    backend: str = "auto",
+    batch_invariant: bool = False,
+) -> Routing:
+    """Choose each token's `top_k` experts and weigh them.
+
+    Args:
+        logits: [T,E], of any float dtype and strides. Scores are computed in fp32, or fp64 for fp64 logits.
+        top_k: K, from 1 to E.
+        score: "softmax", "sigmoid" or "sqrt_softplus".
+        normalize: divide the chosen scores by their sum, exactly: in log space, with no epsilon.
+        selection_bias: [E], added to the scores to choose the experts but not to weigh them.
+        groups: split the experts into this many equal runs, each worth the sum of its two best scores.
+        top_groups: choose only within this many of the best groups. None keeps them all.
+        scale: multiplies the weights last.
+        backend: "auto" (Triton on a GPU, else the reference), "reference" or "triton".
+        batch_invariant: a token's bits do not depend on its batch. This costs the kernel nothing,
+            and makes the reference take one token at a time.
+
+    Returns:
+        Distinct int64 ids, best first, and their weights. Ties go to the lower id. NaN ranks below -inf,
+        and either has weight 0 if it is chosen. The weights have gradients on every backend.
+    """
+    check_tensor("logits", logits, ("T", "E"))
+    experts = logits.shape[1]
+    check_options(experts, top_k, score, normalize, groups, top_groups, scale)
+    if selection_bias is not None:
+        check_tensor("selection_bias", selection_bias, (experts,), device=logits.device)
+        selection_bias = selection_bias.detach()
+    kernel = _use_kernel(backend, logits)
+
+    # The dispatcher costs more than the kernel, so it is used only where it is needed.
+    run = _route_op if torch.compiler.is_compiling() else _route
+    options = (int(top_k), score, normalize, int(groups), int(top_groups or groups), float(scale))
+    ids, weights = run(logits.detach(), selection_bias, *options, kernel, batch_invariant)
+    if logits.requires_grad and torch.is_grad_enabled():
+        # Adding this zero keeps the weights' bits and gives them the reference formula's gradient.
+        formula = reference.weigh(logits, ids, score, normalize, float(scale))
+        weights = weights + (formula - formula.detach())
+    return Routing(ids, weights)
+
+
+def check_options(
+    experts: int, top_k: int, score: str, normalize: bool, groups: int, top_groups: int | None, scale: float
+) -> None:
+    check_int("top_k", top_k, 1, experts)
+    check_choice("score", score, SCORES)
+    if not isinstance(normalize, bool):
+        raise TypeError(f"normalize must be True or False, got {normalize!r}")
+    if isinstance(scale, bool) or not isinstance(scale, Real):
+        raise TypeError(f"scale must be a number, got {scale!r}")
+    if not -inf < float(scale) < inf:
+        raise ValueError(f"scale must be finite, got {scale}")
+    check_int("groups", groups)
+    if groups > 1 and (experts % groups or experts // groups < 2):
+        raise ValueError(
+            f"groups must split the {experts} experts evenly, with at least 2 in each group "
+            f"(a group is ranked by its two best scores), got {groups}"
+        )
+    if top_groups is not None:
+        check_int("top_groups", top_groups, 1, groups)
+        if top_k > (kept := top_groups * (experts // groups)):
+            raise ValueError(
+                f"top_k must be at most the {kept} experts that top_groups={top_groups} "
+                f"of groups={groups} keeps, got {top_k}"
+            )
+
+
+def _use_kernel(backend: str, logits: Tensor) -> bool:
+    check_choice("backend", backend, BACKENDS)
+    if backend == "reference" or (backend == "auto" and not logits.is_cuda):
+        return False
+    reason = why_not_triton(logits.device)
+    if logits.dtype == torch.float64:
+        reason = "the kernel takes fp32, fp16 and bf16, and logits is float64"
+    elif logits.shape[1] > MAX_KERNEL_EXPERTS:
+        reason = f"the kernel takes at most {MAX_KERNEL_EXPERTS} experts, and logits has {logits.shape[1]}"
+    if reason is not None and backend == "triton":
+        raise ValueError(f"backend 'triton' cannot run this call: {reason}")
+    if reason is not None and not torch.compiler.is_compiling():
+        warnings.warn(f"moelab is routing with its reference backend: {reason}", stacklevel=3)
+    return reason is None
+
+
+def _route(
+    logits: Tensor,
+    selection_bias: Tensor | None,
+    top_k: int,
+    score: str,
+    normalize: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+    kernel: bool,
+    batch_invariant: bool,
+) -> tuple[Tensor, Tensor]:
+    options: dict[str, Any] = dict(
+        score=score,
+        normalize=normalize,
+        selection_bias=selection_bias,
+        groups=groups,
+        top_groups=top_groups,
+        scale=scale,
+    )
+    if kernel:
+        from moelab.kernels import route as kernels
+
+        ids, weights = kernels.route(logits, top_k, **options)
+    elif batch_invariant:  # torch's vectorised exp and the scalar one for a tensor's tail round differently
+        rows = [reference.route(row, top_k, **options) for row in logits.split(1)]
+        ids, weights = (torch.cat(column) for column in zip(*rows, strict=True))
+    else:
+        ids, weights = reference.route(logits, top_k, **options)
+    return ids, weights
+
+
+_route_op = torch.library.custom_op("moelab::route", _route, mutates_args=())
+
+
+@_route_op.register_fake
+def _(logits: Tensor, selection_bias: Tensor | None, top_k: int, *rest: Any) -> tuple[Tensor, Tensor]:
+    shape, wide = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
+    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=wide)
