@@ -1,0 +1,59 @@
+"""Opening traces: a user's file, or the example that ships with the package."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from moelab.checks import check_int
+from moelab.traces.format import read
+from moelab.traces.trace import RoutingTrace
+
+EXAMPLE = Path(__file__).with_name("example.safetensors")
+
+
+def load_trace(
+    path: str | os.PathLike[str],
+    *,
+    num_experts: int | None = None,
+    top_k: int | None = None,
+    num_layers: int | None = None,
+) -> RoutingTrace:
+    """Open a file of up to 8 GiB that `RoutingTrace.save` wrote. Nothing in it is ever executed.
+
+    The file states its own shape. `num_experts`, `top_k` and `num_layers` (MoE layers), where given, must
+    agree with it. A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
+    hints = {"num_experts": num_experts, "top_k": top_k, "num_layers": num_layers}
+    for name, hint in hints.items():
+        if hint is not None:
+            check_int(name, hint)
+    try:
+        trace = _build(read(Path(path).expanduser()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    found = (trace.num_experts, top_k if trace.ids is None else trace.ids.shape[2], len(trace.layers))
+    for (name, hint), actual in zip(hints.items(), found, strict=True):
+        if hint not in (None, actual):
+            raise ValueError(f"cannot load {path}: {name}={hint} was given, but the file has {actual}")
+    return trace
+
+
+def example_trace() -> RoutingTrace:
+    """Granite 3.1 1B-A400M (24 layers, top-8 of 32 experts) reading prose, code, maths and Japanese.
+
+    A real fp32 recording with weights, logits and token text. `python -m moelab.hf.example` remakes it.
+    """
+    return load_trace(EXAMPLE)
+
+
+def _build(fields: dict[str, Any]) -> RoutingTrace:
+    if ("ids" in fields) == ("step_counts" in fields):
+        raise ValueError("it must hold either ids or step_counts")
+    if "ids" in fields:
+        return RoutingTrace.from_ids(**fields)
+    trace = RoutingTrace.from_counts(fields["step_counts"], layers=fields["layers"])
+    if trace.num_experts != fields["num_experts"]:
+        raise ValueError(f"its header says {fields['num_experts']} experts, its counts {trace.num_experts}")
+    return trace

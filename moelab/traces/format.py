@@ -1,0 +1,99 @@
+"""The trace file: safetensors with one JSON header entry. docs/traces.md specifies it."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from moelab.checks import check_int, check_tensor
+
+# A new optional entry keeps the version, because a reader skips what it does not know.
+VERSION = 1
+MAX_BYTES = 8 << 30
+HEADER = "moelab.trace"
+TENSORS = ("ids", "weights", "logits", "token_ids", "text_ids", "step_counts")
+STRINGS = ("tokens", "labels")  # JSON held in byte tensors, since a safetensors header ends at 100 MB
+
+
+def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
+    tensors = {name: fields[name].contiguous() for name in TENSORS if fields[name] is not None}
+    for name in STRINGS:
+        if fields[name]:
+            tensors[name] = torch.frombuffer(bytearray(json.dumps(fields[name]), "ascii"), dtype=torch.uint8)
+    header = json.dumps(
+        {"version": VERSION, "num_experts": fields["num_experts"], "layers": fields["layers"]}
+    )
+    size = sum(tensor.nbytes for tensor in tensors.values()) + (1 << 16)  # the header is smaller than this
+    if size > MAX_BYTES:
+        raise ValueError(f"cannot save {path}: {_too_large(size)}; save each `trace.text(i)` by itself")
+
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save {path}: it exists and is not a regular file")
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode
+        save_file(tensors, draft, {HEADER: header})
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)  # safetensors makes its files private, whatever the umask
+        draft.replace(target)
+    except (OSError, SafetensorError) as error:
+        kind = type(error) if isinstance(error, OSError) else OSError
+        raise kind(f"cannot save {path}: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The fields that a file holds, unchecked. Its tensors may be views of the mapped file."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(_too_large(path.stat().st_size))
+    if not path.is_file():
+        raise ValueError("it is not a regular file")
+    path.open("rb").close()  # safetensors reports a file that it may not read as missing
+    try:
+        with safe_open(path, "pt") as file:
+            fields = _read_header(file.metadata() or {})
+            fields |= {name: file.get_tensor(name) for name in {*TENSORS, *STRINGS} & {*file.keys()}}
+    except SafetensorError as error:
+        raise ValueError(f"it is truncated, or is not a safetensors file ({error})") from None
+    for name in STRINGS:
+        if name in fields:
+            check_tensor(name, fields[name], ("bytes",), (torch.uint8,))
+            fields[name] = _parse(name, fields[name].numpy().tobytes())
+    return fields
+
+
+def _read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
+    if HEADER not in metadata:
+        raise ValueError("it is a safetensors file, but not a moelab trace")
+    header = _parse("header", metadata[HEADER])
+    if not isinstance(header, dict):
+        raise ValueError(f"its header must be a JSON object, got {header!r:.80}")
+    check_int("its format version", header.get("version"))
+    if header["version"] > VERSION:
+        raise ValueError(
+            f"it has format version {header['version']}, and this moelab reads up to {VERSION}; upgrade moelab"
+        )
+    return {name: header.get(name) for name in ("num_experts", "layers")}
+
+
+def _parse(name: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its {name} entry is not valid JSON ({error})") from None
+
+
+def _too_large(size: int) -> str:
+    return f"it takes {size / 2**30:.1f} GiB, and a trace file's limit is {MAX_BYTES / 2**30:g} GiB"

@@ -1,0 +1,251 @@
+"""`RoutingTrace`: which experts each token visited in each MoE layer."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moelab.checks import FLOATS, INTEGERS, check_int, check_tensor
+from moelab.traces.format import write
+
+MAX_EXPERTS = 32767  # ids are int16
+MAX_LAYERS = 1024
+_CHUNK = 1 << 20  # elements widened at a time, so that a long trace never needs an int64 copy
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RoutingTrace:
+    """The routing of T tokens through L MoE layers. Its tensors are on the CPU.
+
+    Get one from `record`, `load_trace`, `from_ids` or `from_counts`. What was not recorded is None.
+
+    Attributes:
+        num_experts: E.
+        layers: the model's own number for each MoE layer. Dense layers are not in the trace.
+        ids: [T,L,K] int16, with -1 for "no expert". None if the trace holds only counts.
+        weights: [T,L,K] fp32, the routing weight of each id.
+        logits: [T,L,E] fp32, the router's output before any score function or selection bias.
+        tokens: each token's text. A character split over tokens belongs to the last of them.
+        token_ids: [T] int64, each token's number in the vocabulary.
+        text_ids: [T] int64, which text each token is from, as an index into `labels`.
+        labels: each text's name.
+        step_counts: [steps,L,E] int64, held in place of `ids` by a trace made from counts.
+    """
+
+    num_experts: int
+    layers: tuple[int, ...]
+    ids: Tensor | None = None
+    weights: Tensor | None = None
+    logits: Tensor | None = None
+    tokens: tuple[str, ...] | None = None
+    token_ids: Tensor | None = None
+    text_ids: Tensor | None = None
+    labels: tuple[str, ...] = ()
+    step_counts: Tensor | None = None
+
+    @classmethod
+    def from_ids(
+        cls,
+        ids: Any,
+        num_experts: int,
+        *,
+        layers: Sequence[int] | None = None,
+        weights: Any = None,
+        logits: Any = None,
+        tokens: Sequence[str] | None = None,
+        token_ids: Any = None,
+        text_ids: Any = None,
+        labels: Sequence[str] | None = None,
+    ) -> "RoutingTrace":
+        """A trace of `ids` [T,L,K], in which -1 and `num_experts` both mean "no expert".
+
+        Each array may be a tensor, a NumPy array or nested lists, and is copied. `layers` defaults to
+        0..L-1 and `labels` to "text 0", "text 1" and so on.
+        """
+        check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        ids = _tensor("ids", ids, ("T", "L", "K"), INTEGERS)
+        count, depth, top_k = ids.shape
+        layers = _layers(layers, depth)
+        check_int("K, the last size of ids,", top_k, 1, MAX_EXPERTS)
+        if weights is not None:
+            weights = _copy("weights", weights, (count, depth, top_k), torch.float32)
+        if logits is not None:
+            logits = _copy("logits", logits, (count, depth, num_experts), torch.float32)
+        if token_ids is not None:
+            token_ids = _copy("token_ids", token_ids, (count,), torch.int64)
+        if tokens is not None:
+            tokens = _strings("tokens", tokens)
+            if len(tokens) != count:
+                raise ValueError(f"tokens must have one string for each of {count} tokens, got {len(tokens)}")
+        text_ids, labels = _texts(text_ids, labels, count)
+        return cls(
+            num_experts=int(num_experts),
+            layers=layers,
+            ids=_compact(ids, num_experts),
+            weights=weights,
+            logits=logits,
+            tokens=tokens,
+            token_ids=token_ids,
+            text_ids=text_ids,
+            labels=labels,
+        )
+
+    @classmethod
+    def from_counts(cls, counts: Any, *, layers: Sequence[int] | None = None) -> "RoutingTrace":
+        """A trace that knows only how many tokens each expert got: `counts` is [steps,L,E] integer."""
+        counts = _copy("counts", counts, ("steps", "L", "E"), torch.int64)
+        check_int("E, the last size of counts,", counts.shape[2], 1, MAX_EXPERTS)
+        if counts.numel() and counts.min() < 0:
+            raise ValueError(f"counts must be at least 0, got {int(counts.min())}")
+        return cls(num_experts=counts.shape[2], layers=_layers(layers, counts.shape[1]), step_counts=counts)
+
+    def counts(self) -> Tensor:
+        """[L,E] int64: how many times each expert was chosen."""
+        if self.step_counts is not None:
+            return self.step_counts.sum(dim=0)
+        assert self.ids is not None
+        depth, bins = len(self.layers), self.num_experts + 1  # each layer's first bin is "no expert"
+        offsets = torch.arange(depth)[:, None] * bins + 1
+        total = torch.zeros(depth * bins, dtype=torch.int64)
+        for rows in _chunks(self.ids):
+            total += torch.bincount((self.ids[rows] + offsets).flatten(), minlength=depth * bins)
+        return total.view(depth, bins)[:, 1:].contiguous()
+
+    def margins(self) -> Tensor:
+        """[T,L] fp32: the lowest logit that was chosen, minus the highest that was not.
+
+        Under plain top-k this is how close the token came to another route. A router with a selection bias
+        or groups does not choose by logits alone: its margin is negative where it passed over a higher
+        logit, and is no measure of how close the choice was. NaN where no expert, or all, were chosen.
+        """
+        if self.ids is None or self.logits is None:
+            raise ValueError(f"margins need the router's logits, which this trace lacks: {self!r}")
+        margins = torch.empty(self.ids.shape[:2], dtype=torch.float32)
+        for rows in _chunks(self.logits):
+            logits = self.logits[rows]
+            chosen = torch.zeros(*logits.shape[:2], self.num_experts + 1, dtype=torch.bool)
+            chosen = chosen.scatter_(2, self.ids[rows].long() + 1, True)[..., 1:]
+            gap = logits.where(chosen, math.inf).amin(2) - logits.where(~chosen, -math.inf).amax(2)
+            margins[rows] = gap.where(chosen.any(2) & ~chosen.all(2), math.nan)
+        return margins
+
+    def text(self, which: int | str) -> "RoutingTrace":
+        """The part of the trace that is one text, by its index, or all the texts with one label."""
+        if self.text_ids is None:
+            raise ValueError(f"this trace holds only counts, so it has no texts: {self!r}")
+        if isinstance(which, str):
+            wanted = [index for index, label in enumerate(self.labels) if label == which]
+            if not wanted:
+                raise ValueError(f"which must be one of the labels {self.labels[:20]}, got {which!r}")
+        else:
+            check_int("which", which, 0, len(self.labels) - 1)
+            wanted = [which]
+        rows = torch.isin(self.text_ids, torch.tensor(wanted)).nonzero()[:, 0]
+        names = ("ids", "weights", "logits", "token_ids")
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None},
+            tokens=self.tokens and tuple(self.tokens[row] for row in rows.tolist()),
+            text_ids=torch.searchsorted(torch.tensor(wanted), self.text_ids[rows]),
+            labels=tuple(self.labels[index] for index in wanted),
+        )
+
+    def with_labels(self, labels: Sequence[str]) -> "RoutingTrace":
+        """The same trace with its texts renamed. Several texts may share a label."""
+        labels = _strings("labels", labels)
+        if len(labels) != len(self.labels):
+            raise ValueError(f"labels must name each of {len(self.labels)} texts, got {len(labels)} names")
+        return replace(self, labels=labels)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file for `load_trace`. A failed save leaves an earlier file as it was."""
+        write(path, vars(self))
+
+    def __repr__(self) -> str:
+        layers = _count(len(self.layers), "layer")
+        if self.ids is None:
+            assert self.step_counts is not None
+            steps = _count(len(self.step_counts), "step")
+            return f"RoutingTrace(counts only: {steps}, {layers}, {_count(self.num_experts, 'expert')})"
+        extras = [name for name in ("weights", "logits", "tokens") if getattr(self, name) is not None]
+        return (
+            f"RoutingTrace({_count(len(self.ids), 'token')} in {_count(len(self.labels), 'text')}, {layers}, "
+            f"top-{self.ids.shape[2]} of {_count(self.num_experts, 'expert')}"
+            f"{'; with ' + ', '.join(extras) if extras else ''})"
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _chunks(tensor: Tensor) -> Iterator[slice]:
+    step = max(1, _CHUNK // math.prod(tensor.shape[1:]))
+    return (slice(start, start + step) for start in range(0, len(tensor), step))
+
+
+def _tensor(name: str, value: Any, shape: tuple[int | str, ...], dtypes: Sequence[torch.dtype]) -> Tensor:
+    if isinstance(value, np.ndarray | list | tuple):
+        try:
+            array = np.asarray(value)
+            # torch takes neither read-only nor reversed nor byte-swapped arrays.
+            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    check_tensor(name, value, shape, dtypes)
+    return value.detach()
+
+
+def _copy(name: str, value: Any, shape: tuple[int | str, ...], dtype: torch.dtype) -> Tensor:
+    tensor = _tensor(name, value, shape, FLOATS if dtype.is_floating_point else INTEGERS)
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _compact(ids: Tensor, num_experts: int) -> Tensor:
+    compact = torch.empty(ids.shape, dtype=torch.int16)
+    for rows in _chunks(ids):
+        chunk = ids[rows].long()
+        low, high = map(int, chunk.aminmax())
+        if low < -1 or high > num_experts:
+            raise ValueError(
+                f"ids must be between 0 and {num_experts - 1}, or -1 or {num_experts} for no expert, "
+                f"got {low if low < -1 else high}; is num_experts={num_experts} right?"
+            )
+        compact[rows] = chunk.masked_fill(chunk == num_experts, -1)
+    return compact
+
+
+def _layers(layers: Any, depth: int) -> tuple[int, ...]:
+    check_int("L, the number of layers,", depth, 1, MAX_LAYERS)
+    if layers is None:
+        return tuple(range(depth))
+    layers = list(layers) if isinstance(layers, range) else layers
+    numbers = tuple(_tensor("layers", layers, (depth,), INTEGERS).tolist())
+    if min(numbers) < 0 or len(set(numbers)) != depth:
+        raise ValueError(f"layers must be distinct and at least 0, got {numbers}")
+    return numbers
+
+
+def _strings(name: str, values: Any) -> tuple[str, ...]:
+    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
+        raise TypeError(f"{name} must be a list of strings, got {values!r:.80}")
+    return tuple(values)
+
+
+def _texts(text_ids: Any, labels: Any, count: int) -> tuple[Tensor, tuple[str, ...]]:
+    if text_ids is None:
+        text_ids = torch.zeros(count, dtype=torch.int64)
+    text_ids = _copy("text_ids", text_ids, (count,), torch.int64)
+    low, high = map(int, text_ids.aminmax()) if count else (0, -1)
+    texts = count if labels is None else len(_strings("labels", labels))
+    if low < 0 or high >= texts:
+        raise ValueError(
+            f"text_ids must be at least 0 and below the number of {'tokens' if labels is None else 'labels'}, "
+            f"{texts}, got {low if low < 0 else high}"
+        )
+    return text_ids, tuple(f"text {index}" for index in range(high + 1)) if labels is None else tuple(labels)
