@@ -1,0 +1,109 @@
+"""Pictures of a `RoutingTrace`. Layers run along the x axis in all of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.colors import TwoSlopeNorm
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from torch import Tensor
+
+from moelab.checks import check_int
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors
+from moelab.traces import RoutingTrace
+
+
+def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
+    """Each expert's tokens in each layer, as a multiple of an even share."""
+    _check_trace(trace)
+    ax = axes(ax, (7, 4))
+    draw_loads(ax, relative_load(trace.counts()).T)
+    _label_axes(ax, trace.layers, trace.num_experts)
+    ax.set_title("Load on each expert")
+    return ax
+
+
+def plot_path(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axes:
+    """The experts that token number `token` visited. A dot's area is its share of the layer's weight."""
+    one = _one_token(trace, token)
+    assert one.ids is not None
+    ax = axes(ax, (7, 4))
+    ids, (depth, top_k) = one.ids[0].long(), one.ids.shape[1:]
+    weights = torch.ones(depth, top_k) if one.weights is None else one.weights[0].abs().nan_to_num()
+    chosen = ids >= 0
+    shares = weights * chosen / (weights * chosen).sum(1, keepdim=True).clamp(min=1e-30)
+    first = top_experts(one.ids[0], None if one.weights is None else one.weights[0]).float()
+    which = "first" if one.weights is None else "heaviest"
+    ax.plot(first.where(first >= 0, torch.nan), color=MUTED, linewidth=1, zorder=1)
+    colors = expert_colors(trace.num_experts)
+    ax.scatter(
+        chosen.nonzero()[:, 0],
+        ids[chosen],
+        s=3 + shares[chosen] * min(30 * top_k, 200) * min(1, 24 / depth),
+        c=[colors[expert] for expert in ids[chosen].tolist()],
+        edgecolors=INK,
+        linewidths=0.4,
+    )
+    _label_axes(ax, trace.layers, trace.num_experts)
+    ax.set_title(f"Path of token {token} (line: its {which} expert)")
+    return ax
+
+
+def plot_margins(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axes:
+    """`trace.margins()` of one token. A red bar is a layer whose router passed over a higher logit."""
+    margins = _one_token(trace, token).margins()[0]
+    ax = axes(ax, (7, 1.8))
+    finite = margins.isfinite()
+    colors = [WARNING if margin < 0 else ACCENT for margin in margins[finite]]
+    ax.bar(finite.nonzero()[:, 0], margins[finite], color=colors or ACCENT)
+    ax.axhline(0, color=INK, linewidth=0.8)
+    _label_axes(ax, trace.layers)
+    ax.set_ylabel("margin\n(logits)")
+    return ax
+
+
+def relative_load(counts: Tensor) -> Tensor:
+    """[...,E] counts over their mean, so that 1 is an even share. NaN for a row with no tokens."""
+    return counts / counts.double().mean(-1, keepdim=True)
+
+
+def top_experts(ids: Tensor, weights: Tensor | None) -> Tensor:
+    """[...,K] -> [...]: the expert with the largest weight, or else the first one; -1 if there is none."""
+    rank = (ids >= 0).float() if weights is None else weights.nan_to_num().where(ids >= 0, -torch.inf)
+    return ids.gather(-1, rank.argmax(-1, keepdim=True))[..., 0]
+
+
+def draw_loads(ax: Axes, loads: Tensor) -> None:
+    """A heat map on a fixed scale, so that two pictures can be compared: blue is idle and red is busy."""
+    image = ax.imshow(
+        loads, cmap="RdBu_r", norm=TwoSlopeNorm(1, 0, 4), aspect="auto", interpolation="nearest"
+    )
+    bar = ax.figure.colorbar(image, ax=ax, ticks=[0, 0.5, 1, 2, 3, 4], format="%g", extend="max", pad=0.02)
+    bar.set_label("tokens / even share")
+
+
+def _label_axes(ax: Axes, layers: Sequence[int], num_experts: int | None = None) -> None:
+    ax.set(xlabel="layer", xlim=(-0.5, len(layers) - 0.5))
+    ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+    ax.xaxis.set_major_formatter(
+        FuncFormatter(lambda x, _: str(layers[int(x)]) if 0 <= x < len(layers) else "")
+    )
+    if num_experts is not None:
+        ax.set(ylabel="expert", ylim=(-0.5, num_experts - 0.5))
+        ax.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+
+
+def _check_trace(trace: RoutingTrace) -> None:
+    if not isinstance(trace, RoutingTrace):
+        raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
+
+
+def _one_token(trace: RoutingTrace, token: int) -> RoutingTrace:
+    _check_trace(trace)
+    if trace.ids is None or not len(trace.ids):
+        raise ValueError(f"trace must hold each token's experts, got {trace!r}")
+    check_int("token", token, 0, len(trace.ids) - 1)
+    names = ("ids", "weights", "logits", "tokens", "token_ids", "text_ids")
+    present = (name for name in names if getattr(trace, name) is not None)
+    return replace(trace, **{name: getattr(trace, name)[token : token + 1] for name in present})

@@ -1,0 +1,13 @@
+"""Notebook widgets. End a cell with one to show it."""
+
+try:
+    import ipywidgets  # noqa: F401
+    import matplotlib  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
+
+from moelab.widgets.explorer import explore
+from moelab.widgets.routers import explore_routers
+from moelab.widgets.text import color_text
+
+__all__ = ["color_text", "explore", "explore_routers"]

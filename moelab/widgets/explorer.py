@@ -1,0 +1,154 @@
+"""`explore`: a trace's text, its load map and one token's path, under one set of controls."""
+
+import html
+from dataclasses import replace
+
+import ipywidgets
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from moelab.plots.style import INK
+from moelab.plots.traces import plot_load, plot_margins, plot_path, relative_load
+from moelab.traces import RoutingTrace
+from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
+from moelab.widgets.figure import FigureImage
+from moelab.widgets.text import PAGE, printable, text_html, token_html
+
+_LISTED = 200  # the most texts, and the most labels, that the dropdown lists
+_SAMPLE = 4096  # tokens searched for a choice that the logits do not explain
+
+
+def explore(trace_or_path: TraceOrPath) -> ipywidgets.Widget:
+    """The routing explorer, for a trace or a file that `load_trace` opens.
+
+    It shows as much as the trace holds: only the load map for one made from counts, and margins only where
+    there are logits. The controls are its `text`, `layer`, `expert` and `token` attributes.
+    """
+    return Explorer(open_trace(trace_or_path))
+
+
+class Explorer(ipywidgets.VBox):
+    def __init__(self, trace: RoutingTrace) -> None:
+        self._trace = self._part = trace
+        self._has_tokens = trace.ids is not None and len(trace.ids) > 0
+        self._by_logits = True
+        if trace.ids is not None and trace.logits is not None:
+            sample = replace(trace, ids=trace.ids[:_SAMPLE], logits=trace.logits[:_SAMPLE])
+            self._by_logits = not (sample.margins() < 0).any()
+        self._totals = {-1: _totals(trace)}  # by text; counting a long trace is the one slow step
+        self._shown = -1
+
+        self.text = _text_control(trace.labels)
+        self.layer = layer_slider(trace)
+        experts = [("all", -1), *((str(expert), expert) for expert in range(trace.num_experts))]
+        self.expert = ipywidgets.Dropdown(options=experts, description="expert")
+        self.token = slider("token", 0, 0)
+        self.words, self.caption = ipywidgets.HTML(), ipywidgets.HTML()
+        self.image = FigureImage(self._draw, (10, 4.2) if self._has_tokens else (7, 4.2))
+
+        controls = [self.layer, self.expert]
+        if self._has_tokens:
+            controls = [self.text, *controls, self.token]
+        super().__init__([row(controls), self.words, self.image, self.caption])
+        self._drawn = self._state()
+        connect(controls, self._update)
+
+    def _state(self) -> tuple[int, ...]:
+        return self._shown, self.layer.value, self.expert.value, self.token.value
+
+    def _update(self) -> None:
+        if self.text.value != self._shown:
+            self._shown = self.text.value
+            self._part = self._trace if self._shown == -1 else self._trace.text(self._shown)
+            if self._shown not in self._totals:
+                self._totals[self._shown] = _totals(self._part)
+            self.token.value = 0
+        part, expert = self._part, None if self.expert.value < 0 else self.expert.value
+        if part.ids is not None and len(part.ids):
+            self.token.max = len(part.ids) - 1
+            token = self.token.value
+            self.words.value = text_html(part, self.layer.index, expert, token // PAGE * PAGE, token)
+            self.caption.value = _lines(self._describe_layer(), *self._describe_token(token))
+        else:
+            self.token.max = 0
+            self.words.value = "Only counts were recorded." if part.ids is None else "There are no tokens."
+            self.caption.value = _lines(self._describe_layer())
+        if self._drawn != self._state():
+            self._drawn = self._state()
+            self.image.redraw()
+
+    def _draw(self, figure: Figure) -> None:
+        part, token = self._part, self.token.value
+        if part.ids is None or not len(part.ids):
+            self._mark(plot_load(self._totals[self._shown], ax=figure.add_subplot()))
+            return
+        figure.set_layout_engine("none")  # fixed places: only the data moves, and it draws twice as fast
+        self._mark(plot_load(self._totals[self._shown], ax=figure.add_axes((0.06, 0.12, 0.43, 0.8))))
+        if part.logits is None:
+            self._mark(plot_path(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.8))))
+            return
+        path = plot_path(part, token, ax=figure.add_axes((0.585, 0.32, 0.405, 0.6)))
+        path.set(xlabel="", xticks=[])
+        self._mark(path)
+        self._mark(plot_margins(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.17))), experts=False)
+
+    def _mark(self, ax: Axes, experts: bool = True) -> None:
+        layer, expert = self.layer.index, self.expert.value
+        ax.axvspan(layer - 0.5, layer + 0.5, fill=False, edgecolor=INK, linewidth=0.9)
+        if experts and expert >= 0:
+            ax.axhspan(expert - 0.5, expert + 0.5, fill=False, edgecolor=INK, linewidth=0.9)
+
+    def _describe_layer(self) -> str:
+        counts = self._totals[self._shown].counts()[self.layer.index]
+        if not counts.any():
+            return f"<b>Layer {self.layer.value}</b> routed no tokens."
+        load, expert = relative_load(counts), self.expert.value
+        line = (
+            f"<b>Layer {self.layer.value}.</b> The busiest expert is {int(load.argmax())}, with {load.max():.2f} "
+            f"times an even share. Experts with no tokens: {int((counts == 0).sum())} of {len(counts)}."
+        )
+        if expert >= 0:
+            line += f" Expert {expert} has {int(counts[expert]):,} tokens, {load[expert]:.2f} times an even share."
+        return line
+
+    def _describe_token(self, token: int) -> list[str]:
+        part, index = self._part, self.layer.index
+        assert part.ids is not None and part.text_ids is not None
+        ids = part.ids[token, index].tolist()
+        notes = (
+            [""] * len(ids) if part.weights is None else [f" ({w:.2f})" for w in part.weights[token, index]]
+        )
+        visits = ", ".join(f"{e}{note}" for e, note in zip(ids, notes, strict=True) if e >= 0) or "none"
+        word = "" if part.tokens is None else f" <code>{token_html(part, token).replace(chr(10), '')}</code>"
+        label = html.escape(printable(part.labels[part.text_ids[token]]))
+        lines = [f"<b>Token {token:,}</b>{word} ({label}). Its experts in this layer: {visits}."]
+        if part.logits is None:
+            return [*lines, "The trace has no logits, so there are no margins."]
+        meaning = (
+            "Near 0, a small change would send the token elsewhere."
+            if self._by_logits
+            else "This router does not choose by logits alone (it has a selection bias, groups or noise), so "
+            "a margin does not say how close the choice was. Below 0, a higher logit was passed over."
+        )
+        return [*lines, f"<b>Margin:</b> the lowest logit chosen minus the highest not chosen. {meaning}"]
+
+
+def _totals(trace: RoutingTrace) -> RoutingTrace:
+    return RoutingTrace.from_counts(trace.counts()[None], layers=trace.layers)
+
+
+def _text_control(labels: tuple[str, ...]) -> ipywidgets.Widget:
+    """Its value is -1 for the whole trace, or else what `RoutingTrace.text` takes."""
+    distinct = list(dict.fromkeys(labels))
+    options: list[tuple[str, int | str]] = [("all", -1)]
+    if len(labels) <= _LISTED and len(labels) > 1:
+        options += [(f"{index}: {printable(label)}", index) for index, label in enumerate(labels)]
+    if len(distinct) <= _LISTED and 1 < len(distinct) < len(labels):
+        options += [(f"every “{printable(label)}”", label) for label in distinct]
+    if len(labels) > 1 and len(options) == 1:
+        return ipywidgets.BoundedIntText(-1, -1, len(labels) - 1, description="text (-1: all)")
+    return ipywidgets.Dropdown(options=options, description="text")
+
+
+def _lines(*lines: str) -> str:
+    return f'<div style="line-height:1.6">{"<br>".join(lines)}</div>'

@@ -1,0 +1,139 @@
+"""`explore_routers`: what other models' routers would do with a trace's logits."""
+
+import ipywidgets
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from moelab.layer import Router
+from moelab.plots.routers import count_tokens, plot_router_loads, plot_routing
+from moelab.plots.traces import relative_load
+from moelab.routing import Routing
+from moelab.traces import RoutingTrace
+from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
+from moelab.widgets.figure import FigureImage
+from moelab.widgets.text import token_html
+
+ROUTERS = {
+    "mixtral": "softmax, renormalised",
+    "olmoe": "softmax",
+    "llama4": "sigmoid",
+    "minimax_m2": "sigmoid + bias, renormalised",
+    "deepseek_v3": "sigmoid + bias in groups, renormalised, times 2.5",
+    "deepseek_v4": "sqrt-softplus + bias, renormalised, times 1.5",
+    "phimoe": "SparseMixer",
+}
+_TOKENS, _TOP_K = 1024, 16  # the most that is routed, which keeps a redraw quick
+
+
+def explore_routers(trace_or_path: TraceOrPath) -> ipywidgets.Widget:
+    """Seven routers side by side on one layer's recorded logits, of the trace's first 1024 tokens.
+
+    The controls are its `layer`, `token`, `top_k`, `groups`, `top_groups`, `expert` and `bias` attributes.
+    `bias` is a selection bias on `expert` alone.
+    """
+    trace = open_trace(trace_or_path)
+    if trace.logits is None or not len(trace.logits):
+        raise ValueError(f"trace_or_path must hold the router's logits for some tokens, got {trace!r}")
+    return RouterExplorer(trace)
+
+
+def run_routers(logits: Tensor, top_k: int, groups: int, top_groups: int, bias: Tensor) -> dict[str, Routing]:
+    """Each preset's routing of `logits`. A preset without groups or a selection bias ignores them."""
+    routings = {}
+    for name in ROUTERS:
+        grouping: dict = dict(groups=groups, top_groups=top_groups) if name == "deepseek_v3" else {}
+        router = Router(
+            1, logits.shape[1], top_k, preset=name, device="meta", **grouping
+        )  # no weights needed
+        if router.selection_bias is not None:
+            router.selection_bias = bias
+        routings[name] = router.select(logits)
+    return routings
+
+
+class RouterExplorer(ipywidgets.VBox):
+    def __init__(self, trace: RoutingTrace) -> None:
+        assert trace.ids is not None and trace.logits is not None
+        self._trace, self._ids, self._logits = trace, trace.ids[:_TOKENS], trace.logits[:_TOKENS]
+        experts = trace.num_experts
+        splits = [n for n in range(1, experts + 1) if n == 1 or (experts % n == 0 and experts // n >= 2)]
+        groups = max(n for n in splits if n <= 4)
+
+        self.layer = layer_slider(trace)
+        self.token = slider("token", 0, len(self._ids) - 1, min(1, len(self._ids) - 1))
+        self.top_k = slider("top-k", 1, min(experts, _TOP_K), min(trace.ids.shape[2], experts, _TOP_K))
+        self.groups = ipywidgets.Dropdown(options=splits, value=groups, description="groups")
+        self.top_groups = slider("groups kept", 1, groups, max(1, groups // 2))
+        self.expert = ipywidgets.Dropdown(options=range(experts), description="bias on")
+        self.bias = ipywidgets.FloatSlider(
+            0, min=-1, max=1, step=0.05, description="bias", continuous_update=False
+        )
+        self.table = ipywidgets.HTML()
+        self._route()
+        self.image = FigureImage(self._draw, (10, 4.8))
+        rows = [
+            [self.layer, self.token],
+            [self.top_k, self.groups, self.top_groups],
+            [self.expert, self.bias],
+        ]
+        super().__init__([*map(row, rows), self.image, self.table])
+        connect((control for controls in rows for control in controls), self._update)
+
+    def _update(self) -> None:
+        self._route()
+        self.table.value = self._tabulate()
+        self.image.redraw()
+
+    def _route(self) -> None:
+        experts, top_k, groups = self._trace.num_experts, self.top_k.value, self.groups.value
+        # The kept groups must hold top_k experts. Widening first keeps min <= max at every step.
+        self.top_groups.min = 1
+        self.top_groups.max = groups
+        self.top_groups.min = -(-top_k // (experts // groups))
+        bias = torch.zeros(experts)
+        bias[self.expert.value] = self.bias.value
+        self.routings = run_routers(
+            self._logits[:, self.layer.index], top_k, groups, self.top_groups.value, bias
+        )
+
+    def _draw(self, figure: Figure) -> None:
+        figure.set_layout_engine("none")  # fixed places, so that each expert's column lines up
+        experts, token = self._trace.num_experts, self.token.value
+        ids = torch.stack([routing.ids[token] for routing in self.routings.values()])
+        weights = torch.stack([routing.weights[token] for routing in self.routings.values()])
+        loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.115, 0.1, 0.93, 0.33)))
+        loads.set_title(f"Load on each expert, over {len(self._ids):,} tokens")
+        place = loads.get_position()
+        one = figure.add_axes((place.x0, 0.57, place.width, 0.36))
+        plot_routing(Routing(ids, weights), experts, labels=list(self.routings), ax=one)
+        one.set(title=f"Weights for token {token}", xlabel="")
+        size = experts // self.groups.value
+        for ax in (one, loads):
+            middle = list(self.routings).index("deepseek_v3")
+            edges = [edge - 0.5 for edge in range(size, experts, size)]
+            ax.vlines(edges, middle - 0.5, middle + 0.5, color="black", linewidth=1.5)
+
+    def _tabulate(self) -> str:
+        recorded, token = self._ids[:, self.layer.index], self.token.value
+        word = token_html(self._trace, token).replace("\n", "")
+        rows = [
+            (
+                "router",
+                "rule",
+                "choices also in the recording",
+                "peak load",
+                f"sum of weights for <code>{word}</code>",
+            )
+        ]
+        for name, routing in self.routings.items():
+            shared = (routing.ids[..., None] == recorded[:, None]).any(-1).float().mean()
+            peak = relative_load(count_tokens(routing, self._trace.num_experts)).max()
+            rows.append(
+                (name, ROUTERS[name], f"{shared:.1%}", f"{peak:.2f}", f"{routing.weights[token].sum():.2f}")
+            )
+        lines = (
+            "".join(f'<{tag} style="padding:0 18px 0 0;text-align:left">{cell}</{tag}>' for cell in cells)
+            for tag, cells in zip(["th"] + ["td"] * len(self.routings), rows, strict=True)
+        )
+        return f'<table style="line-height:1.6"><tr>{"</tr><tr>".join(lines)}</tr></table>'

@@ -1,0 +1,96 @@
+"""A trace's text as HTML, each token in its expert's colour."""
+
+import html
+import unicodedata
+from collections import Counter
+
+from IPython.display import HTML
+
+from moelab.checks import check_int
+from moelab.plots.style import INK, expert_colors
+from moelab.plots.traces import top_experts
+from moelab.traces import RoutingTrace
+
+PAGE = 200  # tokens shown at once
+_LONGEST = 80  # characters shown of a token or a label
+
+
+def color_text(trace: RoutingTrace, layer: int, *, expert: int | None = None, start: int = 0) -> HTML:
+    """200 tokens from `start`, each in the colour of its heaviest expert in `layer`. It needs no kernel.
+
+    With `expert`, only the tokens that visited that expert are coloured.
+    """
+    if not isinstance(trace, RoutingTrace):
+        raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
+    if trace.ids is None or not len(trace.ids):
+        raise ValueError(f"trace must hold each token's experts, got {trace!r}")
+    if layer not in trace.layers:
+        raise ValueError(f"layer must be one of the trace's layers {trace.layers}, got {layer!r}")
+    if expert is not None:
+        check_int("expert", expert, 0, trace.num_experts - 1)
+    check_int("start", start, 0, len(trace.ids) - 1)
+    return HTML(text_html(trace, trace.layers.index(layer), expert, start))
+
+
+def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, marked: int = -1) -> str:
+    """`index` is a position in `trace.layers`, and token number `marked` gets an outline."""
+    assert trace.ids is not None and trace.text_ids is not None
+    page = slice(start, start + PAGE)
+    ids, texts = trace.ids[page, index], trace.text_ids[page].tolist()
+    shown = top_experts(ids, None if trace.weights is None else trace.weights[page, index]).tolist()
+    visited = ids.tolist()
+    if expert is not None:
+        shown = [expert if expert in row else -1 for row in visited]
+    colors = expert_colors(trace.num_experts)
+
+    def paint(expert: int) -> str:
+        # Coloured tokens fix both colours and plain ones inherit both, so either theme is readable.
+        return f"background-color:{colors[expert]};color:{INK};" if expert >= 0 else ""
+
+    spans = []
+    for offset, color in enumerate(shown):
+        token = start + offset
+        if offset and texts[offset] != texts[offset - 1]:
+            spans.append("\n\n")
+        names = ", ".join(str(e) for e in visited[offset] if e >= 0) or "none"
+        style = paint(color) + "border-radius:3px;margin-right:1px;padding:1px 0;"
+        if token == marked:
+            style += "outline:2px solid var(--jp-ui-font-color0,black);position:relative;"
+        spans.append(
+            f'<span title="token {token}: experts {names}" style="{style}">{token_html(trace, token)}</span>'
+        )
+
+    if expert is None:
+        common = Counter(e for e in shown if e >= 0).most_common(8)
+        chips = " ".join(
+            f'<span style="{paint(e)}padding:1px 6px;border-radius:3px">{e}</span>' for e, _ in common
+        )
+        which = "first" if trace.weights is None else "heaviest"
+        legend = f"by their {which} expert in layer {trace.layers[index]}. Most common: {chips or 'none'}"
+    else:
+        legend = f"where they visit expert {expert} in layer {trace.layers[index]}: {shown.count(expert)} do."
+    if trace.tokens is None:
+        legend += " The trace has no text, so tokens show as their positions."
+    elif "" in trace.tokens[page]:
+        legend += " A dot (·) is a token that holds only part of the next character."
+    return (
+        f'<div style="line-height:1.7">Tokens {start:,} to {start + len(shown) - 1:,} of {len(trace.ids):,}, '
+        f"coloured {legend}</div>"
+        '<pre style="white-space:pre-wrap;overflow-wrap:anywhere;word-break:normal;line-height:1.7;'
+        f'max-height:22em;overflow-y:auto;margin:4px 0;padding:4px">{"".join(spans)}</pre>'
+    )
+
+
+def token_html(trace: RoutingTrace, token: int) -> str:
+    if trace.tokens is None:
+        return f" {token} "
+    return html.escape(printable(trace.tokens[token]).replace("\n", "↵\n")) or "·"
+
+
+def printable(text: str) -> str:
+    """Shortened, with control characters spelt out so that they cannot hide or reorder their neighbours."""
+    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
+    hidden = ("Cc", "Cf", "Cs")
+    return "".join(
+        ascii(c)[1:-1] if c not in "\n\t" and unicodedata.category(c) in hidden else c for c in text
+    )
