@@ -1,0 +1,152 @@
+"""`accelerate`: run a transformers model's experts through `run_experts`, on the model's own tensors."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moelab.checks import FLOATS
+from moelab.experts import Backend, run_experts
+from moelab.experts.backends import check_backend
+from moelab.layer.router import check_flags
+from moelab.reference import activate
+from moelab.routing import Routing
+from moelab.weights import ACTIVATIONS, CLAMP_ALPHA, CLAMP_LIMIT
+
+NAME = "moelab"  # in transformers' table of experts implementations
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Plan(NamedTuple):
+    """How to run one experts module. It holds no tensor, so the model can still be moved, cast or copied."""
+
+    activation: str
+    interleaved: bool
+    backend: str | Backend
+    batch_invariant: bool
+
+
+def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant: bool = False) -> Model:
+    """Make a transformers model run its routed experts on moelab, in place, and return it.
+
+    No weight is copied or changed. `model.set_experts_implementation("eager")` undoes it.
+    A model that cannot be served raises an error that says why, and is left as it was.
+
+    Args:
+        model: a `transformers.PreTrainedModel`.
+        backend: as in `run_experts`.
+        batch_invariant: as in `run_experts`. It covers the experts, not attention or the routers.
+    """
+    try:
+        from transformers import PreTrainedModel
+        from transformers.integrations.moe import ExpertsInterface
+    except ImportError as error:
+        raise ImportError("accelerate needs transformers: pip install 'moelab[transformers]'") from error
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers.PreTrainedModel, got {type(model).__name__}")
+    check_backend(backend)
+    check_flags(batch_invariant=batch_invariant)
+
+    plans: dict[Any, _Plan] = {
+        module: _plan(module, f"{name} ({type(module).__name__})", backend, batch_invariant)
+        for name, module in model.named_modules()
+        if hasattr(module, "has_gate") and hasattr(module, "is_transposed")  # set by transformers' decorator
+    }
+    if not plans:
+        raise ValueError(f"model ({type(model).__name__}) cannot be accelerated: {_why_no_experts(model)}")
+
+    ExpertsInterface.register(NAME, _forward)
+    model.set_experts_implementation(NAME)
+    for module, plan in plans.items():
+        module._moelab_plan = plan
+        # The call above passes over model classes whose source it cannot read, and says nothing.
+        module.config._experts_implementation = NAME
+    return model
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """transformers calls this in place of an experts module's `forward`, under its own argument names."""
+    if not hasattr(module, "_moelab_plan"):  # another model, built from an accelerated one's config
+        module._moelab_plan = _plan(module, type(module).__name__, "auto", False)
+    plan = module._moelab_plan
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    gate_up, down = getattr(module, first), module.down_proj
+    if module.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    y = run_experts(
+        hidden_states if hidden_states.dtype == down.dtype else hidden_states.to(down.dtype),
+        Routing(top_k_index, top_k_weights),
+        gate_up,
+        down,
+        activation=plan.activation,
+        gate_up_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
+        down_bias=module.down_proj_bias if module.has_bias else None,
+        backend=plan.backend,
+        interleaved=plan.interleaved,
+        batch_invariant=plan.batch_invariant,
+    )
+    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
+
+
+def _plan(module: Any, name: str, backend: str | Backend, batch_invariant: bool) -> _Plan:
+    reason = _why_not_plain(module)
+    if reason is None:
+        if found := _identify_activation(module):
+            return _Plan(*found, backend, batch_invariant)
+        reason = (
+            f"its activation{_describe_activation(module)} is none of {', '.join(ACTIVATIONS)} "
+            f"(swiglu_clamped is gpt-oss's form, with limit {CLAMP_LIMIT} and alpha {CLAMP_ALPHA})"
+        )
+    raise ValueError(f"model cannot be accelerated because of {name}: {reason}")
+
+
+def _why_not_plain(module: Any) -> str | None:
+    """None if the module is two batches of float matrices, with or without biases, and nothing more."""
+    if getattr(module, "has_post_expert_norm", False):
+        return "it normalises each expert's output (has_post_expert_norm), which run_experts does not"
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    names += [f"{name}_bias" for name in names if module.has_bias]
+    for name in names:
+        tensor = getattr(module, name, None)
+        if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
+            return f"{name} must be a plain tensor, not quantised or sharded, got {type(tensor).__name__}"
+        if tensor.dtype not in FLOATS:
+            return f"{name} must be fp16, bf16, fp32 or fp64, not quantised, got {tensor.dtype}"
+    if extra := [name for name, _ in module.named_parameters(recurse=False) if name not in names]:
+        return f"it has parameters that run_experts would ignore, as quantised experts do: {', '.join(extra)}"
+    return None
+
+
+def _identify_activation(module: Any) -> tuple[str, bool] | None:
+    """(activation, interleaved), found by running the module's own: names and flags do not show a clamp."""
+    sizes = torch.logspace(-2, 5, 44, dtype=torch.float64, device="cpu")
+    values = torch.cat([-sizes, sizes])
+    gate, up = torch.meshgrid(values, values, indexing="ij")
+    own = module._apply_gate if module.has_gate else module.act_fn
+    for interleaved in (False, True) if module.has_gate else (False,):
+        h = torch.stack([gate, up], dim=2 if interleaved else 1).flatten(1)
+        try:
+            got = own(h.clone()).double()
+        except RuntimeError:  # it has learned tensors, which the probe's shape or device does not fit
+            return None
+        for activation in ACTIVATIONS:
+            wanted = activate(h, activation, interleaved)
+            if got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-5, atol=1e-5):
+                return activation, interleaved
+    return None
+
+
+def _describe_activation(module: nn.Module) -> str:
+    known = ("act_fn", "limit", "alpha", "swiglu_limit", "swiglu_alpha")
+    facts = [f"{name}={getattr(module, name)}" for name in known if hasattr(module, name)]
+    return f" ({', '.join(facts)})" if facts else ""
+
+
+def _why_no_experts(model: nn.Module) -> str:
+    classes = {type(module).__name__ for module in model.modules()}
+    if own := sorted(name for name in classes if "expert" in name.lower() or "moeblock" in name.lower()):
+        return (
+            f"its experts ({', '.join(own)}) do not use transformers' experts interface, "
+            "so they would never call moelab. Llama 4 and most quantised checkpoints are like this"
+        )
+    return "it has no experts that use transformers' experts interface; is it a dense model?"
