@@ -1,0 +1,117 @@
+import json
+import sys
+
+import pytest
+
+from moelab.bench import load_results, results, timing
+from moelab.bench.__main__ import main
+
+PEERS = """
+from moelab.bench.contenders import torch_eager as right
+
+def wrong(x, *rest):
+    return x + 1
+
+def interrupts(x, *rest):
+    if len(x) > 1:
+        raise KeyboardInterrupt
+    return right(x, *rest)
+"""
+SMALL = ["--shapes", "64,32,4,2", "--tokens", "1", "5", "--rounds", "1", "--dtype", "fp32"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "REPEAT_MS", 1)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "bench_peers.py").write_text(PEERS)
+    yield tmp_path
+    sys.modules.pop("bench_peers", None)
+
+
+def test_a_run_prints_what_it_saves(capsys, device):
+    assert (
+        main([*SMALL, "--peer", "bench_peers:right", "--peer", "bench_peers:wrong", "--out", "a/b.json"]) == 0
+    )
+    printed, bar = capsys.readouterr()
+    run = load_results("a/b.json")
+    assert printed == results.report(run) + "\nSaved to a/b.json\n"
+    assert "/6" in bar and run["complete"]
+    assert ("No GPU" in printed) == (device.type == "cpu")
+    assert [(cell["tokens"], cell["routing"]) for cell in run["experts"]] == [
+        (tokens, routing) for tokens in (1, 5) for routing in ("uniform", "recorded", "skewed")
+    ]
+    for cell in run["experts"]:
+        assert list(cell["contenders"]) == ["moelab", "torch-eager", "bench_peers:right", "bench_peers:wrong"]
+        assert cell["fastest_peer"] in ("torch-eager", "bench_peers:right")
+    assert printed.count("bench_peers:wrong: wrong") == 6
+    assert main(["--show", "a/b.json"]) == 0
+    assert capsys.readouterr().out == results.report(run) + "\n"
+
+
+def test_a_run_that_is_cut_off_keeps_its_cells():
+    with pytest.raises(KeyboardInterrupt):
+        main([*SMALL, "--routing", "uniform", "--peer", "bench_peers:interrupts"])
+    run = load_results("moelab-bench.json")
+    assert len(run["experts"]) == 1 and not run["complete"]
+    assert "cut short" in results.report(run)
+
+
+def test_the_exit_status_says_when_moelab_is_wrong(monkeypatch):
+    monkeypatch.setattr("moelab.bench.contenders.run_experts", lambda x, *rest, backend: x * float("nan"))
+    assert main([*SMALL, "--routing", "uniform"]) == 1
+    assert load_results("moelab-bench.json")["summary"]["uniform"]["geomean"] is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shapes", "gpt-5"], "H,I,E,K or one of qwen3-30b"),
+        (["--shapes", "8,8,4,5"], "K in shape 8,8,4,5 must be between 1 and 4"),
+        (["--shapes", "8,0,4,2"], "I in shape"),
+        (["--shapes", "100000,100000,1000,2"], "needs at least"),
+        (["--tokens", "0"], "--tokens must be between"),
+        (["--tokens", "9999999999"], "--tokens must be between"),
+        (["--rounds", "0"], "--rounds must be between"),
+        (["--peer", "bench_peers"], "module:function"),
+        (["--peer", "bench_peers:absent"], "could not be loaded"),
+        (["--peer", "bench_peers:__name__"], "must be a function"),
+        (["--out", "."], "must name a file"),
+        (["--out", "bench_peers.py"], "replaces only an earlier run"),
+        (["--show", "absent.json"], "absent.json"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(arguments, message, capsys, folder):
+    with pytest.raises(SystemExit) as stop:
+        main([*SMALL, *arguments])
+    printed, errors = capsys.readouterr()
+    assert stop.value.code == 2 and message in errors and not printed
+    assert (folder / "bench_peers.py").read_text() == PEERS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\xff\x00junk", "not JSON"),
+        (b"[" * 5000, "not JSON"),
+        (b"[]", "lacks"),
+        (json.dumps({"format": "moelab-bench", "version": 2}).encode(), "has version 2"),
+        (json.dumps({"format": "moelab-bench", "version": 1}).encode(), "damaged"),
+        (b" " * 10_001, "over the limit"),
+    ],
+    ids=["binary", "deep", "other", "newer", "damaged", "large"],
+)
+def test_other_files_are_refused(content, message, folder, monkeypatch):
+    monkeypatch.setattr(results, "MAX_FILE_BYTES", 10_000)
+    (folder / "file").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_results(folder / "file")
+
+
+def test_the_stored_run_is_a_whole_h100_run():
+    run = load_results()
+    assert "H100" in run["device"] and run["complete"]
+    assert run["summary"] == results.summarize(run["experts"])
+    for suite in results.SUITES:
+        assert run[suite] and all(cell["speedup"] for cell in run[suite])

@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+import moelab
+
+pytest.importorskip("ipywidgets")
+explore_tiles = pytest.importorskip("moelab.widgets.tiles").explore_tiles
+
+
+def test_each_control_changes_the_picture_and_only_tokens_its_scale():
+    ids = torch.zeros(200, 2, 1, dtype=torch.int64)  # layer 3 uses one expert, and layer 7 four
+    ids[:, 1, 0] = torch.arange(200) % 4
+    controls, image = explore_tiles(moelab.RoutingTrace.from_ids(ids, 4, layers=[3, 7])).children
+    tokens, layer, height = controls.children
+    scale = image.figure.axes[0].get_ylim()
+    for control, value, title in [
+        (height, 16, "200 pairs in 13 tiles"),
+        (layer, 7, "200 pairs in 16 tiles"),
+        (tokens, 2, "2 pairs in 2 tiles"),
+    ]:
+        control.value = value
+        (ax,) = image.figure.axes
+        assert ax.get_title().startswith(title)
+        assert (ax.get_ylim() == scale) == (control is not tokens)
+
+
+def test_a_trace_without_ids_is_refused():
+    with pytest.raises(ValueError, match="ids of at least one token"):
+        explore_tiles(moelab.RoutingTrace.from_counts(torch.ones(1, 2, 4, dtype=torch.int64)))
+    with pytest.raises(TypeError, match="RoutingTrace"):
+        explore_tiles(torch.zeros(3, 2, 1))
