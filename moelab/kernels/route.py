@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.launch import cdiv, power_of_2
 from moelab.routing import Routing
 
 NEG_INF = tl.constexpr(float("-inf"))
@@ -19,7 +20,7 @@ OUT = tl.constexpr(-(2**63) + 1)  # below every key: padding, a dropped group, o
 
 
 @triton.jit
-def _order(x):
+def _order(x: tl.tensor) -> tl.tensor:
     """fp32 -> an integer that sorts the same way, with -0.0 equal to 0.0 and NaN just below -inf."""
     bits = x.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
@@ -27,12 +28,12 @@ def _order(x):
 
 
 @triton.jit
-def _key(value, tiebreak):
+def _key(value: tl.tensor, tiebreak: tl.tensor) -> tl.tensor:
     return (_order(value) << 32) + _order(tiebreak)
 
 
 @triton.jit
-def _places(key, allowed, COUNT: tl.constexpr):
+def _places(key: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Each column's place among its row's COUNT largest allowed keys, or -1. Ties go to the left."""
     out = tl.full(key.shape, OUT, tl.int64)
     key = tl.where(allowed, key, out)
@@ -46,13 +47,13 @@ def _places(key, allowed, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _tame(x, real):
+def _tame(x: tl.tensor, real: tl.tensor) -> tl.tensor:
     """NaN and padding become -inf, and +inf the largest finite number."""
     return tl.where(real & (x == x), tl.minimum(x, FP32_MAX), NEG_INF)
 
 
 @triton.jit
-def _softmax(z):
+def _softmax(z: tl.tensor) -> tl.tensor:
     """A row that is all -inf gives zeros."""
     peak = tl.max(z, axis=1)[:, None]
     e = tl.exp(z - tl.where(peak == NEG_INF, 0.0, peak))
@@ -61,7 +62,7 @@ def _softmax(z):
 
 
 @triton.jit
-def _log_scores(z, SCORE: tl.constexpr):
+def _log_scores(z: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     if SCORE == "softmax":
         result = z
     else:
@@ -79,7 +80,7 @@ def _log_scores(z, SCORE: tl.constexpr):
 
 
 @triton.jit
-def _scores(z, SCORE: tl.constexpr):
+def _scores(z: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     if SCORE == "softmax":
         result = _softmax(z)
     elif SCORE == "sigmoid":
@@ -91,7 +92,9 @@ def _scores(z, SCORE: tl.constexpr):
 
 
 @triton.jit
-def _in_best_groups(value, z, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPAN: tl.constexpr):
+def _in_best_groups(
+    value: tl.tensor, z: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
     """Whether each column's group is kept. A group fills SPAN columns, with -inf as padding."""
     ROWS: tl.constexpr = z.shape[0]
     SLOTS: tl.constexpr = z.shape[1] // SPAN
@@ -107,15 +110,15 @@ def _in_best_groups(value, z, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SP
 
 @triton.jit(do_not_specialize=["tokens", "token_stride"])
 def _route_kernel(
-    logits_ptr,  # [T,E]
-    bias_ptr,  # [E], or None
-    ids_ptr,  # [T,K], packed
-    weights_ptr,  # [T,K], packed
-    tokens,
-    token_stride,
-    expert_stride,
-    bias_stride,
-    scale,
+    logits_ptr: tl.tensor,  # [T,E]
+    bias_ptr: tl.tensor,  # [E], or None
+    ids_ptr: tl.tensor,  # [T,K], packed
+    weights_ptr: tl.tensor,  # [T,K], packed
+    tokens: tl.tensor,
+    token_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    bias_stride: tl.tensor,
+    scale: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
     SCORE: tl.constexpr,
@@ -125,7 +128,7 @@ def _route_kernel(
     SPAN: tl.constexpr,  # a group's size, rounded up to a power of two
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     group, member = column // SPAN, column % SPAN
@@ -172,11 +175,11 @@ def route(
     weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
     if tokens == 0:
         return Routing(ids, weights)
-    span = 1 << (experts // groups - 1).bit_length()
-    columns = span << (groups - 1).bit_length()
+    span = power_of_2(experts // groups)
+    columns = span * power_of_2(groups)
     rows = max(1, 256 // columns)
     with torch.cuda.device_of(logits):
-        _route_kernel[(-(-tokens // rows),)](
+        _route_kernel[(cdiv(tokens, rows),)](
             logits,
             selection_bias,
             ids,
