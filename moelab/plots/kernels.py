@@ -82,8 +82,8 @@ def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarr
         ax.add_collection(_boxes(x - 0.5, x + 0.5, *ends, gid=name, **style))
         for at, pair, e in zip(x, order, expert, strict=True) if few else ():
             label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
-            ax.text(at, y, label, ha="center", va="center", color=INK, fontsize=9)
-    paths = [[(source, 0.84), (target, 0.16)] for source, target in zip(order, place, strict=True)]
+            ax.text(float(at), y, label, ha="center", va="center", color=INK, fontsize=9)
+    paths = [np.array([(source, 0.84), (target, 0.16)]) for source, target in zip(order, place, strict=True)]
     ax.add_collection(LineCollection(paths, colors=colors[expert], linewidths=2 if few else 0.7))
     ax.set(xlim=(-0.5, order.max(initial=0) + 0.5), ylim=(-0.2, 1.2), xticks=[])
     ax.set_yticks([1, 0], ["in token order", "in expert order"])
