@@ -10,7 +10,7 @@ from moelab.traces import RoutingTrace
 from moelab.traces.files import EXAMPLE
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LABELS = ("prose", "code", "maths", "japanese")
+LABELS = ("prose", "code", "maths", "russian")
 
 
 def read_texts() -> list[str]:

@@ -105,6 +105,7 @@ class Recording:
         rows, length = inputs.shape[:2]
         cache = _find_cache(arguments.values())
         past = 0 if cache is None else int(cache.get_seq_length())
+        first_text: int | None
         unfinished, prompt_mask = self._generation.unfinished, self._generation.mask
         if unfinished is not None:
             # Only the last position is new: without a cache, generate feeds the whole text again.

@@ -31,8 +31,8 @@ def find_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
     if not found:
         raise ValueError(
-            f"model ({type(model).__name__}) has no experts that can be recorded: expected moelab.MoE layers, "
-            "or a transformers model whose experts are handed each token's expert ids (Llama 4's are not)"
+            f"model ({type(model).__name__}) has no experts to record: expected moelab.MoE layers, "
+            "or a transformers model that uses the common experts interface (Llama 4 does not)"
         )
     return found
 

@@ -23,12 +23,12 @@ def plot_routing(
     if isinstance(labels, str) or len(labels) != len(chosen):
         raise ValueError(f"labels must be a list of {len(chosen)} names, one a token, got {labels!r:.80}")
     ax = axes(ax, (min(10, 2 + 0.8 * num_experts), 1.1 + 0.35 * len(chosen)))
-    rows, experts = chosen.nonzero().T
+    rows, experts = chosen.numpy().nonzero()
     colors = expert_colors(num_experts)
     ax.barh(rows, 0.94, 0.9, experts - 0.47, color=[colors[expert] for expert in experts.tolist()] or INK)
     if num_experts <= 40:  # beyond that the cells are narrower than a number
         for row, expert in chosen.nonzero().tolist():
-            text, size = f"{weights[row, expert]:.2f}", 10
+            text, size = f"{weights[row, expert]:.2f}", 10.0
             if num_experts > 12:
                 text, size = text.removeprefix("0"), 7.5
             note = ax.text(expert, row, text, ha="center", va="center", color=INK, size=size)

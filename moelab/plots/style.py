@@ -22,5 +22,5 @@ def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
 def expert_colors(num_experts: int) -> list[str]:
     """One "#rrggbb" for each expert, light enough to carry dark text. It depends on the id alone."""
     golden = (5**0.5 - 1) / 2  # stepping round the hue circle by this keeps nearby ids far apart
-    shades = ((0.66, 0.75), (0.80, 0.85), (0.64, 0.42))  # lightness and saturation
+    shades = ((0.73, 0.80), (0.84, 0.85), (0.69, 0.42))  # lightness and saturation
     return [to_hex(colorsys.hls_to_rgb((0.58 + e * golden) % 1, *shades[e % 3])) for e in range(num_experts)]

@@ -26,7 +26,7 @@ def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
 
 def plot_path(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axes:
     """The experts that token number `token` visited. A dot's area is its share of the layer's weight."""
-    one = _one_token(trace, token)
+    one = one_token(trace, token)
     assert one.ids is not None
     ax = axes(ax, (7, 4))
     ids, (depth, top_k) = one.ids[0].long(), one.ids.shape[1:]
@@ -38,12 +38,13 @@ def plot_path(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axe
     ax.plot(first.where(first >= 0, torch.nan), color=MUTED, linewidth=1, zorder=1)
     colors = expert_colors(trace.num_experts)
     ax.scatter(
-        chosen.nonzero()[:, 0],
-        ids[chosen],
-        s=3 + shares[chosen] * min(30 * top_k, 200) * min(1, 24 / depth),
+        chosen.nonzero()[:, 0].numpy(),
+        ids[chosen].numpy(),
+        s=3 + shares[chosen].numpy() * min(30 * top_k, 200) * min(1, 24 / depth),
         c=[colors[expert] for expert in ids[chosen].tolist()],
         edgecolors=INK,
         linewidths=0.4,
+        clip_on=False,
     )
     _label_axes(ax, trace.layers, trace.num_experts)
     ax.set_title(f"Path of token {token} (line: its {which} expert)")
@@ -52,11 +53,11 @@ def plot_path(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axe
 
 def plot_margins(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axes:
     """`trace.margins()` of one token. A red bar is a layer whose router passed over a higher logit."""
-    margins = _one_token(trace, token).margins()[0]
+    margins = one_token(trace, token).margins()[0]
     ax = axes(ax, (7, 1.8))
     finite = margins.isfinite()
     colors = [WARNING if margin < 0 else ACCENT for margin in margins[finite]]
-    ax.bar(finite.nonzero()[:, 0], margins[finite], color=colors or ACCENT)
+    ax.bar(finite.nonzero()[:, 0].numpy(), margins[finite].numpy(), color=colors or ACCENT)
     ax.axhline(0, color=INK, linewidth=0.8)
     _label_axes(ax, trace.layers)
     ax.set_ylabel("margin\n(logits)")
@@ -77,7 +78,7 @@ def top_experts(ids: Tensor, weights: Tensor | None) -> Tensor:
 def draw_loads(ax: Axes, loads: Tensor) -> None:
     """A heat map on a fixed scale, so that two pictures can be compared: blue is idle and red is busy."""
     image = ax.imshow(
-        loads, cmap="RdBu_r", norm=TwoSlopeNorm(1, 0, 4), aspect="auto", interpolation="nearest"
+        loads.numpy(), cmap="RdBu_r", norm=TwoSlopeNorm(1, 0, 4), aspect="auto", interpolation="nearest"
     )
     bar = ax.figure.colorbar(image, ax=ax, ticks=[0, 0.5, 1, 2, 3, 4], format="%g", extend="max", pad=0.02)
     bar.set_label("tokens / even share")
@@ -99,7 +100,7 @@ def _check_trace(trace: RoutingTrace) -> None:
         raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
 
 
-def _one_token(trace: RoutingTrace, token: int) -> RoutingTrace:
+def one_token(trace: RoutingTrace, token: int) -> RoutingTrace:
     _check_trace(trace)
     if trace.ids is None or not len(trace.ids):
         raise ValueError(f"trace must hold each token's experts, got {trace!r}")

@@ -41,7 +41,7 @@ def load_trace(
 
 
 def example_trace() -> RoutingTrace:
-    """Granite 3.1 1B-A400M (24 layers, top-8 of 32 experts) reading prose, code, maths and Japanese.
+    """Granite 3.1 1B-A400M (24 layers, top-8 of 32 experts) reading prose, code, maths and Russian.
 
     A real fp32 recording with weights, logits and token text. `python -m moelab.hf.example` remakes it.
     """

@@ -24,7 +24,7 @@ STRINGS = ("tokens", "labels")  # JSON held in byte tensors, since a safetensors
 def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
     tensors = {name: fields[name].contiguous() for name in TENSORS if fields[name] is not None}
     for name in STRINGS:
-        if fields[name]:
+        if fields[name] is not None:
             tensors[name] = torch.frombuffer(bytearray(json.dumps(fields[name]), "ascii"), dtype=torch.uint8)
     header = json.dumps(
         {"version": VERSION, "num_experts": fields["num_experts"], "layers": fields["layers"]}
@@ -83,7 +83,7 @@ def _read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
     check_int("its format version", header.get("version"))
     if header["version"] > VERSION:
         raise ValueError(
-            f"it has format version {header['version']}, and this moelab reads up to {VERSION}; upgrade moelab"
+            f"it has format version {header['version']}, and this moelab reads up to {VERSION}; upgrade it"
         )
     return {name: header.get(name) for name in ("num_experts", "layers")}
 

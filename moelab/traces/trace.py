@@ -244,8 +244,6 @@ def _texts(text_ids: Any, labels: Any, count: int) -> tuple[Tensor, tuple[str, .
     low, high = map(int, text_ids.aminmax()) if count else (0, -1)
     texts = count if labels is None else len(_strings("labels", labels))
     if low < 0 or high >= texts:
-        raise ValueError(
-            f"text_ids must be at least 0 and below the number of {'tokens' if labels is None else 'labels'}, "
-            f"{texts}, got {low if low < 0 else high}"
-        )
+        bound = f"the number of {'tokens' if labels is None else 'labels'}, {texts}"
+        raise ValueError(f"text_ids must be at least 0 and below {bound}, got {low if low < 0 else high}")
     return text_ids, tuple(f"text {index}" for index in range(high + 1)) if labels is None else tuple(labels)

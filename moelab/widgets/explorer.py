@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from moelab.plots.style import INK
-from moelab.plots.traces import plot_load, plot_margins, plot_path, relative_load
+from moelab.plots.traces import one_token, plot_load, plot_margins, plot_path, relative_load
 from moelab.traces import RoutingTrace
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
-from moelab.widgets.text import PAGE, printable, text_html, token_html
+from moelab.widgets.text import PAGE, printable, quote_token, text_html
 
 _LISTED = 200  # the most texts, and the most labels, that the dropdown lists
 _SAMPLE = 4096  # tokens searched for a choice that the logits do not explain
@@ -31,10 +31,13 @@ class Explorer(ipywidgets.VBox):
     def __init__(self, trace: RoutingTrace) -> None:
         self._trace = self._part = trace
         self._has_tokens = trace.ids is not None and len(trace.ids) > 0
-        self._by_logits = True
+        self._by_logits, self._margin_limits = True, (0.0, 1.0)
         if trace.ids is not None and trace.logits is not None:
             sample = replace(trace, ids=trace.ids[:_SAMPLE], logits=trace.logits[:_SAMPLE])
-            self._by_logits = not (sample.margins() < 0).any()
+            margins = sample.margins().nan_to_num(0, 0, 0)
+            self._by_logits = not (margins < 0).any()
+            if margins.any():
+                self._margin_limits = min(0, float(margins.min())), max(0.01, float(margins.quantile(0.99)))
         self._totals = {-1: _totals(trace)}  # by text; counting a long trace is the one slow step
         self._shown = -1
 
@@ -43,6 +46,7 @@ class Explorer(ipywidgets.VBox):
         experts = [("all", -1), *((str(expert), expert) for expert in range(trace.num_experts))]
         self.expert = ipywidgets.Dropdown(options=experts, description="expert")
         self.token = slider("token", 0, 0)
+        self.token.layout.width = "min(100%, 900px)"
         self.words, self.caption = ipywidgets.HTML(), ipywidgets.HTML()
         self.image = FigureImage(self._draw, (10, 4.2) if self._has_tokens else (7, 4.2))
 
@@ -52,6 +56,9 @@ class Explorer(ipywidgets.VBox):
         super().__init__([row(controls), self.words, self.image, self.caption])
         self._drawn = self._state()
         connect(controls, self._update)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to get the routing explorer."
 
     def _state(self) -> tuple[int, ...]:
         return self._shown, self.layer.value, self.expert.value, self.token.value
@@ -90,7 +97,9 @@ class Explorer(ipywidgets.VBox):
         path = plot_path(part, token, ax=figure.add_axes((0.585, 0.32, 0.405, 0.6)))
         path.set(xlabel="", xticks=[])
         self._mark(path)
-        self._mark(plot_margins(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.17))), experts=False)
+        margins = plot_margins(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.17)))
+        margins.set_ylim(self._margin_limits)
+        self._mark(margins, experts=False)
 
     def _mark(self, ax: Axes, experts: bool = True) -> None:
         layer, expert = self.layer.index, self.expert.value
@@ -104,11 +113,11 @@ class Explorer(ipywidgets.VBox):
             return f"<b>Layer {self.layer.value}</b> routed no tokens."
         load, expert = relative_load(counts), self.expert.value
         line = (
-            f"<b>Layer {self.layer.value}.</b> The busiest expert is {int(load.argmax())}, with {load.max():.2f} "
-            f"times an even share. Experts with no tokens: {int((counts == 0).sum())} of {len(counts)}."
+            f"<b>Layer {self.layer.value}.</b> The busiest expert is {int(load.argmax())}, with "
+            f"{load.max():.2f} times an even share. Experts with no tokens: {int((counts == 0).sum())}."
         )
         if expert >= 0:
-            line += f" Expert {expert} has {int(counts[expert]):,} tokens, {load[expert]:.2f} times an even share."
+            line += f" Expert {expert} has {int(counts[expert]):,} tokens ({load[expert]:.2f} times)."
         return line
 
     def _describe_token(self, token: int) -> list[str]:
@@ -119,18 +128,20 @@ class Explorer(ipywidgets.VBox):
             [""] * len(ids) if part.weights is None else [f" ({w:.2f})" for w in part.weights[token, index]]
         )
         visits = ", ".join(f"{e}{note}" for e, note in zip(ids, notes, strict=True) if e >= 0) or "none"
-        word = "" if part.tokens is None else f" <code>{token_html(part, token).replace(chr(10), '')}</code>"
+        word = "" if part.tokens is None else f" {quote_token(part, token)}"
         label = html.escape(printable(part.labels[part.text_ids[token]]))
         lines = [f"<b>Token {token:,}</b>{word} ({label}). Its experts in this layer: {visits}."]
         if part.logits is None:
             return [*lines, "The trace has no logits, so there are no margins."]
+        margin = float(one_token(part, token).margins()[0, index])
         meaning = (
             "Near 0, a small change would send the token elsewhere."
-            if self._by_logits
+            if self._by_logits and not margin < 0
             else "This router does not choose by logits alone (it has a selection bias, groups or noise), so "
             "a margin does not say how close the choice was. Below 0, a higher logit was passed over."
         )
-        return [*lines, f"<b>Margin:</b> the lowest logit chosen minus the highest not chosen. {meaning}"]
+        definition = "the lowest logit chosen minus the highest not chosen"
+        return [*lines, f"<b>Margin {margin:.3g}:</b> {definition}. {meaning}"]
 
 
 def _totals(trace: RoutingTrace) -> RoutingTrace:

@@ -12,7 +12,7 @@ from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
-from moelab.widgets.text import token_html
+from moelab.widgets.text import quote_token
 
 ROUTERS = {
     "mixtral": "softmax, renormalised",
@@ -67,7 +67,7 @@ class RouterExplorer(ipywidgets.VBox):
         self.top_groups = slider("groups kept", 1, groups, max(1, groups // 2))
         self.expert = ipywidgets.Dropdown(options=range(experts), description="bias on")
         self.bias = ipywidgets.FloatSlider(
-            0, min=-1, max=1, step=0.05, description="bias", continuous_update=False
+            0, min=-0.5, max=0.5, step=0.01, description="bias", continuous_update=False
         )
         self.table = ipywidgets.HTML()
         self._route()
@@ -79,6 +79,9 @@ class RouterExplorer(ipywidgets.VBox):
         ]
         super().__init__([*map(row, rows), self.image, self.table])
         connect((control for controls in rows for control in controls), self._update)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to compare the routers."
 
     def _update(self) -> None:
         self._route()
@@ -116,14 +119,14 @@ class RouterExplorer(ipywidgets.VBox):
 
     def _tabulate(self) -> str:
         recorded, token = self._ids[:, self.layer.index], self.token.value
-        word = token_html(self._trace, token).replace("\n", "")
+        word = quote_token(self._trace, token)
         rows = [
             (
                 "router",
                 "rule",
                 "choices also in the recording",
                 "peak load",
-                f"sum of weights for <code>{word}</code>",
+                f"sum of weights for {word}",
             )
         ]
         for name, routing in self.routings.items():

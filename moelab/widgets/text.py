@@ -70,9 +70,9 @@ def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, m
     else:
         legend = f"where they visit expert {expert} in layer {trace.layers[index]}: {shown.count(expert)} do."
     if trace.tokens is None:
-        legend += " The trace has no text, so tokens show as their positions."
+        legend += "<br>The trace has no text, so tokens show as their positions."
     elif "" in trace.tokens[page]:
-        legend += " A dot (·) is a token that holds only part of the next character."
+        legend += "<br>A dot (·) is a token that holds only part of the next character."
     return (
         f'<div style="line-height:1.7">Tokens {start:,} to {start + len(shown) - 1:,} of {len(trace.ids):,}, '
         f"coloured {legend}</div>"
@@ -85,6 +85,11 @@ def token_html(trace: RoutingTrace, token: int) -> str:
     if trace.tokens is None:
         return f" {token} "
     return html.escape(printable(trace.tokens[token]).replace("\n", "↵\n")) or "·"
+
+
+def quote_token(trace: RoutingTrace, token: int) -> str:
+    """For use inside a line."""
+    return "“<code>" + token_html(trace, token).replace("\n", "") + "</code>”"
 
 
 def printable(text: str) -> str:

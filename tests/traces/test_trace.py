@@ -1,0 +1,106 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from moelab import RoutingTrace
+
+IDS = [[[0, 1], [2, 3]], [[0, 4], [-1, 3]], [[1, 1], [2, 0]]]  # E = 4, so 4 and -1 are "no expert"
+
+
+def test_counts_by_hand():
+    trace = RoutingTrace.from_ids(IDS, 4, layers=[1, 3])
+    assert trace.counts().tolist() == [[2, 3, 0, 0], [1, 0, 2, 2]]
+    assert trace.counts().dtype == torch.int64
+    assert trace.layers == (1, 3)
+    assert trace.ids[1].tolist() == [[0, -1], [-1, 3]]
+    assert repr(trace) == "RoutingTrace(3 tokens in 1 text, 2 layers, top-2 of 4 experts)"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "dtype"),
+    [
+        (0, 4, torch.int64),
+        (1, 1, torch.int8),
+        (50, 256, torch.uint8),
+        (9, 300, torch.uint16),
+        (50_000, 129, torch.int32),
+    ],
+)
+def test_counts_match_numpy_in_any_dtype_and_across_chunks(tokens, experts, dtype, device):
+    ids = torch.randint(experts, (tokens, 5, 8))
+    trace = RoutingTrace.from_ids(ids.to(dtype).to(device), experts)
+    expected = [np.bincount(ids[:, layer].flatten(), minlength=experts).tolist() for layer in range(5)]
+    assert trace.counts().tolist() == expected
+    assert trace.ids.nbytes == 2 * ids.numel()
+
+
+def test_takes_awkward_arrays_and_copies_them():
+    array = np.array(IDS, dtype=">i4")[::-1]
+    array.flags.writeable = False
+    assert RoutingTrace.from_ids(array, 4).ids[0].tolist() == IDS[2]
+    ids, weights = torch.tensor(IDS, dtype=torch.int16), torch.ones(3, 2, 2, requires_grad=True)
+    trace = RoutingTrace.from_ids(ids, 4, weights=weights, layers=range(2, 4))
+    assert ids.tolist() == IDS
+    ids.zero_(), weights.detach().zero_()
+    assert trace.ids[0, 1].tolist() == [2, 3] and trace.weights.all() and not trace.weights.requires_grad
+
+
+def test_counts_only():
+    steps = torch.randint(100, (5, 2, 4), dtype=torch.uint8)
+    trace = RoutingTrace.from_counts(steps)
+    assert torch.equal(trace.counts(), steps.long().sum(0))
+    assert repr(trace) == "RoutingTrace(counts only: 5 steps, 2 layers, 4 experts)"
+    for needs_tokens in (trace.margins, lambda: trace.text(0)):
+        with pytest.raises(ValueError, match="counts only"):
+            needs_tokens()
+    with pytest.raises(ValueError, match="counts must be at least 0, got -1"):
+        RoutingTrace.from_counts([[[1, -1]]])
+
+
+def test_margins_follow_the_route_taken():
+    logits = torch.tensor([4.0, 3.0, 1.0, 0.5]).expand(4, 1, 4)
+    ids = [[[0, 1]], [[0, 3]], [[0, -1]], [[-1, 4]]]
+    margins = RoutingTrace.from_ids(ids, 4, logits=logits).margins()[:, 0]
+    assert margins[:3].tolist() == [2.0, -2.5, 1.0]
+    assert math.isnan(margins[3])
+    assert RoutingTrace.from_ids([[[0, 1]]], 2, logits=[[[1.0, 2.0]]]).margins().isnan().all()
+
+
+def test_texts_by_index_and_by_label():
+    trace = RoutingTrace.from_ids(IDS, 4, tokens=["a", "b", "c"], text_ids=[2, 1, 0], labels=["x", "y", "x"])
+    assert trace.text(1).tokens == ("b",)
+    both = trace.text("x")
+    assert (both.tokens, both.labels, both.text_ids.tolist()) == (("a", "c"), ("x", "x"), [1, 0])
+    assert torch.equal(both.counts() + trace.text("y").counts(), trace.counts())
+    assert trace.with_labels(["p", "q", "r"]).text("r").tokens == ("a",)
+    with pytest.raises(ValueError, match="one of the labels"):
+        trace.text("z")
+    with pytest.raises(ValueError, match="each of 3 texts, got 1"):
+        trace.with_labels(["p"])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"num_experts": 3}, ValueError, "got 4; is num_experts=3 right"),
+        ({"num_experts": 10**9}, ValueError, "num_experts must be between 1 and 32767"),
+        ({"ids": [[[-2]]]}, ValueError, "got -2"),
+        ({"ids": [[[65536]]]}, ValueError, "got 65536"),  # 0 in int16
+        ({"ids": [[0, 1]]}, ValueError, r"ids must have shape \[T, L, K\]"),
+        ({"ids": [[[0.5]]]}, TypeError, "ids must have dtype"),
+        ({"ids": [[[0], [0, 1]]]}, TypeError, "ids must be a rectangular"),
+        ({"ids": torch.zeros(1, 2000, 1).long()}, ValueError, "between 1 and 1024"),
+        ({"layers": [1, 1]}, ValueError, "layers must be distinct"),
+        ({"layers": [1]}, ValueError, "layers must have shape"),
+        ({"logits": torch.zeros(3, 2, 5)}, ValueError, "logits must have shape"),
+        ({"tokens": "abc"}, TypeError, "tokens must be a list of strings"),
+        ({"tokens": ["a"]}, ValueError, "each of 3 tokens, got 1"),
+        ({"text_ids": [0, 0, 10**12]}, ValueError, "text_ids must be"),
+        ({"text_ids": [0, 1, 1], "labels": ["a"]}, ValueError, "number of labels"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        RoutingTrace.from_ids(**{"ids": IDS, "num_experts": 4, **change})

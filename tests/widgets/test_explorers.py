@@ -1,0 +1,147 @@
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+import moelab
+from moelab import RoutingTrace
+
+widgets = pytest.importorskip("moelab.widgets")
+
+
+@pytest.fixture(autouse=True)
+def draw_without_pixels(request, monkeypatch):
+    """Rasterising is most of a redraw, so only the tests that ask for `pixels` pay for it."""
+    if "pixels" not in request.fixturenames:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
+
+
+@pytest.fixture
+def pixels():
+    return lambda widget: bytes(widget.image.value)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.tokens, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        if "title" in dict(attrs):
+            self.tokens.append(dict(attrs))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_every_control_changes_the_picture(pixels):
+    trace = moelab.example_trace()
+    explorer = moelab.explore(trace)
+    for name, value in [("token", 600), ("text", 3), ("layer", 5), ("expert", 7), ("token", 20)]:
+        before = pixels(explorer), explorer.words.value, explorer.caption.value
+        getattr(explorer, name).value = value
+        after = pixels(explorer), explorer.words.value, explorer.caption.value
+        assert all(a != b for a, b in zip(before, after, strict=True)), name
+    part = trace.text("russian")
+    assert explorer.token.max == len(part.ids) - 1
+    coloured = ["background" in token["style"] for token in Page(explorer.words.value).tokens]
+    assert coloured == (part.ids[:, 5] == 7).any(1).tolist()
+    assert f"Expert 7 has {sum(coloured)} tokens" in explorer.caption.value
+    assert f"Margin {part.margins()[20, 5]:.3g}" in explorer.caption.value
+    assert "\ufffd" not in explorer.words.value
+
+
+def test_text_stays_text():
+    nasty = '<img src=x onerror="f()">&amp;'
+    trace = RoutingTrace.from_ids(
+        [[[0]], [[1]]], 2, tokens=[nasty, "\u202e\0\ud800"], labels=[nasty], logits=torch.zeros(2, 1, 2)
+    )
+    explorer, routers = moelab.explore(trace), widgets.explore_routers(trace)
+    routers.token.value = 0
+    for html in (
+        explorer.words.value,
+        explorer.caption.value,
+        routers.table.value,
+        widgets.color_text(trace, 0).data,
+    ):
+        assert "img" not in Page(html).tags and nasty in Page(html).text
+    assert r"\u202e\x00\ud800" in explorer.words.value
+
+
+@pytest.mark.parametrize(
+    ("trace", "says"),
+    [
+        (RoutingTrace.from_counts([[[0, 0], [3, 1]]], layers=[4, 2]), "Only counts"),
+        (RoutingTrace.from_ids(torch.zeros(0, 2, 1).long(), 2), "no tokens"),
+        (RoutingTrace.from_ids([[[0]]], 1), "no logits"),
+        (RoutingTrace.from_ids([[[-1]]], 2, logits=[[[torch.nan, 0.0]]], weights=[[[torch.nan]]]), "none"),
+        (RoutingTrace.from_ids([[[1]]], 2, logits=[[[1.0, 0.0]]]), "does not choose by logits alone"),
+    ],
+)
+def test_sparse_traces_from_a_file(trace, says, tmp_path, pixels):
+    trace.save(tmp_path / "trace")
+    explorer = moelab.explore(tmp_path / "trace")
+    assert says in explorer.words.value + explorer.caption.value
+    explorer.layer.index, explorer.expert.value = 0, 0
+    assert pixels(explorer).startswith(b"\x89PNG")
+
+
+def test_long_trace_shows_one_page_of_many_texts():
+    trace = RoutingTrace.from_ids(
+        torch.randint(256, (100_000, 4, 2)), 256, text_ids=torch.arange(100_000) // 50
+    )
+    explorer = moelab.explore(trace)
+    explorer.token.value = 99_999
+    tokens = Page(explorer.words.value).tokens
+    assert len(tokens) == 200 and tokens[-1]["title"].startswith("token 99999:")
+    explorer.text.value = 1999
+    assert (explorer.token.value, explorer.token.max) == (0, 49)
+
+
+def test_shared_labels_and_an_empty_text():
+    trace = RoutingTrace.from_ids([[[0]]] * 3, 2, text_ids=[0, 2, 2], labels=["a", "b", "a"])
+    explorer = moelab.explore(trace)
+    explorer.text.value = 1
+    assert "no tokens" in explorer.words.value
+    explorer.text.value = "a"
+    assert len(Page(explorer.words.value).tokens) == 3
+
+
+def test_routers_on_the_example(pixels):
+    trace = moelab.example_trace()
+    state = torch.get_rng_state()
+    widget = widgets.explore_routers(trace)
+    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(widget.routings["mixtral"].ids, trace.ids[:, widget.layer.index].long())
+    assert all((row // 8).unique().numel() <= 2 for row in widget.routings["deepseek_v3"].ids)
+    before, picture = widget.routings, pixels(widget)
+    widget.bias.value = 0.3
+    moved = [
+        name for name, routing in widget.routings.items() if not torch.equal(routing.ids, before[name].ids)
+    ]
+    assert moved == ["minimax_m2", "deepseek_v3", "deepseek_v4"] and pixels(widget) != picture
+
+
+@pytest.mark.parametrize("experts", [1, 7, 12])
+def test_no_setting_of_the_routers_is_invalid(experts):
+    logits = torch.randn(3, 1, experts)
+    widget = widgets.explore_routers(RoutingTrace.from_ids(logits.topk(1).indices, experts, logits=logits))
+    for groups in widget.groups.options:
+        widget.groups.value = groups
+        for top_k in (experts, 1):
+            widget.top_k.value = top_k
+            widget.top_groups.value = 0  # clamped to the fewest that hold top_k
+            assert widget.top_groups.value == (groups if top_k == experts else 1)
+            assert widget.routings["deepseek_v3"].ids.shape == (3, top_k)
+
+
+def test_bad_arguments():
+    trace = RoutingTrace.from_ids([[[0]]], 2, layers=[3])
+    with pytest.raises(TypeError, match="trace_or_path must be"):
+        moelab.explore(trace.ids)
+    with pytest.raises(ValueError, match="logits"):
+        widgets.explore_routers(trace)
+    with pytest.raises(ValueError, match=r"layers \(3,\), got 0"):
+        widgets.color_text(trace, 0)
