@@ -64,7 +64,7 @@ def _draw_tiles(
     ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, 1.15 * (base + height).max(initial=1)))
     ax.set(xlabel="expert", ylabel="rows: (token, expert) pairs")
     ax.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
-    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 1.6, 2, 3.2, 4, 6.4, 8, 10]))
+    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 1.6, 3.2, 6.4, 10]))
     wasted = (height - rows).sum() / max(height.sum(), 1)
     ax.set_title(
         f"{rows.sum():,} pairs in {len(rows):,} tiles: {wasted:.0%} of the computed rows are padding"
@@ -84,7 +84,7 @@ def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarr
             label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
             ax.text(float(at), y, label, ha="center", va="center", color=INK, fontsize=9)
     paths = [np.array([(source, 0.84), (target, 0.16)]) for source, target in zip(order, place, strict=True)]
-    ax.add_collection(LineCollection(paths, colors=colors[expert], linewidths=2 if few else 0.7))
+    ax.add_collection(LineCollection(paths, colors=0.85 * colors[expert, :3], linewidths=2 if few else 0.7))
     ax.set(xlim=(-0.5, order.max(initial=0) + 0.5), ylim=(-0.2, 1.2), xticks=[])
     ax.set_yticks([1, 0], ["in token order", "in expert order"])
     ax.tick_params(length=0)

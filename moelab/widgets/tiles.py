@@ -8,6 +8,7 @@ import moelab
 from moelab.checks import check_int
 from moelab.plots.kernels import plot_schedule
 from moelab.routing import Routing
+from moelab.tiles import H100, Shape, plan_grouped
 from moelab.traces import RoutingTrace
 from moelab.widgets.figure import FigureImage
 
@@ -44,6 +45,8 @@ def explore_tiles(trace: RoutingTrace, *, hidden: int = 1024, width: int = 512) 
             routing, num_experts=experts, hidden=hidden, width=width, tile_rows=height.value or None
         )
         ax = plot_schedule(schedule, num_experts=experts, ax=figure.subplots())
+        if plan_grouped(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
+            ax.set_xlabel("expert (the kernels skip the sort for so few tokens; this is what it would give)")
         # The scale fits the busiest expert of any layer in the tallest tiles, so only `tokens` changes it.
         busiest = int(RoutingTrace.from_ids(batch, experts).counts().max())
         tallest = max(TILE_ROWS)

@@ -22,6 +22,7 @@ def test_each_control_changes_the_picture_and_only_tokens_its_scale():
         (ax,) = image.figure.axes
         assert ax.get_title().startswith(title)
         assert (ax.get_ylim() == scale) == (control is not tokens)
+        assert ("skip the sort" in ax.get_xlabel()) == (control is tokens)
 
 
 def test_a_trace_without_ids_is_refused():
