@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what came and what is expected."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -55,17 +56,25 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-# What torch.compiler.assume_constant_result does, without its import of torch._dynamo and so of Triton.
-interpreting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@functools.cache
+def _has_tensor_cores(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def why_not_triton(device: torch.device) -> str | None:
     """None if Triton kernels can run on this device, or else the reason."""
     if not HAS_TRITON:
         return "Triton is not installed (it has builds for Linux only)"
-    if device.type == "cuda" or (device.type == "cpu" and interpreting()):
+    if device.type == "cuda":
+        return None if _has_tensor_cores(device) else "the kernels need an NVIDIA GPU of sm_80 or later"
+    if device.type == "cpu" and interpreting():
         return None
     return (
         f"the tensors are on {device}; move them to a CUDA GPU, or run the kernels slowly on a CPU "
         "by starting Python with TRITON_INTERPRET=1"
     )
+
+
+# What torch.compiler.assume_constant_result does, without its import of torch._dynamo and so of Triton.
+interpreting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+why_not_triton._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -2,5 +2,6 @@
 
 from moelab.experts.backends import Backend
 from moelab.experts.run import run_experts
+from moelab.experts.tiling import tile_schedule
 
-__all__ = ["Backend", "run_experts"]
+__all__ = ["Backend", "run_experts", "tile_schedule"]

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import cdiv, power_of_2
 from moelab.routing import Routing
+from moelab.tiles import cdiv, power_of_2
 
 NEG_INF = tl.constexpr(float("-inf"))
 FP32_MAX = tl.constexpr(3.4028234663852886e38)

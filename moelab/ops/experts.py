@@ -39,8 +39,7 @@ def _compute(
     if method != "reference":
         from moelab.kernels import experts as kernels
 
-        run = kernels.dense_experts if method == "dense" else kernels.grouped_experts
-        return run(x, routing, weights, batch_invariant, out)
+        return kernels.experts(x, routing, weights, method == "dense", batch_invariant, out)
     if batch_invariant and len(x) > 1:  # BLAS picks its order of summation by the number of rows
         rows = zip(x.split(1), routing.ids.split(1), routing.weights.split(1), strict=True)
         y = torch.cat([reference.experts(row, Routing(ids, shares), weights) for row, ids, shares in rows])

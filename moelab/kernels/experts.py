@@ -1,0 +1,76 @@
+"""The two Triton backends, as sequences of launches. Neither reads anything back to the host."""
+
+import torch
+from torch import Tensor
+
+from moelab import tiles
+from moelab.kernels.combine import combine
+from moelab.kernels.dense import dense_down, dense_up
+from moelab.kernels.grouped import grouped_gemm
+from moelab.kernels.launch import card_of
+from moelab.kernels.matvec import matvec_down, matvec_up
+from moelab.kernels.sort import sort_by_expert
+from moelab.kernels.unsorted import unsorted_gemm
+from moelab.routing import Routing
+from moelab.weights import ExpertWeights
+
+
+def experts(
+    x: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    dense: bool,
+    batch_invariant: bool,
+    out: Tensor | None,
+) -> Tensor:
+    if routing.ids.numel() == 0:
+        return x.new_zeros(x.shape) if out is None else out.zero_()
+    if out is not None and out.stride(1) != 1:
+        return out.copy_(experts(x, routing, weights, dense, batch_invariant, None))
+    shape = tiles.Shape(*routing.ids.shape, *weights.down.shape, x.itemsize)
+    card = card_of(x.device)
+    if dense:
+        plan = tiles.plan_dense(shape, card, batch_invariant)
+    else:
+        rows_contiguous = weights.gate_up.stride(2) == weights.down.stride(2) == 1
+        plan = tiles.plan_grouped(shape, card, batch_invariant, rows_contiguous)
+    with torch.cuda.device_of(x):
+        return launch(plan, *_packed(x, routing, weights), out)
+
+
+def launch(
+    plan: tiles.Plan, x: Tensor, routing: Routing, weights: ExpertWeights, out: Tensor | None
+) -> Tensor:
+    ids, num_experts = routing.ids, weights.down.shape[0]
+    position = None
+    if plan.path == "matvec":
+        out = x.new_empty(x.shape) if out is None else out
+        matvec_down(matvec_up(x, ids, weights, plan.up), routing, weights, plan.down, out)
+        return out
+    if plan.path == "dense":
+        y = dense_down(dense_up(x, weights, plan.up), routing, weights, plan.down, plan.splits).flatten(0, 1)
+    elif plan.path == "unsorted":
+        position = ids.new_empty(ids.shape, dtype=torch.int32)
+        y = unsorted_gemm(unsorted_gemm(x, ids, position, weights, plan.up), ids, None, weights, plan.down)
+    else:
+        order, position, row_tiles = sort_by_expert(ids, num_experts, plan.up.rows)
+        y = grouped_gemm(x, order, row_tiles, ids.shape[1], weights, plan.up)
+        del order
+        y = grouped_gemm(y, None, row_tiles, ids.shape[1], weights, plan.down)
+    out = (
+        x.new_empty(x.shape) if out is None else out
+    )  # only now, so that it can reuse the activations' memory
+    combine(y, position, routing, num_experts, out)
+    return out
+
+
+def _packed(x: Tensor, routing: Routing, weights: ExpertWeights) -> tuple[Tensor, Routing, ExpertWeights]:
+    """The kernels follow x's row stride and any strides of the matrices. Everything else is small: pack it."""
+    up_bias, down_bias = (
+        b if b is None else b.contiguous() for b in (weights.gate_up_bias, weights.down_bias)
+    )
+    return (
+        x if x.stride(1) == 1 else x.contiguous(),
+        Routing(routing.ids.contiguous(), routing.weights.contiguous()),
+        weights._replace(gate_up_bias=up_bias, down_bias=down_bias),
+    )

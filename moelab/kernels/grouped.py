@@ -1,0 +1,126 @@
+"""The projections for many tokens: grouped GEMMs over the pairs in expert order.
+
+A program owns one row tile from the sort, which belongs to one expert, and one block of columns. The up
+projection gathers its tokens as it loads them, so no sorted copy of x exists. Both write in sorted order.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moelab.kernels.gemm import describable, halves, project, projection, store_rows
+from moelab.kernels.launch import await_inputs, card_of
+from moelab.tiles import Tile
+from moelab.weights import ExpertWeights
+
+
+@triton.jit
+def _tile(
+    a: tl.tensor,
+    gather: tl.tuple,
+    w: tl.tensor,
+    layout: tl.tuple,
+    out: tl.tensor,
+    place: tl.tuple,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    order, a_stride, K = gather
+    expert, start, stop, block = place
+    rows = start + tl.arange(0, ROWS)
+    live = rows < stop
+    if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
+        tile = project(
+            a,
+            (start,) if len(a.block_shape) == 2 else to_ragged_indices(start, stop - start, 0),
+            live,
+            w,
+            layout,
+            expert,
+            block,
+            ROWS,
+            SPEC,
+        )
+    else:
+        source = rows if order is None else tl.load(order + rows, live, 0) // K
+        tile = project(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
+    parts = halves(tile) if SPLIT else (tile,)  # two stores need half the shared memory
+    for i in tl.static_range(len(parts)):
+        column = block * SPEC.outputs + i * (SPEC.outputs // 2)
+        if isinstance(out, tl.tensor_descriptor):
+            outer, inner, row = to_ragged_indices(
+                start, stop - start, 0
+            )  # TMA then drops the rows past `stop`
+            out.store([outer, inner, row, column], parts[i].to(out.dtype).reshape(out.block_shape))
+        else:
+            store_rows(out, rows, live, column, layout.width, parts[i])
+
+
+@triton.jit
+def _locate(
+    tiles: tl.tensor, job: tl.tensor, count: tl.tensor, blocks: tl.tensor, group: tl.tensor
+) -> tl.tuple:
+    """Job number -> (expert, start, stop, column block), sweeping the columns `group` row tiles at a time."""
+    first = job // (group * blocks) * group
+    size = tl.minimum(group, count - first)
+    job -= first * blocks
+    entry = tiles + 1 + 3 * (first + job % size)
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), job // size
+
+
+@triton.jit(do_not_specialize=["K", "blocks", "group"])
+def _grouped(
+    a: tl.tensor,  # x [T,H] to be gathered, or h [pairs,I] in sorted order, as pointer or descriptor
+    a_half: tl.tensor,  # the same for half-height tiles, or None if there are none
+    order: tl.tensor,  # [pairs], or None if `a` is sorted
+    tiles: tl.tensor,
+    w: tl.tensor,
+    layout: tl.tuple,
+    out: tl.tensor,  # [pairs,N], as pointer or descriptor
+    a_stride: tl.tensor,
+    K: tl.tensor,
+    blocks: tl.tensor,
+    group: tl.tensor,
+    PERSISTENT: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    count, gather = tl.load(tiles), (order, a_stride, K)
+    if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
+        for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
+            _tile(a, gather, w, layout, out, _locate(tiles, job, count, blocks, group), ROWS, SPEC, SPLIT)
+    elif tl.program_id(0) < count * blocks:
+        place = _locate(tiles, tl.program_id(0), count, blocks, group)
+        if a_half is not None and place[2] - place[1] <= ROWS // 2:
+            _tile(a_half, gather, w, layout, out, place, ROWS // 2, SPEC, SPLIT)
+        else:
+            _tile(a, gather, w, layout, out, place, ROWS, SPEC, SPLIT)
+
+
+def grouped_gemm(
+    a: Tensor, order: Tensor | None, tiles: Tensor, top_k: int, weights: ExpertWeights, tile: Tile
+) -> Tensor:
+    """With `order`, the up projection of x [T,H]; without, the down projection of h [pairs,I]."""
+    up = order is not None
+    w, layout, blocks, options = projection(weights, up, tile)
+    out = a.new_empty(len(a) * top_k if up else len(a), layout.width)
+    split = tile.persistent and options["SPEC"].outputs > 128 and (up or tile.stages > 3)
+    source, half, target = a, a if tile.half else None, out
+    if not up and describable(a):
+        D = create_ragged_descriptor if tile.ragged else TensorDescriptor.from_tensor
+        source = D(a, [tile.rows, tile.depth])
+        half = D(a, [tile.rows // 2, tile.depth]) if tile.half else None
+    if tile.persistent and not up and describable(out):
+        target = create_ragged_descriptor(out, [tile.rows, tile.columns // 2 if split else tile.columns])
+    programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 3 * blocks
+    _grouped[programs,](
+        source, half, order, tiles, w, layout, target, a.stride(0), top_k, blocks, tile.group, tile.persistent,
+        split, **options,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,38 @@
+"""What every launch needs to know about the card, and the hand-over from one kernel to the next."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moelab.checks import interpreting
+from moelab.tiles import INTERPRETER, Card
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return INTERPRETER
+    found = torch.cuda.get_device_properties(device)
+    return Card(
+        10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
+    )
+
+
+@functools.cache
+def chained(device: torch.device) -> dict[str, bool]:
+    """Launch options with which a kernel starts while the one before it drains (Hopper and later).
+
+    Such a kernel must call `await_inputs` before it touches memory that earlier kernels use.
+    """
+    on = card_of(device).capability >= 90 and not interpreting()
+    return {"CHAINED": on, "launch_pdl": on}
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()

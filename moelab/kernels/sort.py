@@ -1,0 +1,130 @@
+"""A stable counting sort of the (token, expert) pairs by expert, which also lists the GEMMs' row tiles.
+
+A pair is named by its flat index t * K + k. With ids [[2, 0], [2, 1]] and tiles one row high:
+
+    order     [1, 3, 0, 2]                              pairs by expert; those with no expert are left out
+    position  [[2, 0], [3, 1]]                          each pair's place in `order`
+    tiles     [4, (0,0,1), (1,1,2), (2,2,3), (2,3,4)]   their number, then (expert, start, stop) in `order`
+
+Each program owns a span of the pairs. One launch counts each span's experts; the next adds up the counts
+before its own span, and so knows where each of its pairs goes. Nothing is atomic and the host reads nothing.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moelab.kernels.launch import await_inputs, chained
+from moelab.tiles import cdiv, power_of_2
+
+MAX_SPANS = 128  # every program reads every span's counts, so their number is capped
+MAX_BINS = 512  # experts counted at a time
+
+
+@triton.jit
+def _bins(
+    ids: tl.tensor, pair: tl.tensor, pairs: tl.tensor, first: tl.tensor, E: tl.tensor, BINS: tl.constexpr
+) -> tl.tuple:
+    """Each pair's expert counted from `first`, and whether it is among the BINS experts from there."""
+    expert = tl.load(ids + pair, pair < pairs, other=0).to(tl.int64)
+    inside = (pair < pairs) & (expert >= first) & (expert < tl.minimum(first + BINS, E))
+    return tl.where(inside, expert - first, 0).to(tl.int32), inside
+
+
+@triton.jit(do_not_specialize=["pairs", "span", "E"])
+def _count(
+    ids: tl.tensor,  # [pairs]
+    counts: tl.tensor,  # [spans,E]
+    pairs: tl.tensor,
+    span: tl.tensor,
+    E: tl.tensor,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    me, first = tl.program_id(0), tl.program_id(1) * BINS
+    count = tl.zeros([BINS], tl.int32)
+    for base in range(me * span, (me + 1) * span, CHUNK):
+        slot, inside = _bins(ids, base + tl.arange(0, CHUNK), pairs, first, E, BINS)
+        count += tl.histogram(slot, BINS, mask=inside)
+    expert = first + tl.arange(0, BINS)
+    tl.store(counts + me * E + expert, count, expert < E)
+
+
+@triton.jit(do_not_specialize=["pairs", "span", "E", "height"])
+def _place(
+    ids: tl.tensor,  # [pairs]
+    counts: tl.tensor,  # [spans,E], or None when one chunk holds every pair
+    order: tl.tensor,  # [pairs]
+    position: tl.tensor,  # [pairs]
+    tiles: tl.tensor,  # [1 + 3 * tiles]
+    pairs: tl.tensor,
+    span: tl.tensor,
+    E: tl.tensor,
+    height: tl.tensor,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    me, lane = tl.program_id(0), tl.arange(0, CHUNK)
+    rows_so_far, tiles_so_far = 0, 0
+    for first in range(0, E, BINS):
+        seen = tl.zeros([BINS], tl.int32)  # each expert's pairs before the chunk in hand
+        if counts is None:
+            slot, inside = _bins(ids, lane, pairs, first, E, BINS)
+            total = tl.histogram(slot, BINS, mask=inside)
+        else:
+            total = tl.zeros([BINS], tl.int32)
+            expert = first + tl.arange(0, BINS)[None, :]
+            for base in range(0, tl.num_programs(0), 32):
+                other = base + tl.arange(0, 32)[:, None]
+                count = tl.load(counts + other * E + expert, (other < tl.num_programs(0)) & (expert < E), 0)
+                total += tl.sum(count, 0)
+                seen += tl.sum(tl.where(other < me, count, 0), 0)
+        tile_count = tl.cdiv(total, height)
+        row_stop = rows_so_far + tl.cumsum(total)
+        first_tile = tiles_so_far + tl.cumsum(tile_count) - tile_count
+        for base in range(me * span, (me + 1) * span, CHUNK):
+            slot, inside = _bins(ids, base + lane, pairs, first, E, BINS)
+            key = tl.where(inside, slot, -1)
+            earlier = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
+            rank = tl.gather(seen, slot, 0) + tl.sum(earlier.to(tl.int32), 0)
+            row = tl.gather(row_stop - total, slot, 0) + rank
+            tl.store(order + row, base + lane, inside)
+            tl.store(position + base + lane, row, inside)
+            # The pair in a tile's first row describes that tile.
+            leads = inside & (rank % height == 0)
+            entry = tiles + 1 + 3 * (tl.gather(first_tile, slot, 0) + rank // height)
+            tl.store(entry, first + slot, leads)
+            tl.store(entry + 1, row, leads)
+            tl.store(entry + 2, tl.minimum(row + height, tl.gather(row_stop, slot, 0)), leads)
+            if counts is not None:
+                seen += tl.histogram(slot, BINS, mask=inside)
+        rows_so_far += tl.sum(total)
+        tiles_so_far += tl.sum(tile_count)
+    if me == 0:
+        tl.store(tiles, tiles_so_far)
+
+
+def sort_by_expert(ids: Tensor, num_experts: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous, non-empty ids [T,K] -> (order, position, tiles), sized for the worst routing; the tails are unset."""
+    pairs = ids.numel()
+    # A chunk's pairs are ranked by comparing each with all the others: a small chunk has less latency.
+    chunk, warps = (64, 4) if pairs <= 16384 else (256, 8)
+    span = chunk * cdiv(pairs, chunk * MAX_SPANS)
+    spans = cdiv(pairs, span)
+    bins = min(max(power_of_2(num_experts), 32), MAX_BINS)
+    most_tiles = min(pairs, (pairs + num_experts * (height - 1)) // height)
+    order = ids.new_empty(pairs, dtype=torch.int32)
+    position = order.new_empty(ids.shape)
+    tiles = order.new_empty(1 + 3 * most_tiles)
+    options = {"BINS": bins, "CHUNK": chunk, "num_warps": warps, **chained(ids.device)}
+    counts = None
+    if spans > 1:
+        counts = order.new_empty(spans, num_experts)
+        _count[spans, cdiv(num_experts, bins)](ids, counts, pairs, span, num_experts, **options)
+    _place[spans,](ids, counts, order, position, tiles, pairs, span, num_experts, height, **options)
+    return order, position, tiles

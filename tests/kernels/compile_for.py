@@ -1,0 +1,75 @@
+"""Compile, without a GPU, what the launchers would launch on a card: `compile_for.py 80|89|90`.
+
+Prints a JSON line for each call. It needs a process of its own, in which the interpreter has never run.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import moelab
+from moelab import checks, tiles
+from moelab.kernels import launch
+
+CARDS = {90: tiles.H100, 80: tiles.Card(80, 108, 166912), 89: tiles.Card(89, 128, 101376)}
+card, compiled = CARDS[int(sys.argv[1])], []
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", card.capability, 32)
+
+
+def compile_only(self, *args, warmup, run=triton.JITFunction.run, **kwargs):
+    compiled.append(run(self, *args, warmup=True, **kwargs))
+
+
+def report(name):
+    kernels = [
+        {
+            "name": kernel.name,
+            "hash": kernel.hash,
+            "fits": kernel.metadata.shared <= card.shared_bytes,
+            "tensor_cores": "mma" in kernel.asm["ptx"],
+            "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
+        }
+        for kernel in compiled
+    ]
+    print(json.dumps({"call": name, "kernels": kernels}))
+    compiled.clear()
+
+
+def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False):
+    E, K, H, I = 32, 8, 2048, 768
+    x, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in ((T, H), (E, 2 * I, H), (E, H, I)))
+    options = {}
+    if gpt_oss:
+        gate_up, down = gate_up.view(E, H, 2 * I).mT, down.view(E, I, H).mT
+        biases = {"gate_up_bias": gate_up[..., 0], "down_bias": down[..., 0]}
+        options = {"activation": "swiglu_clamped", "interleaved": True, **biases}
+    routing = moelab.Routing(torch.empty(T, K, dtype=torch.int32), torch.empty(T, K))
+    moelab.run_experts(x, routing, gate_up, down, backend=backend, **options)
+    report(name)
+
+
+triton.runtime.driver.set_active(Driver())
+triton.JITFunction.run = compile_only
+launch.INTERPRETER = card  # the card that CPU tensors stand for
+checks.why_not_triton = lambda device: None
+
+for T in (1, 16, 64, 80, 300, 600, 4096, 4099):
+    experts(f"T={T}", T)
+experts("dense", 256, backend="dense")
+experts("fp32", 300, dtype=torch.float32)
+experts("gpt-oss", 4096, gpt_oss=True)
+moelab.route(torch.empty(5, 256), 8, score="sigmoid", groups=8, top_groups=4, backend="triton")
+report("route")

@@ -1,0 +1,23 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_kernel_compiles_within_shared_memory(capability):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    calls = {line["call"]: line["kernels"] for line in map(json.loads, done.stdout.splitlines())}
+    for call, kernels in calls.items():
+        assert kernels and all(kernel["fits"] for kernel in kernels), call
+        products = [k for k in kernels if k["tensor_cores"] and k["asynchronous_loads"]]
+        assert len(products) == (0 if call in ("T=1", "route") else 2), call
+    assert calls["T=4096"] == calls["T=4099"], "a new token count compiled new kernels"

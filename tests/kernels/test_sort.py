@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from moelab.reference import schedule
+
+kernel = pytest.importorskip("moelab.kernels.sort")
+
+
+@pytest.mark.parametrize(
+    ("T", "K", "E", "height"),
+    [
+        pytest.param(1, 1, 1, 16, id="one-pair"),
+        pytest.param(32, 2, 5, 4, id="one-full-chunk"),
+        pytest.param(13, 5, 40, 2, id="one-pair-more"),
+        pytest.param(40, 3, 700, 1, id="more-experts-than-bins"),
+        pytest.param(2200, 4, 3, 128, id="several-chunks-a-span"),
+        pytest.param(70_000, 8, 256, 128, id="large-chunks", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_kernel_equals_its_twin(device, T, K, E, height):
+    ids = torch.randint(-1, E + 1, (T, K), device=device)
+    ids[0, 0] = E - 1
+    order, position, tiles = kernel.sort_by_expert(ids, E, height)
+    right_order, right_tiles = schedule.sort_by_expert(ids, E, height)
+    rows = torch.arange(len(right_order), device=device)
+    assert torch.equal(order[rows].long(), right_order)
+    assert torch.equal(position.flatten()[right_order].long(), rows)
+    assert tiles[0] == len(right_tiles)
+    assert torch.equal(tiles[1:].view(-1, 3)[: len(right_tiles)].long(), right_tiles)

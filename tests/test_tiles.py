@@ -1,0 +1,30 @@
+import random
+
+import pytest
+
+from moelab import tiles
+
+CARDS = [tiles.H100, tiles.Card(80, 108, 166912), tiles.Card(89, 128, 101376)]
+
+
+@pytest.mark.parametrize("plan", [tiles.plan_grouped, tiles.plan_dense])
+def test_token_counts_share_a_few_tiles(plan):
+    plans = [plan(tiles.Shape(T, 8, 128, 2048, 768), tiles.H100) for T in [*range(1, 5000), 10**6]]
+    assert len({(p.path, p.up, p.down) for p in plans}) <= 8
+
+
+@pytest.mark.parametrize("plan", [tiles.plan_grouped, tiles.plan_dense])
+def test_an_invariant_plan_ignores_the_token_count(plan):
+    assert len({plan(tiles.Shape(T, 8, 128, 2048, 768), tiles.H100, True) for T in range(1, 9000, 7)}) == 1
+
+
+def test_plans_are_consistent_for_any_shape():
+    draw = random.Random(0)
+    for _ in range(3000):
+        T, E, H, I = (int(2 ** draw.uniform(0, 14)) for _ in range(4))
+        shape, card = tiles.Shape(T, draw.randint(1, 20), E, H, I, draw.choice([2, 4])), draw.choice(CARDS)
+        plan = tiles.plan_grouped(shape, card)
+        assert plan.up.rows == plan.down.rows  # both projections read one table of tiles
+        assert plan.path != "unsorted" or plan.up.rows >= T
+        assert plan.path == "matvec" or min(plan.up.depth, plan.down.depth) >= 16
+        assert 1 <= tiles.plan_dense(shape, card).splits <= E
