@@ -38,7 +38,7 @@ class Tile(NamedTuple):
     group: int = 1  # this many row tiles run side by side, and share their columns' weights through L2
     half: bool = False  # an expert's last tile is half as high if its rows fit
     persistent: bool = False  # one program a multiprocessor loops over the tiles
-    ragged: bool = True
+    chained: bool = True  # may start while the kernel before it drains
 
 
 class Plan(NamedTuple):
@@ -121,7 +121,12 @@ def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
     suits_wide = card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
     if per_expert <= 100 or wide_jobs < card.multiprocessors or not suits_wide:
         return Tile(128, 128, 64, 8, 3, group, half=True)
-    return Tile(128, 256, 64, 8, 4, group, half=per_expert <= 160, persistent=per_expert > 160)
+    if per_expert <= 160:
+        return Tile(128, 256, 64, 8, 4, group, half=True)
+    # Persistence hides each tile's start and end, which a long up projection hardly has. An early start
+    # saves these kernels a microsecond or two and can cost them a hundred.
+    persistent = not (group > 1 and per_expert > 600 and columns > depth)
+    return Tile(128, 256, 64, 8, 4, group, persistent=persistent, chained=False)
 
 
 def _fit(tile: Tile, shape: Shape, card: Card) -> Tile:

@@ -1,9 +1,11 @@
 """`run_experts`: check the arguments once, choose a backend and hand over to the scheduler."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from moelab.checks import INTEGERS, check_choice, check_int, check_tensor
+from moelab.checks import FLOATS, INTEGERS, check_choice, check_int, check_tensor
 from moelab.experts import scheduler
 from moelab.experts.backends import Backend, choose_backend
 from moelab.routing import Routing
@@ -91,8 +93,8 @@ def _check_weights(x: Tensor, weights: ExpertWeights) -> None:
 def _autocast(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, ExpertWeights]:
     """Cast as autocast casts a matrix product's operands: all but float64."""
     dtype = torch.get_autocast_dtype(x.device.type)
-    x, *fields = (
-        v.to(dtype) if isinstance(v, Tensor) and v.is_floating_point() and v.dtype != torch.float64 else v
-        for v in (x, *weights)
-    )
-    return x, ExpertWeights(*fields)
+
+    def cast(v: Any) -> Any:
+        return v.to(dtype) if isinstance(v, Tensor) and v.dtype in FLOATS and v.dtype != torch.float64 else v
+
+    return cast(x), ExpertWeights(*map(cast, weights))

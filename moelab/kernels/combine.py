@@ -15,7 +15,7 @@ SLOTS = 8  # rows that are loaded at once
 @triton.jit(do_not_specialize=["E", "K"])
 def _combine(
     y: tl.tensor,  # [pairs,H]
-    position: tl.tensor,  # [T,K]: each pair's row of y, unset where it has no expert; None adds K rows as they lie
+    position: tl.tensor,  # [T,K] or None: each pair's row of y, unset where it has no expert
     ids: tl.tensor,  # [T,K]
     shares: tl.tensor,  # [T,K]
     out: tl.tensor,  # [T,H]

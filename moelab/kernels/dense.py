@@ -18,7 +18,7 @@ from moelab.weights import ExpertWeights
 
 @triton.jit
 def _share_of_grid(T: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """This program's tokens, column block and remaining index. Tokens vary fastest, to share weights in L2."""
+    """A program's tokens, column block and remaining index. Tokens vary fastest, to share weights in L2."""
     job, row_tiles = tl.program_id(0), tl.cdiv(T, ROWS)
     token = job % row_tiles * ROWS + tl.arange(0, ROWS)
     return token.to(tl.int64), job // row_tiles % blocks, job // row_tiles // blocks

@@ -27,7 +27,8 @@ def experts(
         return x.new_zeros(x.shape) if out is None else out.zero_()
     if out is not None and out.stride(1) != 1:
         return out.copy_(experts(x, routing, weights, dense, batch_invariant, None))
-    shape = tiles.Shape(*routing.ids.shape, *weights.down.shape, x.itemsize)
+    (tokens, top_k), (num_experts, hidden, width) = routing.ids.shape, weights.down.shape
+    shape = tiles.Shape(tokens, top_k, num_experts, hidden, width, x.itemsize)
     card = card_of(x.device)
     if dense:
         plan = tiles.plan_dense(shape, card, batch_invariant)
@@ -65,7 +66,7 @@ def launch(
 
 
 def _packed(x: Tensor, routing: Routing, weights: ExpertWeights) -> tuple[Tensor, Routing, ExpertWeights]:
-    """The kernels follow x's row stride and any strides of the matrices. Everything else is small: pack it."""
+    """The kernels follow x's row stride and any strides of the matrices. The rest is small: pack it."""
     up_bias, down_bias = (
         b if b is None else b.contiguous() for b in (weights.gate_up_bias, weights.down_bias)
     )

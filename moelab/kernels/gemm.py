@@ -39,7 +39,7 @@ _spec = functools.cache(Spec)
 
 
 class Layout(NamedTuple):
-    """What a projection reads at run time. Triton 3.6 cannot pass a descriptor in a tuple, so `w` is apart."""
+    """A projection's run-time arguments, less `w`: Triton 3.6 cannot pass a descriptor in a tuple."""
 
     width: int  # N
     depth: int  # D
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
 @triton.jit
 def project(
     a: tl.tensor,  # pointers to the start of each of the ROWS input rows, or a descriptor
-    first: tl.tuple,  # with a descriptor, the coordinates of the first input row; otherwise None
+    first: tl.tensor,  # with a descriptor, the first input row; otherwise None
     live: tl.tensor,  # [ROWS]: which rows to read
     w: tl.tensor,  # the experts' matrices: a pointer or a descriptor
     layout: tl.tuple,
@@ -89,10 +89,7 @@ def project(
         if first is None:
             left = tl.load(a + base, live[:, None] & within[None, :], 0.0)
         else:
-            if len(first) == 1:
-                left = a.load([first[0], base])
-            else:
-                left = a.load([first[0], first[1], first[2], base]).reshape(ROWS, DEPTH)
+            left = a.load([first, base])
         if SPEC.source == "pointers":
             offset = (base + d).to(tl.int64)[:, None] * depth_stride
             right = tl.load(w + offset, within[:, None] & inside[None, :], 0.0)
@@ -174,5 +171,5 @@ def projection(weights: ExpertWeights, up: bool, tile: Tile) -> tuple[Any, Layou
         handle,
         Layout(width, depth, strides[0], strides[1], strides[2], bias),
         cdiv(width, outputs),
-        options | chained(w.device),
+        options | chained(w.device, tile.chained),
     )

@@ -33,27 +33,16 @@ def _tile(
     rows = start + tl.arange(0, ROWS)
     live = rows < stop
     if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
-        tile = project(
-            a,
-            (start,) if len(a.block_shape) == 2 else to_ragged_indices(start, stop - start, 0),
-            live,
-            w,
-            layout,
-            expert,
-            block,
-            ROWS,
-            SPEC,
-        )
+        tile = project(a, start, live, w, layout, expert, block, ROWS, SPEC)
     else:
         source = rows if order is None else tl.load(order + rows, live, 0) // K
         tile = project(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
-    parts = halves(tile) if SPLIT else (tile,)  # two stores need half the shared memory
+    parts = halves(tile) if SPLIT else (tile,)
     for i in tl.static_range(len(parts)):
         column = block * SPEC.outputs + i * (SPEC.outputs // 2)
         if isinstance(out, tl.tensor_descriptor):
-            outer, inner, row = to_ragged_indices(
-                start, stop - start, 0
-            )  # TMA then drops the rows past `stop`
+            # With these coordinates, TMA drops the rows past `stop`.
+            outer, inner, row = to_ragged_indices(start, stop - start, 0)
             out.store([outer, inner, row, column], parts[i].to(out.dtype).reshape(out.block_shape))
         else:
             store_rows(out, rows, live, column, layout.width, parts[i])
@@ -110,17 +99,17 @@ def grouped_gemm(
     up = order is not None
     w, layout, blocks, options = projection(weights, up, tile)
     out = a.new_empty(len(a) * top_k if up else len(a), layout.width)
+    # A persistent program's store buffer lies beside its stages. Storing in two halves makes it fit.
     split = tile.persistent and options["SPEC"].outputs > 128 and (up or tile.stages > 3)
     source, half, target = a, a if tile.half else None, out
     if not up and describable(a):
-        D = create_ragged_descriptor if tile.ragged else TensorDescriptor.from_tensor
-        source = D(a, [tile.rows, tile.depth])
-        half = D(a, [tile.rows // 2, tile.depth]) if tile.half else None
+        source = TensorDescriptor.from_tensor(a, [tile.rows, tile.depth])
+        half = TensorDescriptor.from_tensor(a, [tile.rows // 2, tile.depth]) if tile.half else None
     if tile.persistent and not up and describable(out):
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // 2 if split else tile.columns])
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 3 * blocks
     _grouped[programs,](
-        source, half, order, tiles, w, layout, target, a.stride(0), top_k, blocks, tile.group, tile.persistent,
-        split, **options,
+        source, half, order, tiles, w, layout, target, a.stride(0), top_k, blocks, tile.group,
+        tile.persistent, split, **options,
     )  # fmt: skip
     return out

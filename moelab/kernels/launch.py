@@ -1,6 +1,7 @@
 """What every launch needs to know about the card, and the hand-over from one kernel to the next."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -15,19 +16,19 @@ from moelab.tiles import INTERPRETER, Card
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(
         10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )
 
 
 @functools.cache
-def chained(device: torch.device) -> dict[str, bool]:
+def chained(device: torch.device, wanted: bool = True) -> dict[str, bool]:
     """Launch options with which a kernel starts while the one before it drains (Hopper and later).
 
     Such a kernel must call `await_inputs` before it touches memory that earlier kernels use.
     """
-    on = card_of(device).capability >= 90 and not interpreting()
+    on = wanted and card_of(device).capability >= 90 and not interpreting()
     return {"CHAINED": on, "launch_pdl": on}
 
 

@@ -110,7 +110,7 @@ def _place(
 
 
 def sort_by_expert(ids: Tensor, num_experts: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Contiguous, non-empty ids [T,K] -> (order, position, tiles), sized for the worst routing; the tails are unset."""
+    """Contiguous, non-empty ids -> (order, position, tiles), sized for the worst case; the rest is unset."""
     pairs = ids.numel()
     # A chunk's pairs are ranked by comparing each with all the others: a small chunk has less latency.
     chunk, warps = (64, 4) if pairs <= 16384 else (256, 8)
