@@ -118,6 +118,7 @@ def test_dense_suite(device):
     shape = problems.Shape("test", 32, 16, 4, 2)
     (cell,) = suites.dense_suite(suites.Setting(device, torch.float32, 1, RATES), [shape], [3])
     entries = cell["contenders"]
+    assert [entry.get("failure") for entry in entries.values()] == [None, None]
     assert cell["speedup"] == entries["dense"]["us"] / entries["grouped"]["us"]
 
 
