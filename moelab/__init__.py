@@ -5,28 +5,43 @@ I expert width, L layers.
 """
 
 import importlib
+import os
 from typing import Any
 
-from moelab.experts import Backend, run_experts
+from moelab import reference
+from moelab.experts import Backend, run_experts, tile_schedule
+from moelab.hf.experts import accelerate
+from moelab.hf.recording import record
+from moelab.layer import MoE, Router
+from moelab.ops.route import route
 from moelab.routing import Routing
+from moelab.traces import RoutingTrace, example_trace, load_trace
 
-_HOMES = {
-    "route": "ops.route",
-    "MoE": "layer",
-    "Router": "layer",
-    "accelerate": "hf.experts",
-    "record": "hf.recording",
-    "RoutingTrace": "traces",
-    "load_trace": "traces",
-    "example_trace": "traces",
-    "explore": "widgets",
-    "tile_schedule": "experts",
-}
+__all__ = [
+    "Backend",
+    "MoE",
+    "Router",
+    "Routing",
+    "RoutingTrace",
+    "accelerate",
+    "example_trace",
+    "explore",
+    "load_trace",
+    "record",
+    "reference",
+    "route",
+    "run_experts",
+    "tile_schedule",
+]
 
-__all__ = ["Backend", "Routing", "run_experts"]
+
+def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:
+    """The routing explorer widget, for a trace or a file that `load_trace` opens. End a cell with it."""
+    return importlib.import_module("moelab.widgets").explore(trace_or_path)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """The submodules that need optional packages load on first use."""
+    if name not in ("bench", "plots", "widgets"):
         raise AttributeError(f"module 'moelab' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"moelab.{_HOMES[name]}"), name)
+    return importlib.import_module(f"moelab.{name}")

@@ -16,6 +16,7 @@ class Card(NamedTuple):
 
 H100 = Card(90, 132, 232448)
 INTERPRETER = H100._replace(multiprocessors=2)  # takes Hopper's paths, so that a CPU can test them
+L2_SHARE = 20 << 20  # bytes that can be counted on to stay in L2 while the other operand streams by
 
 
 class Shape(NamedTuple):
@@ -35,7 +36,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    group: int = 1  # this many row tiles run side by side, and share their columns' weights through L2
+    group: int = 1  # up to this many of an expert's row tiles run side by side, sharing weights through L2
     half: bool = False  # an expert's last tile is half as high if its rows fit
     persistent: bool = False  # one program a multiprocessor loops over the tiles
     chained: bool = True  # may start while the kernel before it drains
@@ -46,6 +47,7 @@ class Plan(NamedTuple):
     up: Tile
     down: Tile
     splits: int = 1  # dense only: the parts into which the sum over experts is cut
+    permute: bool = False  # sorted only: copy x into expert order first, and do not gather it in the load
 
 
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
@@ -79,13 +81,12 @@ def plan_grouped(
 
 
 def plan_sorted(shape: Shape, card: Card) -> Plan:
-    up, down = (
-        _sorted(shape, card, 2 * shape.width, shape.hidden),
-        _sorted(shape, card, shape.hidden, shape.width),
-    )
+    up = _fit(_sorted(shape, card, 2 * shape.width, shape.hidden), shape, card)
+    down = _fit(_sorted(shape, card, shape.hidden, shape.width), shape, card)
     if down.persistent and shape.width < 512:  # bound by its stores: trade a stage for a larger store buffer
         down = down._replace(stages=3)
-    return Plan("sorted", _fit(up, shape, card), _fit(down, shape, card))
+    permute = up.persistent and shape.width >= 8192 and shape.tokens * shape.top_k > 600 * shape.experts
+    return Plan("sorted", up, down, permute=permute)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,23 +111,23 @@ def _streaming(rows: int, depth: int) -> Tile:
 
 
 def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
+    """The tile for a projection from `depth` to `columns`. Its height must not depend on those two."""
     pairs = shape.tokens * shape.top_k
     per_expert = pairs / shape.experts
-    # Column blocks are swept one row tile at a time while an expert's matrix stays in L2.
-    group = 1 if columns * depth * shape.itemsize <= 16 << 20 else 8
+    # While an expert's matrix stays in L2, its row tiles can go one by one. Otherwise their inputs stay there.
+    row_bytes = depth * shape.itemsize
+    group = 1 if columns * row_bytes <= L2_SHARE else max(L2_SHARE // (128 * row_bytes), 8)
     if per_expert <= 24:
         return _streaming(64, depth)._replace(group=group)
-    wide_jobs = (pairs // 128 + shape.experts // 2) * cdiv(columns, 256)
     # The wide tile has room for nothing but 16-byte asynchronous loads, which need aligned rows.
-    suits_wide = card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
-    if per_expert <= 100 or wide_jobs < card.multiprocessors or not suits_wide:
-        return Tile(128, 128, 64, 8, 3, group, half=True)
-    if per_expert <= 160:
-        return Tile(128, 256, 64, 8, 4, group, half=True)
-    # Persistence hides each tile's start and end, which a long up projection hardly has. An early start
-    # saves these kernels a microsecond or two and can cost them a hundred.
-    persistent = not (group > 1 and per_expert > 600 and columns > depth)
-    return Tile(128, 256, 64, 8, 4, group, persistent=persistent, chained=False)
+    wide = card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
+    wide = wide and (pairs // 128 + shape.experts // 2) * cdiv(columns, 256) >= card.multiprocessors
+    # An early start saves the wide tile a microsecond or two, and can cost it a hundred.
+    if wide and per_expert > 160:
+        return Tile(128, 256, 64, 8, 4, group, persistent=True, chained=False)
+    if wide and per_expert > 100 and depth > 1024:
+        return Tile(128, 256, 64, 8, 4, group, half=True, chained=False)
+    return Tile(128, 128, 64, 8, 3, group, half=True)
 
 
 def _fit(tile: Tile, shape: Shape, card: Card) -> Tile:

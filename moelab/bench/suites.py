@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import moelab
 from moelab.bench import contenders, problems, timing
 from moelab.bench.contenders import Contender, Run
 from moelab.bench.problems import Problem, Shape
 from moelab.bench.results import OURS, Cell
 from moelab.checks import check_tensor
+from moelab.hf.experts import accelerate
 
 # The largest relative error that counts as right. fp32's leaves room for a peer that multiplies in tf32.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-3}
@@ -84,7 +84,7 @@ def model_suite(setting: Setting, tokens: Sequence[int]) -> Iterator[Cell]:
     with setting.device:
         stock = AutoModelForCausalLM.from_config(config, dtype=setting.dtype).eval()
     fast = copy.deepcopy(stock)
-    moelab.accelerate(fast)
+    accelerate(fast)
 
     def logits(model: Any, ids: Tensor) -> Tensor:
         return model(ids, use_cache=False).logits

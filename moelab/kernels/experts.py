@@ -9,6 +9,7 @@ from moelab.kernels.dense import dense_down, dense_up
 from moelab.kernels.grouped import grouped_gemm
 from moelab.kernels.launch import card_of
 from moelab.kernels.matvec import matvec_down, matvec_up
+from moelab.kernels.permute import permute
 from moelab.kernels.sort import sort_by_expert
 from moelab.kernels.unsorted import unsorted_gemm
 from moelab.routing import Routing
@@ -55,12 +56,12 @@ def launch(
         y = unsorted_gemm(unsorted_gemm(x, ids, position, weights, plan.up), ids, None, weights, plan.down)
     else:
         order, position, row_tiles = sort_by_expert(ids, num_experts, plan.up.rows)
-        y = grouped_gemm(x, order, row_tiles, ids.shape[1], weights, plan.up)
-        del order
-        y = grouped_gemm(y, None, row_tiles, ids.shape[1], weights, plan.down)
-    out = (
-        x.new_empty(x.shape) if out is None else out
-    )  # only now, so that it can reuse the activations' memory
+        y, gather = (permute(x, ids, position, num_experts), None) if plan.permute else (x, order)
+        y = grouped_gemm(y, gather, row_tiles, ids.shape[1], weights, plan.up, up=True)
+        y = grouped_gemm(y, None, row_tiles, ids.shape[1], weights, plan.down, up=False)
+        del order, gather, row_tiles
+    if out is None:  # only now, so that it can reuse the scratch memory
+        out = x.new_empty(x.shape)
     combine(y, position, routing, num_experts, out)
     return out
 

@@ -50,19 +50,25 @@ def _tile(
 
 @triton.jit
 def _locate(
-    tiles: tl.tensor, job: tl.tensor, count: tl.tensor, blocks: tl.tensor, group: tl.tensor
+    tiles: tl.tensor, job: tl.tensor, blocks: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
-    """Job number -> (expert, start, stop, column block), sweeping the columns `group` row tiles at a time."""
-    first = job // (group * blocks) * group
-    size = tl.minimum(group, count - first)
-    job -= first * blocks
-    entry = tiles + 1 + 3 * (first + job % size)
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), job // size
+    """Job number -> (expert, start, stop, column block).
+
+    An expert's row tiles form even groups of at most `group`. Each group sweeps the columns together.
+    """
+    entry = tiles + 1 + 4 * (job // blocks)
+    expert, first, begin, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    count = tl.cdiv(end - begin, ROWS)
+    size = tl.cdiv(count, tl.cdiv(count, group))
+    lead = (job // blocks - first) // size * size
+    size, job = tl.minimum(size, count - lead), job - (first + lead) * blocks
+    start = begin + (lead + job % size) * ROWS
+    return expert, start, tl.minimum(start + ROWS, end), job // size
 
 
 @triton.jit(do_not_specialize=["K", "blocks", "group"])
 def _grouped(
-    a: tl.tensor,  # x [T,H] to be gathered, or h [pairs,I] in sorted order, as pointer or descriptor
+    a: tl.tensor,  # x [T,H] to be gathered, or [pairs,D] in sorted order, as pointer or descriptor
     a_half: tl.tensor,  # the same for half-height tiles, or None if there are none
     order: tl.tensor,  # [pairs], or None if `a` is sorted
     tiles: tl.tensor,
@@ -83,9 +89,9 @@ def _grouped(
     count, gather = tl.load(tiles), (order, a_stride, K)
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
         for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
-            _tile(a, gather, w, layout, out, _locate(tiles, job, count, blocks, group), ROWS, SPEC, SPLIT)
+            _tile(a, gather, w, layout, out, _locate(tiles, job, blocks, group, ROWS), ROWS, SPEC, SPLIT)
     elif tl.program_id(0) < count * blocks:
-        place = _locate(tiles, tl.program_id(0), count, blocks, group)
+        place = _locate(tiles, tl.program_id(0), blocks, group, ROWS)
         if a_half is not None and place[2] - place[1] <= ROWS // 2:
             _tile(a_half, gather, w, layout, out, place, ROWS // 2, SPEC, SPLIT)
         else:
@@ -93,21 +99,27 @@ def _grouped(
 
 
 def grouped_gemm(
-    a: Tensor, order: Tensor | None, tiles: Tensor, top_k: int, weights: ExpertWeights, tile: Tile
+    a: Tensor,
+    order: Tensor | None,
+    tiles: Tensor,
+    top_k: int,
+    weights: ExpertWeights,
+    tile: Tile,
+    *,
+    up: bool,
 ) -> Tensor:
-    """With `order`, the up projection of x [T,H]; without, the down projection of h [pairs,I]."""
-    up = order is not None
+    """Project `a`: x [T,H] if `order` is given to gather it by, and otherwise one row a pair, sorted."""
     w, layout, blocks, options = projection(weights, up, tile)
-    out = a.new_empty(len(a) * top_k if up else len(a), layout.width)
+    out = a.new_empty(len(a if order is None else order), layout.width)
     # A persistent program's store buffer lies beside its stages. Storing in two halves makes it fit.
     split = tile.persistent and options["SPEC"].outputs > 128 and (up or tile.stages > 3)
     source, half, target = a, a if tile.half else None, out
-    if not up and describable(a):
+    if order is None and describable(a):
         source = TensorDescriptor.from_tensor(a, [tile.rows, tile.depth])
         half = TensorDescriptor.from_tensor(a, [tile.rows // 2, tile.depth]) if tile.half else None
     if tile.persistent and not up and describable(out):
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // 2 if split else tile.columns])
-    programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 3 * blocks
+    programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
         source, half, order, tiles, w, layout, target, a.stride(0), top_k, blocks, tile.group,
         tile.persistent, split, **options,

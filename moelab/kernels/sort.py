@@ -2,9 +2,10 @@
 
 A pair is named by its flat index t * K + k. With ids [[2, 0], [2, 1]] and tiles one row high:
 
-    order     [1, 3, 0, 2]                              pairs by expert; those with no expert are left out
-    position  [[2, 0], [3, 1]]                          each pair's place in `order`
-    tiles     [4, (0,0,1), (1,1,2), (2,2,3), (2,3,4)]   their number, then (expert, start, stop) in `order`
+    order     [1, 3, 0, 2]        the pairs by expert; those with no expert are left out
+    position  [[2, 0], [3, 1]]    each pair's place in `order`
+    tiles     [4, (0,0,0,1), (1,1,1,2), (2,2,2,4), (2,2,2,4)]
+              their number, then for each: its expert, that expert's first tile, and its range in `order`
 
 Each program owns a span of the pairs. One launch counts each span's experts; the next adds up the counts
 before its own span, and so knows where each of its pairs goes. Nothing is atomic and the host reads nothing.
@@ -59,7 +60,7 @@ def _place(
     counts: tl.tensor,  # [spans,E], or None when one chunk holds every pair
     order: tl.tensor,  # [pairs]
     position: tl.tensor,  # [pairs]
-    tiles: tl.tensor,  # [1 + 3 * tiles]
+    tiles: tl.tensor,  # [1 + 4 * tiles]
     pairs: tl.tensor,
     span: tl.tensor,
     E: tl.tensor,
@@ -92,15 +93,17 @@ def _place(
             key = tl.where(inside, slot, -1)
             earlier = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
             rank = tl.gather(seen, slot, 0) + tl.sum(earlier.to(tl.int32), 0)
-            row = tl.gather(row_stop - total, slot, 0) + rank
+            begin, lead = tl.gather(row_stop - total, slot, 0), tl.gather(first_tile, slot, 0)
+            row = begin + rank
             tl.store(order + row, base + lane, inside)
             tl.store(position + base + lane, row, inside)
             # The pair in a tile's first row describes that tile.
             leads = inside & (rank % height == 0)
-            entry = tiles + 1 + 3 * (tl.gather(first_tile, slot, 0) + rank // height)
+            entry = tiles + 1 + 4 * (lead + rank // height)
             tl.store(entry, first + slot, leads)
-            tl.store(entry + 1, row, leads)
-            tl.store(entry + 2, tl.minimum(row + height, tl.gather(row_stop, slot, 0)), leads)
+            tl.store(entry + 1, lead, leads)
+            tl.store(entry + 2, begin, leads)
+            tl.store(entry + 3, tl.gather(row_stop, slot, 0), leads)
             if counts is not None:
                 seen += tl.histogram(slot, BINS, mask=inside)
         rows_so_far += tl.sum(total)
@@ -120,7 +123,7 @@ def sort_by_expert(ids: Tensor, num_experts: int, height: int) -> tuple[Tensor, 
     most_tiles = min(pairs, (pairs + num_experts * (height - 1)) // height)
     order = ids.new_empty(pairs, dtype=torch.int32)
     position = order.new_empty(ids.shape)
-    tiles = order.new_empty(1 + 3 * most_tiles)
+    tiles = order.new_empty(1 + 4 * most_tiles)
     options = {"BINS": bins, "CHUNK": chunk, "num_warps": warps, **chained(ids.device)}
     counts = None
     if spans > 1:

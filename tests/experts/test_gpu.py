@@ -10,7 +10,7 @@ from tests.experts.problems import assert_right, error, oracle, problem, transpo
 pytestmark = pytest.mark.gpu
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 backends = pytest.mark.parametrize("backend", ["triton", "dense"])
-TOKENS = [1, 2, 7, 32, 64, 90, 300, 600, 3001]  # with 32 experts and top-8, every tile that the rules pick
+TOKENS = [1, 2, 7, 32, 64, 90, 300, 600, 3001]  # with 32 experts and top-8, every path
 
 
 def last_rows(args, count):
@@ -38,7 +38,7 @@ def test_error_is_no_more_than_torchs_own_and_bits_repeat(backend, dtype, T):
 
 
 @pytest.mark.parametrize("T", [1, 32, 300, 600, 3001])
-@pytest.mark.parametrize("kind", ["gpt-oss", "relu2", "geglu", "odd", "transposed", "narrow"])
+@pytest.mark.parametrize("kind", ["gpt-oss", "relu2", "geglu", "odd", "transposed", "narrow", "deep"])
 def test_layouts_on_the_large_tiles(T, kind):
     H, I, options = {
         "gpt-oss": (720, 720, {"activation": "swiglu_clamped", "bias": True, "interleaved": True}),
@@ -46,6 +46,7 @@ def test_layouts_on_the_large_tiles(T, kind):
         "geglu": (1024, 512, {"activation": "geglu"}),
         "odd": (1001, 333, {}),
         "transposed": (1024, 512, {}),
+        "deep": (2048, 1088, {"bias": True}),
         "narrow": (1040, 256, {"bias": True}),
     }[kind]
     args = problem(T, 32, 8, H, I, **BF16, **options)
@@ -117,6 +118,12 @@ def test_weights_past_2_to_the_31(H):
         local = part | top | {"routing": Routing(part["routing"].ids - 128, part["routing"].weights)}
         for backend in ("triton", "dense"):
             assert_right(run_experts(**part, backend=backend), local)
+
+
+def test_the_widest_experts_read_a_sorted_copy():
+    args = problem(2001, 4, 2, 528, 8192, **BF16)
+    args["routing"].ids[::7, 1] = -1
+    assert_right(run_experts(**args), args)
 
 
 def test_thousands_of_experts():

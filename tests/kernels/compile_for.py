@@ -48,8 +48,8 @@ def report(name):
     compiled.clear()
 
 
-def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False):
-    E, K, H, I = 32, 8, 2048, 768
+def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=768):
+    E, K, H = 32, 8, 2048
     x, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in ((T, H), (E, 2 * I, H), (E, H, I)))
     options = {}
     if gpt_oss:
@@ -68,6 +68,7 @@ checks.why_not_triton = lambda device: None
 
 for T in (1, 16, 64, 80, 300, 600, 4096, 4099):
     experts(f"T={T}", T)
+experts("wide experts", 4096, I=8192)
 experts("dense", 256, backend="dense")
 experts("fp32", 300, dtype=torch.float32)
 experts("gpt-oss", 4096, gpt_oss=True)

@@ -10,19 +10,20 @@ from tests.experts.problems import assert_right, problem
 kernels = pytest.importorskip("moelab.kernels.experts")
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "relu2"])
+@pytest.mark.parametrize(("activation", "permute"), [("swiglu", False), ("relu2", False), ("swiglu", True)])
 @pytest.mark.parametrize(
     "tile",
     [
         pytest.param(Tile(32, 32, 16, 4, 3, half=True), id="half"),
-        pytest.param(Tile(32, 32, 16, 4, 3, group=3), id="groups-with-a-short-last-one"),
+        pytest.param(Tile(16, 32, 16, 4, 3, group=2), id="groups-with-a-short-last-one"),
         pytest.param(Tile(64, 256, 32, 8, 4, persistent=True), id="persistent-two-stores"),
         pytest.param(Tile(64, 256, 32, 8, 3, persistent=True), id="persistent-one-store"),
     ],
 )
-def test_tile(device, tile, activation):
+def test_tile(device, tile, activation, permute):
     H, I = (272, 144) if tile.persistent else (48, 48)
     args = problem(70, 3, 1, H, I, device=device, dtype=torch.float16, activation=activation)
-    args["routing"].ids[:, 0] = torch.tensor([0] * 37 + [2] * 32 + [1])[torch.randperm(70)]
+    args["routing"].ids[:, 0] = torch.tensor([0] * 37 + [2] * 31 + [1, -1])[torch.randperm(70)]
     weights = ExpertWeights(args["gate_up"], args["down"], activation)
-    assert_right(kernels.launch(Plan("sorted", tile, tile), args["x"], args["routing"], weights, None), args)
+    plan = Plan("sorted", tile, tile, permute=permute)
+    assert_right(kernels.launch(plan, args["x"], args["routing"], weights, None), args)
