@@ -114,7 +114,7 @@ def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
     """The tile for a projection from `depth` to `columns`. Its height must not depend on those two."""
     pairs = shape.tokens * shape.top_k
     per_expert = pairs / shape.experts
-    # While an expert's matrix stays in L2, its row tiles can go one by one. Otherwise their inputs stay there.
+    # If an expert's matrix stays in L2, its row tiles go one by one. If not, a group's inputs stay there.
     row_bytes = depth * shape.itemsize
     group = 1 if columns * row_bytes <= L2_SHARE else max(L2_SHARE // (128 * row_bytes), 8)
     if per_expert <= 24:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-import moelab
 from moelab.checks import check_int
 from moelab.reference.experts import activate
+from moelab.traces import example_trace
 
 
 class Shape(NamedTuple):
@@ -102,7 +102,8 @@ def make_ids(shape: Shape, tokens: int, routing: str) -> Tensor:
 
 def recorded_layer() -> tuple[Tensor, Tensor]:
     """Ids [T,K] and loads [E] of the example trace's layer of median imbalance."""
-    trace = moelab.example_trace()
+    trace = example_trace()
+    assert trace.ids is not None
     counts = trace.counts().double()
     layer = counts.std(dim=1).argsort(stable=True)[len(counts) // 2]
     return trace.ids[:, int(layer)].long(), counts[int(layer)]

@@ -15,6 +15,8 @@ from moelab.kernels.unsorted import unsorted_gemm
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
+MAX_PAIRS = 1 << 30  # the sort's indices are 32-bit, and TMA's row clipping takes one bit more
+
 
 def experts(
     x: Tensor,
@@ -26,6 +28,8 @@ def experts(
 ) -> Tensor:
     if routing.ids.numel() == 0:
         return x.new_zeros(x.shape) if out is None else out.zero_()
+    if routing.ids.numel() >= MAX_PAIRS:
+        raise ValueError(f"T * K must be under 2^30, got {routing.ids.numel()}: pass a lower max_tokens")
     if out is not None and out.stride(1) != 1:
         return out.copy_(experts(x, routing, weights, dense, batch_invariant, None))
     (tokens, top_k), (num_experts, hidden, width) = routing.ids.shape, weights.down.shape

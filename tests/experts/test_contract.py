@@ -76,6 +76,14 @@ def test_a_named_backend_says_why_it_cannot_run(backend, device):
             run_experts(**problem(2, 2, 1, 16, 16, device=device, dtype=torch.bfloat16), backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["triton", "dense"])
+def test_too_many_pairs_are_refused_before_any_work(backend, device):
+    args, T = problem(1, 2, 2, 16, 16, device=device), 1 << 29
+    args |= {"x": args["x"].expand(T, -1), "routing": Routing(*(t.expand(T, -1) for t in args["routing"]))}
+    with pytest.raises(ValueError, match=r"under 2\^30, got 1073741824: .*max_tokens"):
+        run_experts(**args, backend=backend)
+
+
 def test_import_is_light_and_a_cpu_user_is_told_about_the_interpreter():
     pytest.importorskip("triton")
     script = """
