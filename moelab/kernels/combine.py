@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import await_inputs, chained
+from moelab.kernels.launch import await_inputs, launch_options
 from moelab.routing import Routing
 from moelab.tiles import cdiv, power_of_2
 
@@ -53,5 +53,5 @@ def combine(y: Tensor, position: Tensor | None, routing: Routing, num_experts: i
     block = min(power_of_2(hidden), BLOCK)
     _combine[tokens * cdiv(hidden, block),](
         y, position, *routing, out, out.stride(0), num_experts, hidden, terms, min(power_of_2(terms), SLOTS),
-        block, **chained(y.device),
+        block, **launch_options(y.device),
     )  # fmt: skip

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab.checks import interpreting
 from moelab.kernels.activation import activate
-from moelab.kernels.launch import card_of, chained
+from moelab.kernels.launch import card_of, launch_options
 from moelab.tiles import Tile, cdiv
 from moelab.weights import ExpertWeights
 
@@ -171,5 +171,5 @@ def projection(weights: ExpertWeights, up: bool, tile: Tile) -> tuple[Any, Layou
         handle,
         Layout(width, depth, strides[0], strides[1], strides[2], bias),
         cdiv(width, outputs),
-        options | chained(w.device, tile.chained),
+        options | launch_options(w.device, tile.chained),
     )

@@ -23,13 +23,14 @@ def card_of(device: torch.device) -> Card:
 
 
 @functools.cache
-def chained(device: torch.device, wanted: bool = True) -> dict[str, bool]:
-    """Launch options with which a kernel starts while the one before it drains (Hopper and later).
+def launch_options(device: torch.device, chained: bool = True) -> dict[str, bool]:
+    """A chained kernel starts while the one before it drains (Hopper and later).
 
-    Such a kernel must call `await_inputs` before it touches memory that earlier kernels use.
+    It must call `await_inputs` before it touches memory that earlier kernels use.
+    Fused multiply-adds are asked for because Triton's default depends on its version.
     """
-    on = wanted and card_of(device).capability >= 90 and not interpreting()
-    return {"CHAINED": on, "launch_pdl": on}
+    on = chained and card_of(device).capability >= 90 and not interpreting()
+    return {"CHAINED": on, "launch_pdl": on, "enable_fp_fusion": True}
 
 
 @triton.jit

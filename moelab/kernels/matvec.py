@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moelab.kernels.activation import activate
-from moelab.kernels.launch import await_inputs, chained
+from moelab.kernels.launch import await_inputs, launch_options
 from moelab.routing import Routing
 from moelab.tiles import Tile, cdiv, power_of_2
 from moelab.weights import ExpertWeights
@@ -119,7 +119,7 @@ def matvec_up(x: Tensor, ids: Tensor, weights: ExpertWeights, tile: Tile) -> Ten
     _up[tokens * top_k * cdiv(w.shape[1], tile.columns),](
         x, ids, w, weights.gate_up_bias, h, x.stride(0), *w.stride()[:2], tokens * top_k, experts,
         top_k, hidden, width, weights.activation, weights.interleaved, tile.columns, tile.depth,
-        num_warps=tile.warps, **chained(x.device),
+        num_warps=tile.warps, **launch_options(x.device),
     )  # fmt: skip
     return h
 
@@ -130,5 +130,5 @@ def matvec_down(h: Tensor, routing: Routing, weights: ExpertWeights, tile: Tile,
     _down[tokens * cdiv(hidden, tile.columns),](
         h, *routing, w, weights.down_bias, out, out.stride(0), *w.stride()[:2], tokens, experts,
         top_k, hidden, width, power_of_2(top_k), tile.columns, tile.depth,
-        num_warps=tile.warps, **chained(h.device),
+        num_warps=tile.warps, **launch_options(h.device),
     )  # fmt: skip

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.launch import await_inputs, launch_options
 from moelab.tiles import cdiv
 
 BLOCK = 2048
@@ -22,7 +23,9 @@ def _permute(
     E: tl.tensor,
     H: tl.tensor,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_inputs(CHAINED)
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(x + token * x_stride + column, column < H)
     for k in range(K):
@@ -35,6 +38,7 @@ def permute(x: Tensor, ids: Tensor, position: Tensor, num_experts: int) -> Tenso
     (tokens, top_k), hidden = ids.shape, x.shape[1]
     out = x.new_empty(tokens * top_k, hidden)
     _permute[tokens, cdiv(hidden, BLOCK)](
-        x, ids, position, out, x.stride(0), top_k, num_experts, hidden, BLOCK
-    )
+        x, ids, position, out, x.stride(0), top_k, num_experts, hidden, BLOCK,
+        **launch_options(x.device, chained=False),
+    )  # fmt: skip
     return out

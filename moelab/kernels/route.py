@@ -198,5 +198,6 @@ def route(
             COLUMNS=columns,
             ROWS=rows,
             num_warps=max(1, columns // 512),
+            enable_fp_fusion=True,
         )
     return Routing(ids, weights)

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import await_inputs, chained
+from moelab.kernels.launch import await_inputs, launch_options
 from moelab.tiles import cdiv, power_of_2
 
 MAX_SPANS = 128  # every program reads every span's counts, so their number is capped
@@ -124,7 +124,7 @@ def sort_by_expert(ids: Tensor, num_experts: int, height: int) -> tuple[Tensor, 
     order = ids.new_empty(pairs, dtype=torch.int32)
     position = order.new_empty(ids.shape)
     tiles = order.new_empty(1 + 4 * most_tiles)
-    options = {"BINS": bins, "CHUNK": chunk, "num_warps": warps, **chained(ids.device)}
+    options = {"BINS": bins, "CHUNK": chunk, "num_warps": warps, **launch_options(ids.device)}
     counts = None
     if spans > 1:
         counts = order.new_empty(spans, num_experts)

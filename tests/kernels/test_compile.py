@@ -15,6 +15,7 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "Warning" not in done.stderr
     calls = {line["call"]: line["kernels"] for line in map(json.loads, done.stdout.splitlines())}
     for call, kernels in calls.items():
         assert kernels and all(kernel["fits"] for kernel in kernels), call
