@@ -9,39 +9,13 @@ from torch.testing import assert_close
 
 import moelab
 from moelab.experts import backends
+from tests.hf.models import FAMILIES, tiny_config
 
 transformers = pytest.importorskip("transformers")
 
-SIZES = dict(
-    vocab_size=64,
-    hidden_size=32,
-    intermediate_size=16,
-    num_hidden_layers=2,
-    num_attention_heads=2,
-    num_key_value_heads=2,
-    pad_token_id=0,
-    bos_token_id=1,
-    eos_token_id=None,
-)
-LOCAL = dict(num_local_experts=4, num_experts_per_tok=2)
-ROUTED = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, n_group=2, topk_group=1)
-FAMILIES = {
-    "mixtral": LOCAL,
-    "qwen3_moe": dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
-    "olmoe": dict(num_experts=4, num_experts_per_tok=2),
-    "granitemoe": LOCAL,
-    "gpt_oss": LOCAL | dict(head_dim=16),
-    "deepseek_v3": ROUTED
-    | dict(first_k_dense_replace=0, q_lora_rank=8, kv_lora_rank=8, qk_rope_head_dim=8, qk_nope_head_dim=8),
-    "nemotron_h": ROUTED | dict(layers_block_type=["moe", "moe"], moe_shared_expert_intermediate_size=16),
-    "minimax_m3_vl_text": LOCAL | dict(head_dim=16, rotary_dim=8, shared_intermediate_size=16),
-    "openai_privacy_filter": LOCAL | dict(head_dim=16),
-}
-
 
 def tiny(family, auto=transformers.AutoModelForCausalLM, **settings):
-    config = transformers.AutoConfig.for_model(family, **(SIZES | FAMILIES.get(family, {}) | settings))
-    model = auto.from_config(config, experts_implementation="eager").eval()
+    model = auto.from_config(tiny_config(family, **settings), experts_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if ".experts." in name:  # large enough to matter in the output, and to reach gpt-oss's clamp
             parameter.data.normal_(std=0.1 if "down" in name else 0.8)
@@ -219,7 +193,7 @@ def test_other_refusals(monkeypatch):
     with pytest.raises(ValueError, match="dense model"):
         moelab.accelerate(tiny("llama"))
     with pytest.raises(ValueError, match=r"Llama4TextExperts.*never call moelab"):
-        moelab.accelerate(tiny("llama4_text", intermediate_size_mlp=16, **LOCAL))
+        moelab.accelerate(tiny("llama4_text", intermediate_size_mlp=16, num_local_experts=4))
     with pytest.raises(TypeError, match=r"must be a transformers\.PreTrainedModel, got Linear"):
         moelab.accelerate(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="backend must be one of"):

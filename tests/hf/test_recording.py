@@ -7,27 +7,18 @@ from torch.utils.checkpoint import checkpoint
 
 import moelab
 from moelab.hf.tokens import token_texts
+from tests.hf.models import tiny_config
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
-SHAPE = dict(vocab_size=256, hidden_size=32, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
-FAMILIES = {
-    "mixtral": dict(num_local_experts=8),
-    "granitemoe": dict(num_local_experts=8),
-    "olmoe": dict(num_experts=8),
-    "gpt_oss": dict(num_local_experts=8, head_dim=16, sliding_window=4),
-    "qwen3_moe": dict(num_experts=8, moe_intermediate_size=16, num_hidden_layers=4, mlp_only_layers=[0, 2]),
-    "deepseek_v3": dict(
-        n_routed_experts=8,
-        moe_intermediate_size=16,
-        n_group=4,
-        topk_group=2,
-        num_hidden_layers=3,
-        first_k_dense_replace=1,
-        q_lora_rank=16,
-        kv_lora_rank=16,
-    ),
+FAMILIES = {  # with dense layers or a sliding window where the family has them
+    "mixtral": {},
+    "granitemoe": {},
+    "olmoe": {},
+    "gpt_oss": dict(sliding_window=4),
+    "qwen3_moe": dict(num_hidden_layers=4, mlp_only_layers=[0, 2]),
+    "deepseek_v3": dict(n_group=4, topk_group=2, num_hidden_layers=3, first_k_dense_replace=1),
 }
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11, 12], [13, 0, 14, 15]]  # 0 is also the pad id, yet a real token here
 
@@ -35,10 +26,8 @@ PROMPTS = [[5, 6, 7, 8, 9, 10], [11, 12], [13, 0, 14, 15]]  # 0 is also the pad 
 @pytest.fixture
 def build(device):
     def build(family="mixtral", **changes):
-        common = dict(num_key_value_heads=2, num_experts_per_tok=2, initializer_range=0.2)
-        special = dict(pad_token_id=0, bos_token_id=None, eos_token_id=None)
-        options = SHAPE | common | special | FAMILIES.get(family, {}) | changes
-        config = transformers.AutoConfig.for_model(family, **options)
+        common = dict(experts=8, vocab_size=256, initializer_range=0.2, bos_token_id=None)
+        config = tiny_config(family, **(common | FAMILIES.get(family, {}) | changes))
         model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
         return model.to(device).eval()
 
