@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: lab test lint notebooks
 
 lab: .venv/installed
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --notebook-dir=. notebooks/01_start_here.ipynb
 
 test: .venv/installed
 	$(BIN)/pytest -n 2

@@ -1,4 +1,4 @@
-# From the checkout: conda env create -f environment.yml && conda activate moelab && jupyter lab notebooks
+# From the checkout: conda env create -f environment.yml && conda activate moelab && jupyter lab
 name: moelab
 channels:
   - conda-forge
@@ -13,3 +13,6 @@ dependencies:
       - torch==2.13.0
       - triton; sys_platform == "linux"
       - -e .[dev]
+variables:
+  # Otherwise torch can load the system's older libstdc++ first, and then matplotlib and sqlite3 fail to import.
+  LD_PRELOAD: libstdc++.so.6
