@@ -17,6 +17,7 @@ from moelab.ops.route import route
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace, example_trace, load_trace
 
+__version__ = "0.1.0"
 __all__ = [
     "Backend",
     "MoE",

@@ -74,6 +74,8 @@ class Grouped(Reference):
     def can_implement(self, x: Tensor, weights: ExpertWeights) -> str | None:
         if reason := checks.why_not_triton(x.device):
             return reason
+        if checks.transforming():
+            return "the kernels have no forward-mode derivative or torch.func rule; use backend='reference'"
         if x.dtype == torch.float64:
             return "the kernels take fp32, fp16 and bf16, and x is float64"
         if x.dtype == torch.bfloat16 and checks.interpreting():

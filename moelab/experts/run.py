@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.checks import FLOATS, INTEGERS, check_choice, check_int, check_tensor
+from moelab.checks import FLOATS, INTEGERS, check_choice, check_flags, check_int, check_tensor
 from moelab.experts import scheduler
 from moelab.experts.backends import Backend, choose_backend
 from moelab.routing import Routing
@@ -53,6 +53,7 @@ def run_experts(
         x, weights = _autocast(x, weights)
     _check_weights(x, weights)
     check_routing(routing, x.shape[0], x.device)
+    check_flags(interleaved=interleaved, weight_input=weight_input, batch_invariant=batch_invariant)
     if max_tokens is not None:
         check_int("max_tokens", max_tokens)
     chosen = choose_backend(backend, x, weights, batch_invariant)
@@ -76,7 +77,9 @@ def check_routing(routing: Routing, tokens: int | str = "T", device: torch.devic
 def _check_weights(x: Tensor, weights: ExpertWeights) -> None:
     check_choice("activation", weights.activation, ACTIVATIONS)
     hidden, like_x = x.shape[1], ((x.dtype,), x.device)
-    check_tensor("down", weights.down, ("E", hidden, "I"), *like_x)
+    check_tensor("down", weights.down, ("E", hidden, "I"), device=x.device)
+    if x.dtype != weights.down.dtype:
+        raise TypeError(f"x must have the experts' dtype, {weights.down.dtype}, got {x.dtype}")
     experts, _, width = weights.down.shape
     if 0 in (experts, hidden, width):
         raise ValueError(f"down must have E, H and I of at least 1, got shape {list(weights.down.shape)}")

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import FLOATS
+from moelab.checks import FLOATS, check_flags
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
-from moelab.layer.router import check_flags
 from moelab.reference import activate
 from moelab.routing import Routing
 from moelab.weights import ACTIVATIONS, CLAMP_ALPHA, CLAMP_LIMIT
@@ -25,6 +24,21 @@ class _Plan(NamedTuple):
     backend: str | Backend
     batch_invariant: bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_plan, tuple(self)
+
+
+def _restore_plan(*fields: Any) -> _Plan:
+    """A model that is loaded in a new process names an implementation that must be registered there too."""
+    _register()
+    return _Plan(*fields)
+
+
+def _register() -> None:
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register(NAME, _forward)
+
 
 def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant: bool = False) -> Model:
     """Make a transformers model run its routed experts on moelab, in place, and return it.
@@ -39,7 +53,6 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
     """
     try:
         from transformers import PreTrainedModel
-        from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
         raise ImportError("accelerate needs transformers: pip install 'moelab[transformers]'") from error
     if not isinstance(model, PreTrainedModel):
@@ -55,7 +68,7 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
     if not plans:
         raise ValueError(f"model ({type(model).__name__}) cannot be accelerated: {_why_no_experts(model)}")
 
-    ExpertsInterface.register(NAME, _forward)
+    _register()
     model.set_experts_implementation(NAME)
     for module, plan in plans.items():
         module._moelab_plan = plan

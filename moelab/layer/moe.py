@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import FLOATS, check_choice, check_int, check_tensor
+from moelab.checks import FLOATS, check_choice, check_flags, check_int, check_tensor
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
 from moelab.layer.presets import PRESETS, Preset
-from moelab.layer.router import Router, check_flags
+from moelab.layer.router import Router
 from moelab.routing import Routing
 from moelab.weights import ACTIVATIONS
 
@@ -82,7 +82,7 @@ class MoE(nn.Module):
         defaults = PRESETS[router.preset] if isinstance(router, Router) else Preset()
 
         self.router = router
-        self.hidden, self.width, self.num_experts, self.top_k = hidden, width, num_experts, top_k
+        self.hidden, self.width, self.num_experts, self._top_k = hidden, width, num_experts, top_k
         self.shared_width, self.backend = shared_width, backend
         self.batch_invariant, self.max_tokens = batch_invariant, max_tokens
         self.weight_input = defaults.weight_input if weight_input is None else weight_input
@@ -102,6 +102,11 @@ class MoE(nn.Module):
         self.shared_down = parameter(hidden, shared_width) if shared_width else None
         self.reset_parameters()
 
+    @property
+    def top_k(self) -> int:
+        """K is the router's business: to change it, set `layer.router.top_k`."""
+        return self.router.top_k if isinstance(self.router, Router) else self._top_k
+
     def reset_parameters(self) -> None:
         """Draw the matrices as `nn.Linear` does and zero the biases. The router resets its own."""
         for matrix in (self.gate_up, self.down, self.shared_gate_up, self.shared_down):
@@ -119,6 +124,8 @@ class MoE(nn.Module):
         tokens = x.reshape(-1, self.hidden)
         if routing is None:
             routing = self.router(tokens)
+            if not isinstance(routing, Routing):
+                raise TypeError(f"router must return a moelab.Routing, got {type(routing).__name__}")
         elif isinstance(routing, Routing):
             routing = Routing(_flatten(routing.ids, leading), _flatten(routing.weights, leading))
         y = run_experts(

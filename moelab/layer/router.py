@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab import reference
-from moelab.checks import FLOATS, check_choice, check_int, check_tensor
+from moelab.checks import FLOATS, check_choice, check_flags, check_int, check_tensor, transforming
 from moelab.layer.presets import PRESETS
 from moelab.ops.linear import invariant_linear
 from moelab.ops.route import BACKENDS, check_options, route
@@ -114,6 +114,8 @@ class Router(nn.Module):
         with torch.autocast(kind, enabled=False) if autocast else nullcontext():
             if not self.batch_invariant:
                 return F.linear(x, weight, bias)
+            if transforming():
+                raise ValueError("batch_invariant must be False under forward-mode AD or torch.func")
             logits = invariant_linear(x, weight)
             return logits if bias is None else logits + bias
 
@@ -158,13 +160,6 @@ class Router(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
         if self.selection_bias is not None:  # assign=True adopts the checkpoint's dtype
             self.selection_bias = self.selection_bias.float()
-
-
-def check_flags(**flags: object) -> None:
-    """None leaves a flag at its default."""
-    for name, value in flags.items():
-        if value is not None and not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
 
 
 def _fit_groups(groups: int, experts: int, top_k: int) -> int:

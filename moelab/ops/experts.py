@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab.checks import transforming
 from moelab.reference import experts as reference
-from moelab.routing import Routing
+from moelab.routing import Routing, in_chunks
 from moelab.weights import ExpertWeights
 
 
@@ -17,15 +18,26 @@ def experts(
     method: str,
     batch_invariant: bool,
     out: Tensor | None = None,
+    max_tokens: int | None = None,
 ) -> Tensor:
     """Run `method`: "reference", "grouped" or "dense". The arguments have been checked."""
-    tensors = (x, routing.weights, weights.gate_up, weights.down, weights.gate_up_bias, weights.down_bias)
-    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     # The dispatcher costs more than a one-token call's kernels, so it is used only where it is needed.
-    if torch.compiler.is_compiling() or (needs_grad and method != "reference"):
-        y = _forward(*tensors, routing.ids, weights.activation, weights.interleaved, method, batch_invariant)
+    traced = x.is_meta or (torch.compiler.is_compiling() and not transforming())
+    if traced or max_tokens is not None or (method != "reference" and needing_grad(x, routing, weights)):
+        options = (weights.activation, weights.interleaved, method, batch_invariant, max_tokens)
+        y = _forward(*_differentiable(x, routing, weights), routing.ids, *options)
         return y if out is None else out.copy_(y)
     return _compute(x, routing, weights, method, batch_invariant, out)
+
+
+def _differentiable(x: Tensor, routing: Routing, weights: ExpertWeights) -> tuple[Tensor | None, ...]:
+    return x, routing.weights, weights.gate_up, weights.down, weights.gate_up_bias, weights.down_bias
+
+
+def needing_grad(x: Tensor, routing: Routing, weights: ExpertWeights) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    return [t for t in _differentiable(x, routing, weights) if t is not None and t.requires_grad]
 
 
 def _compute(
@@ -40,11 +52,8 @@ def _compute(
         from moelab.kernels import experts as kernels
 
         return kernels.experts(x, routing, weights, method == "dense", batch_invariant, out)
-    if batch_invariant and len(x) > 1:  # BLAS picks its order of summation by the number of rows
-        rows = zip(x.split(1), routing.ids.split(1), routing.weights.split(1), strict=True)
-        y = torch.cat([reference.experts(row, Routing(ids, shares), weights) for row, ids, shares in rows])
-    else:
-        y = reference.experts(x, routing, weights)
+    cap = 1 if batch_invariant else None  # BLAS picks its order of summation by the number of rows
+    y = in_chunks(lambda rows, part: reference.experts(rows, part, weights), x, routing, cap)
     return y if out is None else out.copy_(y)
 
 
@@ -61,9 +70,14 @@ def _forward(
     interleaved: bool,
     method: str,
     batch_invariant: bool,
+    max_tokens: int | None,
 ) -> Tensor:
     weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
-    return _compute(x, Routing(ids, shares), weights, method, batch_invariant, None)
+
+    def run(rows: Tensor, routing: Routing) -> Tensor:
+        return _compute(rows, routing, weights, method, batch_invariant, None)
+
+    return in_chunks(run, x, Routing(ids, shares), max_tokens)
 
 
 @_forward.register_fake

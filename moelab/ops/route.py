@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.checks import check_choice, check_int, check_tensor, why_not_triton
+from moelab.checks import check_choice, check_flags, check_int, check_tensor, transforming, why_not_triton
 from moelab.reference import routers as reference
 from moelab.routing import Routing
 
@@ -55,13 +55,14 @@ def route(
     if selection_bias is not None:
         check_tensor("selection_bias", selection_bias, (experts,), device=logits.device)
         selection_bias = selection_bias.detach()
+    check_flags(batch_invariant=batch_invariant)
     kernel = _use_kernel(backend, logits)
 
     # The dispatcher costs more than the kernel, so it is used only where it is needed.
     run = _route_op if torch.compiler.is_compiling() else _route
     options = (int(top_k), score, normalize, int(groups), int(top_groups or groups), float(scale))
     ids, weights = run(logits.detach(), selection_bias, *options, kernel, batch_invariant)
-    if logits.requires_grad and torch.is_grad_enabled():
+    if (logits.requires_grad and torch.is_grad_enabled()) or transforming():
         # Adding this zero keeps the weights' bits and gives them the reference formula's gradient.
         formula = reference.weigh(logits, ids, score, normalize, float(scale))
         weights = weights + (formula - formula.detach())
@@ -101,6 +102,8 @@ def _use_kernel(backend: str, logits: Tensor) -> bool:
     reason = why_not_triton(logits.device)
     if logits.dtype == torch.float64:
         reason = "the kernel takes fp32, fp16 and bf16, and logits is float64"
+    elif transforming():
+        reason = "the kernel has no forward-mode derivative or torch.func rule; use backend='reference'"
     elif logits.shape[1] > MAX_KERNEL_EXPERTS:
         reason = f"the kernel takes at most {MAX_KERNEL_EXPERTS} experts, and logits has {logits.shape[1]}"
     if reason is not None and backend == "triton":

@@ -46,7 +46,7 @@ def test_the_reference_runs_in_float64():
         ({"x": [[1.0]]}, TypeError, "x must be a torch.Tensor, got list"),
         ({"x": torch.ones(1, 7, 16)}, ValueError, r"x must have shape \[T, H\], got \[1, 7, 16\]"),
         ({"x": torch.ones(6, 16)}, ValueError, r"routing.ids must have shape \[6, K\], got \[7, 2\]"),
-        ({"x": torch.ones(7, 16).half()}, TypeError, "down must have dtype torch.float16, got torch.float32"),
+        ({"x": torch.ones(7, 16).half()}, TypeError, "x must have the experts' dtype, torch.float32"),
         ({"down": torch.ones(4, 8, 16)}, ValueError, r"down must have shape \[E, 16, I\]"),
         ({"down": torch.ones(0, 16, 8)}, ValueError, "at least 1"),
         ({"down": torch.ones(4, 16, 8, device="meta")}, ValueError, "down must be on cpu"),
@@ -58,6 +58,7 @@ def test_the_reference_runs_in_float64():
         ({"routing": Routing(torch.ones(7, 2).int(), torch.ones(7, 3))}, ValueError, "routing.weights"),
         ({"backend": "cuda"}, ValueError, "backend must be one of"),
         ({"backend": Spy}, TypeError, "an instance of moelab.Backend"),
+        ({"interleaved": "false"}, TypeError, "interleaved must be True or False, got str"),
         ({"max_tokens": 0}, ValueError, "max_tokens must be at least 1, got 0"),
         ({"backend": Spy(), "batch_invariant": True}, ValueError, "'Spy' cannot run .*batch_invariant"),
     ],
@@ -114,6 +115,17 @@ def test_a_users_backend_gets_its_own_quantised_input(args):
     assert_right(run_experts(**args, backend=Scaled()), args)
 
 
+def test_a_users_backend_without_gradients_runs_forward_and_refuses_backward(args):
+    class Raw(Spy):
+        run_moe = torch.no_grad()(Spy.run_moe)
+
+    args["down"].requires_grad_()
+    y = run_experts(**args, backend=Raw())
+    assert_right(y, args)
+    with pytest.raises(RuntimeError, match="'Raw' has no gradients"):
+        y.sum().backward()
+
+
 def test_a_users_backend_may_refuse_and_must_keep_the_shape(args):
     class Picky(Spy):
         def can_implement(self, x, weights):
@@ -148,7 +160,7 @@ def test_the_op_passes_opcheck(backend, device, monkeypatch):
     tensors = [args["x"], args["routing"].weights, args["gate_up"], args["down"], None, args["down_bias"]]
     tensors = [t if t is None else t.requires_grad_() for t in tensors]
     method = "grouped" if backend == "triton" else backend
-    inputs = (*tensors, args["routing"].ids, "swiglu", False, method, False)
+    inputs = (*tensors, args["routing"].ids, "swiglu", False, method, False, 2)
     assert set(torch.library.opcheck(torch.ops.moelab.experts.default, inputs).values()) == {"SUCCESS"}
 
 
