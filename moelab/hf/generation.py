@@ -1,12 +1,13 @@
 """What a forward pass cannot tell about itself: which of its positions are new, real tokens."""
 
-import functools
+import traceback
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from moelab.hf.hooks import Hooks
 
 
 class Generation:
@@ -15,11 +16,20 @@ class Generation:
     def __init__(self) -> None:
         self.mask: Tensor | None = None  # the prompt's padding, before a static cache turns it into a 4D mask
         self.unfinished: Tensor | None = None  # [B], from the first generated token on
+        self._running = False
 
-    def watch(self, model: nn.Module, hooks: ExitStack) -> None:
-        _wrap(model, "generate", self._generate, hooks)
-        _wrap(model, "prepare_inputs_for_generation", self._prepare_inputs, hooks)
-        _wrap(model, "_get_stopping_criteria", self._stopping_criteria, hooks)
+    def watch(self, model: nn.Module, hooks: Hooks) -> None:
+        hooks.wrap(model, "generate", self._generate)
+        hooks.wrap(model, "prepare_inputs_for_generation", self._prepare_inputs)
+        hooks.wrap(model, "_get_stopping_criteria", self._stopping_criteria)
+
+    def is_unwatched(self) -> bool:
+        """Whether we are inside the `generate` of a model that holds the recorded one."""
+        return not self._running and any(
+            frame.f_code.co_name == "generate"
+            and frame.f_globals.get("__name__", "").startswith("transformers.")
+            for frame, _ in traceback.walk_stack(None)
+        )
 
     def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for option in ("assistant_model", "custom_generate"):
@@ -27,9 +37,11 @@ class Generation:
                 raise _unsupported(option)
         if kwargs.get("cache_implementation") == "paged":
             raise _unsupported("continuous batching")
+        outer, self._running = self._running, True
         try:
             return original(*args, **kwargs)
         finally:
+            self._running = outer
             self.mask = self.unfinished = None
 
     def _prepare_inputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,12 +95,3 @@ def _unsupported(what: str) -> ValueError:
         f"record follows greedy and sampled generation only, got {what}, which runs tokens that may not be "
         "in the output. Generate outside the block, then record one forward pass over the result."
     )
-
-
-def _wrap(model: nn.Module, name: str, wrapper: Callable[..., Any], hooks: ExitStack) -> None:
-    original, own = getattr(model, name), vars(model)
-    if name in own:
-        hooks.callback(own.__setitem__, name, original)
-    else:
-        hooks.callback(own.pop, name)
-    own[name] = functools.wraps(original)(functools.partial(wrapper, original))

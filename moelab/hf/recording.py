@@ -3,9 +3,10 @@
 import functools
 import inspect
 import math
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from moelab.hf.generation import Generation, real_positions
-from moelab.hf.taps import Reading, find_layers, in_backward, layer_numbers, tap
+from moelab.hf.hooks import Hooks
+from moelab.hf.taps import Reading, find_layers, in_backward, is_from_transformers, layer_numbers, tap
 from moelab.hf.tokens import token_texts
 from moelab.traces import RoutingTrace
 
@@ -24,9 +26,11 @@ def record(model: nn.Module, *, tokenizer: Any = None, logits: bool = True) -> I
 
     Each row of each batch becomes one text, without its padding, and tokens that continue it through
     `generate` or a KV cache are added to it. Compiled code runs eagerly inside the block.
+    A copy of the model made inside the block is not recorded.
 
     Args:
-        model: a transformers MoE model, or any module that holds `moelab.MoE` layers.
+        model: a transformers MoE model, or any module that holds `moelab.MoE` layers. Part of a transformers
+            model gives a warning, since its padding and its layers' numbers cannot be seen from there.
         tokenizer: a transformers tokenizer, to keep each token's text.
         logits: keep the router's logits where it exposes them. They take 4*L*E bytes a token.
     """
@@ -35,7 +39,7 @@ def record(model: nn.Module, *, tokenizer: Any = None, logits: bool = True) -> I
     if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
     recording = Recording(model, tokenizer, logits)
-    with ExitStack() as hooks:
+    with Hooks() as hooks:
         recording._attach(model, hooks)
         hooks.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code skips new hooks
         yield recording
@@ -62,7 +66,7 @@ class Recording:
             raise ValueError(f"model's layers must have one number of experts, got {sorted(sizes)}")
         self._names, self._num_experts = list(layers), sizes.pop()
         self._tokenizer, self._logits = tokenizer, logits
-        self._generation = Generation()
+        self._generation, self._warned = Generation(), False
         self._call: _Call | None = None
         self._readings: dict[str, Reading] = {}  # of the pass in progress
         self._passes: list[dict[str, Tensor]] = []  # each holds arguments of `from_ids` for its tokens
@@ -80,18 +84,28 @@ class Recording:
             self._trace = self._assemble()
         return self._trace
 
-    def _attach(self, model: nn.Module, hooks: ExitStack) -> None:
+    def _attach(self, model: nn.Module, hooks: Hooks) -> None:
         for name in self._names:
             tap(model, name, functools.partial(self._on_layer, name), hooks)
-        for name, module in model.named_modules():
-            holds_all = not name or all(layer.startswith(f"{name}.") for layer in self._names)
-            if holds_all and hasattr(type(module), "base_model_prefix"):  # a transformers model
-                hooks.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
-                hooks.enter_context(
-                    module.register_forward_hook(self._after, with_kwargs=True, always_call=True)
-                )
-                if hasattr(module, "generate"):
-                    self._generation.watch(module, hooks)
+        whole = [  # the transformers models that hold every layer
+            module
+            for name, module in model.named_modules()
+            if hasattr(type(module), "base_model_prefix")
+            and (not name or all(layer.startswith(f"{name}.") for layer in self._names))
+        ]
+        for module in whole:
+            hooks.before(module, self._before, with_kwargs=True)
+            hooks.after(module, self._after, with_kwargs=True, always_call=True)
+            if hasattr(module, "generate"):
+                self._generation.watch(module, hooks)
+        if not whole and any(is_from_transformers(model, name) for name in self._names):
+            warnings.warn(
+                f"model ({type(model).__name__}) is not a whole transformers model, so record cannot see the "
+                "attention mask, the token ids, the cache or the model's layer numbers: padding is kept, "
+                "each call starts new texts, and layers are numbered within this part. Record the whole "
+                "model, and take layer n with trace.ids[:, trace.layers.index(n)].",
+                stacklevel=4,
+            )
 
     def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if in_backward() or (self._call is not None and self._call.module is not module):
@@ -102,6 +116,14 @@ class Recording:
         inputs = arguments.get("inputs_embeds") if token_ids is None else token_ids
         if not isinstance(inputs, Tensor) or inputs.ndim < 2:
             return
+        if not self._warned and self._generation.is_unwatched():
+            self._warned = True
+            warnings.warn(
+                f"generate was called on a model around the recorded {type(module).__name__}, so record "
+                "cannot follow it: finished rows, beams and tokens that are fed again stay in the trace. "
+                "Record the model whose generate you call.",
+                stacklevel=1,
+            )
         rows, length = inputs.shape[:2]
         cache = _find_cache(arguments.values())
         past = 0 if cache is None else int(cache.get_seq_length())
@@ -144,7 +166,8 @@ class Recording:
             missing, self._readings = [name for name in self._names if name not in self._readings], {}
             raise ValueError(
                 f"record needs each MoE layer to run once in each pass, but {', '.join(missing[:3])} did not "
-                "run; pass `record` only the part of the model that you call"
+                "run. If the model has stacks that run separately, such as an encoder and a decoder, "
+                "record one whole stack at a time."
             )
 
     def _add_pass(self, readings: list[Reading]) -> None:

@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from moelab.hf.hooks import Hooks
 from moelab.layer import MoE, Router
 from moelab.routing import Routing
 
@@ -37,6 +37,13 @@ def find_layers(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def is_from_transformers(model: nn.Module, name: str) -> bool:
+    """Whether the layer called `name`, or any module around it, is one of transformers'."""
+    parts = name.split(".")
+    around = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1))
+    return any(type(module).__module__.startswith("transformers") for module in around)
+
+
 def layer_numbers(names: list[str]) -> list[int]:
     """3 for "model.layers.3.mlp.experts". Names that do not number their layers are counted from 0."""
     numbers = [[int(part) for part in name.split(".") if part.isdecimal()] for name in names]
@@ -51,7 +58,7 @@ def in_backward() -> bool:
     return ModuleTracker().is_bw
 
 
-def tap(model: nn.Module, name: str, report: Callable[[Reading], None], hooks: ExitStack) -> None:
+def tap(model: nn.Module, name: str, report: Callable[[Reading], None], hooks: Hooks) -> None:
     """Until `hooks` closes, call `report` each time that the layer called `name` routes a batch."""
     layer = model.get_submodule(name)
     if isinstance(layer, MoE):
@@ -60,7 +67,7 @@ def tap(model: nn.Module, name: str, report: Callable[[Reading], None], hooks: E
         _tap_transformers(layer, model.get_submodule(name.rpartition(".")[0]), report, hooks)
 
 
-def _tap_moelab(layer: MoE, report: Callable[[Reading], None], hooks: ExitStack) -> None:
+def _tap_moelab(layer: MoE, report: Callable[[Reading], None], hooks: Hooks) -> None:
     routed: list[tuple[Routing, Tensor | None]] = []
 
     def after_router(router: nn.Module, args: Any, routing: Routing) -> None:
@@ -74,16 +81,20 @@ def _tap_moelab(layer: MoE, report: Callable[[Reading], None], hooks: ExitStack)
             (ids, weights), logits = routed.pop() if given is None else (given, None)
             report(_reading(y, ids, weights, logits, layer.num_experts))
 
-    hooks.enter_context(layer.router.register_forward_hook(after_router))
-    hooks.enter_context(layer.register_forward_hook(after_layer, with_kwargs=True))
+    hooks.after(layer.router, after_router)
+    hooks.after(layer, after_layer, with_kwargs=True)
 
 
 def _tap_transformers(
-    experts: Any, block: nn.Module, report: Callable[[Reading], None], hooks: ExitStack
+    experts: Any, block: nn.Module, report: Callable[[Reading], None], hooks: Hooks
 ) -> None:
     """Ids and weights are the experts' inputs. Logits are known by their shape among the router's outputs."""
     outputs: list[Tensor] = []
+    shapes: list[torch.Size] = []  # of the block's input, whose rows it merges before the experts see them
     signature = inspect.signature(experts.forward)
+
+    def before_block(_module: nn.Module, args: Any) -> None:
+        shapes[:] = [x.shape for x in args[:1] if isinstance(x, Tensor)]
 
     def after_router(_module: nn.Module, _args: Any, output: Any) -> None:
         for value in output if isinstance(output, tuple) else (output,):
@@ -98,14 +109,17 @@ def _tap_transformers(
         fitting = (v for v in outputs if v is not weights and (v.shape[:-1].numel(), v.shape[-1]) == shape)
         logits = next((v for v in fitting if not _are_probabilities(v)), None)
         outputs.clear()
+        if shapes and shapes[0].numel() == x.numel() and shapes[0][-1] == x.shape[-1]:
+            x = x.reshape(shapes[0])
         report(_reading(x, ids, weights, logits, experts.num_experts))
 
     for child_name, child in block.named_children():
         if child_name in ("gate", "router"):
             # A projection inside the router finishes first, and so is preferred to what the router returns.
             for module in (m for m in child.modules() if m is child or isinstance(m, nn.Linear)):
-                hooks.enter_context(module.register_forward_hook(after_router))
-    hooks.enter_context(experts.register_forward_pre_hook(before_experts, with_kwargs=True))
+                hooks.after(module, after_router)
+    hooks.before(block, before_block)
+    hooks.before(experts, before_experts, with_kwargs=True)
 
 
 def _are_probabilities(values: Tensor) -> bool:

@@ -13,7 +13,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from moelab.bench.results import FORMAT, OURS, Cell, Results
 from moelab.checks import check_choice, check_int
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, text_color
+from moelab.traces.integers import Integer, as_int
 
 __all__ = ["plot_dense_vs_grouped", "plot_roofline", "plot_schedule", "plot_speedups"]
 
@@ -24,7 +25,7 @@ ROUTING_MARKS = {"uniform": ("o", ACCENT), "recorded": ("s", "#e08214"), "skewed
 
 
 def plot_schedule(
-    schedule: Any, *, view: str = "tiles", num_experts: int | None = None, ax: Axes | None = None
+    schedule: Any, *, view: str = "tiles", num_experts: Integer | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw the result of `moelab.tile_schedule`.
 
@@ -43,8 +44,7 @@ def plot_schedule(
         )
     order, expert, start, stop, height = (field.long().cpu().numpy() for field in schedule)
     least = int(expert.max(initial=0)) + 1
-    num_experts = least if num_experts is None else num_experts
-    check_int("num_experts", num_experts, least, MAX_EXPERTS)
+    num_experts = least if num_experts is None else as_int("num_experts", num_experts, least, MAX_EXPERTS)
     colors = to_rgba_array(expert_colors(num_experts))
     if view == "sort":
         return _draw_sort(axes(ax, (9, 2.4)), order, expert.repeat(stop - start), colors)
@@ -82,9 +82,9 @@ def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarr
         ax.add_collection(_boxes(x - 0.5, x + 0.5, *ends, gid=name, **style))
         for at, pair, e in zip(x, order, expert, strict=True) if few else ():
             label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
-            ax.text(float(at), y, label, ha="center", va="center", color=INK, fontsize=9)
+            ax.text(float(at), y, label, ha="center", va="center", color=text_color(colors[e]), fontsize=9)
     paths = [np.array([(source, 0.84), (target, 0.16)]) for source, target in zip(order, place, strict=True)]
-    ax.add_collection(LineCollection(paths, colors=0.85 * colors[expert, :3], linewidths=2 if few else 0.7))
+    ax.add_collection(LineCollection(paths, colors=colors[expert], linewidths=2 if few else 0.7))
     ax.set(xlim=(-0.5, order.max(initial=0) + 0.5), ylim=(-0.2, 1.2), xticks=[])
     ax.set_yticks([1, 0], ["in token order", "in expert order"])
     ax.tick_params(length=0)

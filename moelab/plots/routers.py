@@ -1,6 +1,6 @@
 """Pictures of what routers decide. Experts run along the x axis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from matplotlib.axes import Axes
@@ -9,50 +9,77 @@ from torch import Tensor
 
 from moelab.checks import check_int
 from moelab.experts.run import check_routing
-from moelab.plots.style import INK, axes, expert_colors
+from moelab.plots.style import INK, axes, expert_colors, text_color
 from moelab.plots.traces import draw_loads, relative_load
 from moelab.routing import Routing
+from moelab.traces.integers import Integer, as_int
+
+MAX_GRID = 40  # experts that each get a column; beyond that a cell is narrower than a number
+_MAX_CHOSEN = 32  # fewer, as each of these columns needs a label of three digits
 
 
 def plot_routing(
-    routing: Routing, num_experts: int, *, labels: Sequence[str] | None = None, ax: Axes | None = None
+    routing: Routing, num_experts: Integer, *, labels: Sequence[str] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """A row for each token (at most 64), with its routing weights written in its experts' cells."""
+    """A row for each token (at most 64), with its routing weights written in its experts' cells.
+
+    With over 40 experts, only those that some row chose get a column. If over 32 were chosen, each row lists
+    its own as "expert: weight". Ids that mean "no expert" are not drawn, and the axis label counts them.
+    """
+    num_experts = as_int("num_experts", num_experts)
     chosen, weights = _spread(routing, num_experts, 64)
     labels = [f"token {row}" for row in range(len(chosen))] if labels is None else labels
     if isinstance(labels, str) or len(labels) != len(chosen):
         raise ValueError(f"labels must be a list of {len(chosen)} names, one a token, got {labels!r:.80}")
-    ax = axes(ax, (min(10, 2 + 0.8 * num_experts), 1.1 + 0.35 * len(chosen)))
-    rows, experts = chosen.numpy().nonzero()
-    colors = expert_colors(num_experts)
-    ax.barh(rows, 0.94, 0.9, experts - 0.47, color=[colors[expert] for expert in experts.tolist()] or INK)
-    if num_experts <= 40:  # beyond that the cells are narrower than a number
-        for row, expert in chosen.nonzero().tolist():
-            text, size = f"{weights[row, expert]:.2f}", 10.0
-            if num_experts > 12:
-                text, size = text.removeprefix("0"), 7.5
-            note = ax.text(expert, row, text, ha="center", va="center", color=INK, size=size)
-            note.set_in_layout(False)
-    _label_axes(ax, labels, num_experts)
-    ax.set_title("Routing weights")
+    shown = chosen.any(0) | (num_experts <= MAX_GRID)
+    listed = num_experts > MAX_GRID and int(shown.sum()) > _MAX_CHOSEN
+    places = (chosen if listed else shown.expand_as(chosen)).cumsum(1) - 1  # [T,E]: each cell's column
+    columns = max(1, int(places.max()) + 1)
+    width = max(min(10, 2 + 0.8 * columns), min(columns / 4, 60), 0 if num_experts <= MAX_GRID else 6)
+    ax = axes(ax, (width, 1.1 + 0.35 * len(chosen)))
+
+    colors, cells = expert_colors(num_experts), chosen.nonzero().tolist()
+    fills = [colors[expert] for _, expert in cells]
+    ax.barh([row for row, _ in cells], 0.94, 0.9, places[chosen].numpy() - 0.47, color=fills or INK)
+    narrow = columns > (8 if listed else 12)
+    for row, expert in cells:
+        text = f"{weights[row, expert]:.2f}".removeprefix("0" if narrow else "")
+        if listed:
+            text = f"{expert}:\n{text}" if columns > 16 else f"{expert}: {text}"
+        color, size = text_color(colors[expert]), 7.5 if narrow else 10
+        note = ax.text(int(places[row, expert]), row, text, ha="center", va="center", color=color, size=size)
+        note.set_in_layout(False)
+
+    _label_axes(ax, labels, columns)
+    meaning = "expert"
+    if listed:
+        ax.set_xticks([])
+        meaning = "each row's own experts, as expert: weight"
+    elif num_experts > MAX_GRID:
+        names = [str(expert) for expert in shown.nonzero()[:, 0].tolist()]
+        ax.set_xticks(range(len(names)), names, size=7.5 if columns > 20 else 10)
+        meaning = f"expert (only the {len(names)} of {num_experts:,} that were chosen)"
+    ax.set(title="Routing weights", xlabel=meaning + _left_out([routing], num_experts))
     return ax
 
 
-def plot_router_loads(routings: Mapping[str, Routing], num_experts: int, *, ax: Axes | None = None) -> Axes:
+def plot_router_loads(
+    routings: Mapping[str, Routing], num_experts: Integer, *, ax: Axes | None = None
+) -> Axes:
     """A row for each named routing: each expert's tokens, as a multiple of an even share."""
     if not isinstance(routings, Mapping) or not routings:
         raise TypeError(f"routings must be a non-empty dict of names to Routings, got {routings!r:.80}")
+    num_experts = as_int("num_experts", num_experts)
     counts = torch.stack([count_tokens(routing, num_experts) for routing in routings.values()])
     ax = axes(ax, (10, 1.3 + 0.3 * len(routings)))
     draw_loads(ax, relative_load(counts))
     _label_axes(ax, list(routings), num_experts)
-    ax.set_title("Load on each expert")
+    ax.set(title="Load on each expert", xlabel="expert" + _left_out(routings.values(), num_experts))
     return ax
 
 
 def count_tokens(routing: Routing, num_experts: int) -> Tensor:
     check_routing(routing)
-    check_int("num_experts", num_experts)
     ids = routing.ids.cpu().long()
     return torch.bincount(ids[(ids >= 0) & (ids < num_experts)], minlength=num_experts)
 
@@ -60,13 +87,18 @@ def count_tokens(routing: Routing, num_experts: int) -> Tensor:
 def _spread(routing: Routing, num_experts: int, max_tokens: int) -> tuple[Tensor, Tensor]:
     """[T,K] -> [T,E]: whether each expert was chosen, and with what weight."""
     check_routing(routing)
-    check_int("num_experts", num_experts)
     check_int("the number of tokens in routing", len(routing.ids), 1, max_tokens)
     matches = routing.ids.cpu().long()[..., None] == torch.arange(num_experts)
     return matches.any(1), routing.weights.detach().cpu().float()[..., None].where(matches, 0).sum(1)
 
 
-def _label_axes(ax: Axes, rows: Sequence[str], num_experts: int) -> None:
-    ax.set(xlabel="expert", xlim=(-0.5, num_experts - 0.5), ylim=(len(rows) - 0.5, -0.5))
+def _left_out(routings: Iterable[Routing], num_experts: int) -> str:
+    """A line for the axis label, since too small a `num_experts` would otherwise pass unnoticed."""
+    count = sum(routing.ids.numel() - int(count_tokens(routing, num_experts).sum()) for routing in routings)
+    return f"\nnot drawn: {count:,} id{'s' * (count > 1)} outside 0 to {num_experts - 1}" if count else ""
+
+
+def _label_axes(ax: Axes, rows: Sequence[str], columns: int) -> None:
+    ax.set(xlim=(-0.5, columns - 0.5), ylim=(len(rows) - 0.5, -0.5))
     ax.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
     ax.set_yticks(range(len(rows)), rows, parse_math=False)

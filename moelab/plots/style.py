@@ -1,12 +1,25 @@
 """What every figure shares: the Axes it is drawn on, and each expert's colour."""
 
-import colorsys
+from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_rgb
 
 INK, MUTED, ACCENT, WARNING = "#1f2933", "#9aa5b1", "#2166ac", "#d1495b"
+
+# Searched for the largest least distance (CIEDE2000 and Oklab) among colours that carry black or white text:
+# first 8 light ones, then 32 in all, then 64. No formula round the hue circle keeps so many apart.
+_PALETTE = (
+    "#9696ff #e1e169 #ff7887 #00f0d2 #ffc3ff #00b4d2 #d2963c #5ab45a "
+    "#5a2d96 #4b4b00 #ff5ab4 #87ff87 #0078b4 #960000 #ffa587 #007800 "
+    "#785ad2 #d2004b #ffe1c3 #4b7869 #004ba5 #96005a #b4f0ff #b487b4 "
+    "#005a69 #c34b00 #693c3c #b4b4d2 #b43ca5 #875a00 #87a596 #785a78 "
+    "#ff87ff #ffc378 #00b496 #873c00 #c378f0 #e1b41e #5ad2d2 #5a5a3c "
+    "#3c69e1 #f0782d #00e196 #f0e1ff #870087 #00693c #96d24b #4b96ff "
+    "#c33c78 #f0c3c3 #697800 #5ac3ff #4b4b78 #ff96c3 #a5a500 #a5e1c3 "
+    "#a55a5a #c3a5f0 #a5965a #d2f0b4 #b4d2ff #c3a596 #c3c396 #c38778 "
+)
 
 
 def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
@@ -20,7 +33,12 @@ def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
 
 
 def expert_colors(num_experts: int) -> list[str]:
-    """One "#rrggbb" for each expert, light enough to carry dark text. It depends on the id alone."""
-    golden = (5**0.5 - 1) / 2  # stepping round the hue circle by this keeps nearby ids far apart
-    shades = ((0.73, 0.80), (0.84, 0.85), (0.69, 0.42))  # lightness and saturation
-    return [to_hex(colorsys.hls_to_rgb((0.58 + e * golden) % 1, *shades[e % 3])) for e in range(num_experts)]
+    """One "#rrggbb" for each expert. It depends on the id alone, and repeats after 64."""
+    palette = _PALETTE.split()
+    return [palette[expert % len(palette)] for expert in range(num_experts)]
+
+
+def text_color(background: Any) -> str:
+    """Black or white, whichever has the more contrast with a matplotlib colour."""
+    red, green, blue = (channel**2.2 for channel in to_rgb(background))
+    return "#000000" if 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.18 else "#ffffff"

@@ -9,9 +9,9 @@ from matplotlib.colors import TwoSlopeNorm
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torch import Tensor
 
-from moelab.checks import check_int
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors
 from moelab.traces import RoutingTrace
+from moelab.traces.integers import Integer, as_int
 
 
 def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
@@ -24,7 +24,7 @@ def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def plot_path(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axes:
+def plot_path(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) -> Axes:
     """The experts that token number `token` visited. A dot's area is its share of the layer's weight."""
     one = one_token(trace, token)
     assert one.ids is not None
@@ -47,11 +47,11 @@ def plot_path(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axe
         clip_on=False,
     )
     _label_axes(ax, trace.layers, trace.num_experts)
-    ax.set_title(f"Path of token {token} (line: its {which} expert)")
+    ax.set_title(f"Path of token {int(token)} (line: its {which} expert)")
     return ax
 
 
-def plot_margins(trace: RoutingTrace, token: int, *, ax: Axes | None = None) -> Axes:
+def plot_margins(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) -> Axes:
     """`trace.margins()` of one token. A red bar is a layer whose router passed over a higher logit."""
     margins = one_token(trace, token).margins()[0]
     ax = axes(ax, (7, 1.8))
@@ -100,11 +100,11 @@ def _check_trace(trace: RoutingTrace) -> None:
         raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
 
 
-def one_token(trace: RoutingTrace, token: int) -> RoutingTrace:
+def one_token(trace: RoutingTrace, token: Integer) -> RoutingTrace:
     _check_trace(trace)
     if trace.ids is None or not len(trace.ids):
         raise ValueError(f"trace must hold each token's experts, got {trace!r}")
-    check_int("token", token, 0, len(trace.ids) - 1)
+    token = as_int("token", token, 0, len(trace.ids) - 1)
     names = ("ids", "weights", "logits", "tokens", "token_ids", "text_ids")
     present = (name for name in names if getattr(trace, name) is not None)
     return replace(trace, **{name: getattr(trace, name)[token : token + 1] for name in present})

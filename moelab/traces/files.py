@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from moelab.checks import check_int
 from moelab.traces.format import read
+from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import RoutingTrace
 
 EXAMPLE = Path(__file__).with_name("example.safetensors")
@@ -14,9 +14,9 @@ EXAMPLE = Path(__file__).with_name("example.safetensors")
 def load_trace(
     path: str | os.PathLike[str],
     *,
-    num_experts: int | None = None,
-    top_k: int | None = None,
-    num_layers: int | None = None,
+    num_experts: Integer | None = None,
+    top_k: Integer | None = None,
+    num_layers: Integer | None = None,
 ) -> RoutingTrace:
     """Open a file of up to 8 GiB that `RoutingTrace.save` wrote. Nothing in it is ever executed.
 
@@ -25,10 +25,8 @@ def load_trace(
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
-    hints = {"num_experts": num_experts, "top_k": top_k, "num_layers": num_layers}
-    for name, hint in hints.items():
-        if hint is not None:
-            check_int(name, hint)
+    given = {"num_experts": num_experts, "top_k": top_k, "num_layers": num_layers}
+    hints = {name: None if hint is None else as_int(name, hint) for name, hint in given.items()}
     try:
         trace = _build(read(Path(path).expanduser()))
     except (ValueError, TypeError) as error:

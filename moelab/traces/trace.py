@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moelab.checks import FLOATS, INTEGERS, check_int, check_tensor
 from moelab.traces.format import write
+from moelab.traces.integers import Integer, as_int
 
 MAX_EXPERTS = 32767  # ids are int16
 MAX_LAYERS = 1024
@@ -52,7 +53,7 @@ class RoutingTrace:
     def from_ids(
         cls,
         ids: Any,
-        num_experts: int,
+        num_experts: Integer,
         *,
         layers: Sequence[int] | None = None,
         weights: Any = None,
@@ -67,7 +68,7 @@ class RoutingTrace:
         Each array may be a tensor, a NumPy array or nested lists, and is copied. `layers` defaults to
         0..L-1 and `labels` to "text 0", "text 1" and so on.
         """
-        check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        num_experts = as_int("num_experts", num_experts, 1, MAX_EXPERTS)
         ids = _tensor("ids", ids, ("T", "L", "K"), INTEGERS)
         count, depth, top_k = ids.shape
         layers = _layers(layers, depth)
@@ -84,7 +85,7 @@ class RoutingTrace:
                 raise ValueError(f"tokens must have one string for each of {count} tokens, got {len(tokens)}")
         text_ids, labels = _texts(text_ids, labels, count)
         return cls(
-            num_experts=int(num_experts),
+            num_experts=num_experts,
             layers=layers,
             ids=_compact(ids, num_experts),
             weights=weights,
@@ -134,7 +135,7 @@ class RoutingTrace:
             margins[rows] = gap.where(chosen.any(2) & ~chosen.all(2), math.nan)
         return margins
 
-    def text(self, which: int | str) -> "RoutingTrace":
+    def text(self, which: Integer | str) -> "RoutingTrace":
         """The part of the trace that is one text, by its index, or all the texts with one label."""
         if self.text_ids is None:
             raise ValueError(f"this trace holds only counts, so it has no texts: {self!r}")
@@ -143,8 +144,7 @@ class RoutingTrace:
             if not wanted:
                 raise ValueError(f"which must be one of the labels {self.labels[:20]}, got {which!r}")
         else:
-            check_int("which", which, 0, len(self.labels) - 1)
-            wanted = [which]
+            wanted = [as_int("which", which, 0, len(self.labels) - 1)]
         rows = torch.isin(self.text_ids, torch.tensor(wanted)).nonzero()[:, 0]
         names = ("ids", "weights", "logits", "token_ids")
         return replace(

@@ -12,9 +12,9 @@ from moelab.plots.traces import one_token, plot_load, plot_margins, plot_path, r
 from moelab.traces import RoutingTrace
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
+from moelab.widgets.picker import text_control
 from moelab.widgets.text import PAGE, printable, quote_token, text_html
 
-_LISTED = 200  # the most texts, and the most labels, that the dropdown lists
 _SAMPLE = 4096  # tokens searched for a choice that the logits do not explain
 
 
@@ -23,6 +23,7 @@ def explore(trace_or_path: TraceOrPath) -> ipywidgets.Widget:
 
     It shows as much as the trace holds: only the load map for one made from counts, and margins only where
     there are logits. The controls are its `text`, `layer`, `expert` and `token` attributes.
+    `text.value` takes an index or a label, as `RoutingTrace.text` does, or -1 for the whole trace.
     """
     return Explorer(open_trace(trace_or_path))
 
@@ -41,7 +42,7 @@ class Explorer(ipywidgets.VBox):
         self._totals = {-1: _totals(trace)}  # by text; counting a long trace is the one slow step
         self._shown = -1
 
-        self.text = _text_control(trace.labels)
+        self.text = text_control(trace.labels)
         self.layer = layer_slider(trace)
         experts = [("all", -1), *((str(expert), expert) for expert in range(trace.num_experts))]
         self.expert = ipywidgets.Dropdown(options=experts, description="expert")
@@ -146,19 +147,6 @@ class Explorer(ipywidgets.VBox):
 
 def _totals(trace: RoutingTrace) -> RoutingTrace:
     return RoutingTrace.from_counts(trace.counts()[None], layers=trace.layers)
-
-
-def _text_control(labels: tuple[str, ...]) -> ipywidgets.Widget:
-    """Its value is -1 for the whole trace, or else what `RoutingTrace.text` takes."""
-    distinct = list(dict.fromkeys(labels))
-    options: list[tuple[str, int | str]] = [("all", -1)]
-    if len(labels) <= _LISTED and len(labels) > 1:
-        options += [(f"{index}: {printable(label)}", index) for index, label in enumerate(labels)]
-    if len(distinct) <= _LISTED and 1 < len(distinct) < len(labels):
-        options += [(f"every “{printable(label)}”", label) for label in distinct]
-    if len(labels) > 1 and len(options) == 1:
-        return ipywidgets.BoundedIntText(-1, -1, len(labels) - 1, description="text (-1: all)")
-    return ipywidgets.Dropdown(options=options, description="text")
 
 
 def _lines(*lines: str) -> str:

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from moelab.layer import Router
-from moelab.plots.routers import count_tokens, plot_router_loads, plot_routing
+from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot_routing
 from moelab.plots.traces import relative_load
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
@@ -30,7 +30,7 @@ def explore_routers(trace_or_path: TraceOrPath) -> ipywidgets.Widget:
     """Seven routers side by side on one layer's recorded logits, of the trace's first 1024 tokens.
 
     The controls are its `layer`, `token`, `top_k`, `groups`, `top_groups`, `expert` and `bias` attributes.
-    `bias` is a selection bias on `expert` alone.
+    `bias` is a selection bias on `expert` alone. The groups start as the "deepseek_v3" preset has them.
     """
     trace = open_trace(trace_or_path)
     if trace.logits is None or not len(trace.logits):
@@ -58,20 +58,21 @@ class RouterExplorer(ipywidgets.VBox):
         self._trace, self._ids, self._logits = trace, trace.ids[:_TOKENS], trace.logits[:_TOKENS]
         experts = trace.num_experts
         splits = [n for n in range(1, experts + 1) if n == 1 or (experts % n == 0 and experts // n >= 2)]
-        groups = max(n for n in splits if n <= 4)
+        top_k = min(trace.ids.shape[2], experts, _TOP_K)
+        preset = Router(1, experts, top_k, preset="deepseek_v3", device="meta")
 
         self.layer = layer_slider(trace)
         self.token = slider("token", 0, len(self._ids) - 1, min(1, len(self._ids) - 1))
-        self.top_k = slider("top-k", 1, min(experts, _TOP_K), min(trace.ids.shape[2], experts, _TOP_K))
-        self.groups = ipywidgets.Dropdown(options=splits, value=groups, description="groups")
-        self.top_groups = slider("groups kept", 1, groups, max(1, groups // 2))
+        self.top_k = slider("top-k", 1, min(experts, _TOP_K), top_k)
+        self.groups = ipywidgets.Dropdown(options=splits, value=preset.groups, description="groups")
+        self.top_groups = slider("groups kept", 1, preset.groups, preset.top_groups or 1)
         self.expert = ipywidgets.Dropdown(options=range(experts), description="bias on")
         self.bias = ipywidgets.FloatSlider(
             0, min=-0.5, max=0.5, step=0.01, description="bias", continuous_update=False
         )
         self.table = ipywidgets.HTML()
         self._route()
-        self.image = FigureImage(self._draw, (10, 4.8))
+        self.image = FigureImage(self._draw, (10, 5.2))
         rows = [
             [self.layer, self.token],
             [self.top_k, self.groups, self.top_groups],
@@ -105,14 +106,15 @@ class RouterExplorer(ipywidgets.VBox):
         experts, token = self._trace.num_experts, self.token.value
         ids = torch.stack([routing.ids[token] for routing in self.routings.values()])
         weights = torch.stack([routing.weights[token] for routing in self.routings.values()])
-        loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.115, 0.1, 0.93, 0.33)))
+        loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.115, 0.09, 0.93, 0.3)))
         loads.set_title(f"Load on each expert, over {len(self._ids):,} tokens")
         place = loads.get_position()
-        one = figure.add_axes((place.x0, 0.57, place.width, 0.36))
+        one = figure.add_axes((place.x0, 0.56, place.width, 0.38))
         plot_routing(Routing(ids, weights), experts, labels=list(self.routings), ax=one)
-        one.set(title=f"Weights for token {token}", xlabel="")
+        aligned = experts <= MAX_GRID  # or else `plot_routing` leaves out experts, and its label says so
+        one.set(title=f"Weights for token {token}", xlabel="" if aligned else one.get_xlabel())
         size = experts // self.groups.value
-        for ax in (one, loads):
+        for ax in (one, loads) if aligned else (loads,):
             middle = list(self.routings).index("deepseek_v3")
             edges = [edge - 0.5 for edge in range(size, experts, size)]
             ax.vlines(edges, middle - 0.5, middle + 0.5, color="black", linewidth=1.5)

@@ -6,16 +6,18 @@ from collections import Counter
 
 from IPython.display import HTML
 
-from moelab.checks import check_int
-from moelab.plots.style import INK, expert_colors
+from moelab.plots.style import expert_colors, text_color
 from moelab.plots.traces import top_experts
 from moelab.traces import RoutingTrace
+from moelab.traces.integers import Integer, as_int
 
 PAGE = 200  # tokens shown at once
 _LONGEST = 80  # characters shown of a token or a label
 
 
-def color_text(trace: RoutingTrace, layer: int, *, expert: int | None = None, start: int = 0) -> HTML:
+def color_text(
+    trace: RoutingTrace, layer: Integer, *, expert: Integer | None = None, start: Integer = 0
+) -> HTML:
     """200 tokens from `start`, each in the colour of its heaviest expert in `layer`. It needs no kernel.
 
     With `expert`, only the tokens that visited that expert are coloured.
@@ -24,11 +26,12 @@ def color_text(trace: RoutingTrace, layer: int, *, expert: int | None = None, st
         raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
     if trace.ids is None or not len(trace.ids):
         raise ValueError(f"trace must hold each token's experts, got {trace!r}")
+    layer = as_int("layer", layer, 0)
     if layer not in trace.layers:
         raise ValueError(f"layer must be one of the trace's layers {trace.layers}, got {layer!r}")
     if expert is not None:
-        check_int("expert", expert, 0, trace.num_experts - 1)
-    check_int("start", start, 0, len(trace.ids) - 1)
+        expert = as_int("expert", expert, 0, trace.num_experts - 1)
+    start = as_int("start", start, 0, len(trace.ids) - 1)
     return HTML(text_html(trace, trace.layers.index(layer), expert, start))
 
 
@@ -45,7 +48,7 @@ def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, m
 
     def paint(expert: int) -> str:
         # Coloured tokens fix both colours and plain ones inherit both, so either theme is readable.
-        return f"background-color:{colors[expert]};color:{INK};" if expert >= 0 else ""
+        return f"background-color:{colors[expert]};color:{text_color(colors[expert])};" if expert >= 0 else ""
 
     spans = []
     for offset, color in enumerate(shown):

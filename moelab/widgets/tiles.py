@@ -5,44 +5,65 @@ import torch
 from matplotlib.figure import Figure
 
 import moelab
-from moelab.checks import check_int
 from moelab.plots.kernels import plot_schedule
 from moelab.routing import Routing
 from moelab.tiles import H100, Shape, plan_grouped
 from moelab.traces import RoutingTrace
+from moelab.traces.integers import as_int
+from moelab.widgets.controls import row
 from moelab.widgets.figure import FigureImage
 
 MAX_PAIRS = 65_536
 TILE_ROWS = (16, 32, 64, 128)
 
 
-def explore_tiles(trace: RoutingTrace, *, hidden: int = 1024, width: int = 512) -> ipywidgets.VBox:
+def explore_tiles(trace: RoutingTrace, *, hidden: int = 1024, width: int = 512) -> ipywidgets.Widget:
     """The tile schedule of a trace's first tokens, with controls for their number, the layer and the tile.
 
     `hidden` and `width` are the model's H and I, from which the kernels choose their tile. The defaults are
-    those of `example_trace()`. The slider stops at 65,536 (token, expert) pairs.
+    those of `example_trace()`. The slider stops at 65,536 (token, expert) pairs. The controls are its
+    `tokens`, `layer` and `tile_rows` attributes.
     """
     if not isinstance(trace, RoutingTrace):
         raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
     if trace.ids is None or len(trace.ids) == 0:
         raise ValueError(f"trace must hold the ids of at least one token, got {trace!r}")
-    check_int("hidden", hidden)
-    check_int("width", width)
     ids = trace.ids[: MAX_PAIRS // trace.ids.shape[2]]
-    counts = sorted({len(ids), *(2**power for power in range(len(ids).bit_length()))})
-    tokens = ipywidgets.SelectionSlider(
-        options=counts, value=min(256, len(ids)), description="tokens", continuous_update=False
-    )
-    layer = ipywidgets.SelectionSlider(options=trace.layers, description="layer", continuous_update=False)
-    heights = [("the H100's choice", 0), *((f"{rows} rows", rows) for rows in TILE_ROWS)]
-    height = ipywidgets.Dropdown(options=heights, description="tile height")
+    return TileExplorer(trace, ids, as_int("hidden", hidden), as_int("width", width))
 
-    def draw(figure: Figure) -> None:
-        batch = ids[: tokens.value]
-        chosen = batch[:, layer.index]
-        routing, experts = Routing(chosen, torch.ones(chosen.shape)), trace.num_experts
+
+class TileExplorer(ipywidgets.VBox):
+    def __init__(self, trace: RoutingTrace, ids: torch.Tensor, hidden: int, width: int) -> None:
+        self._ids, self._experts, self._hidden, self._width = ids, trace.num_experts, hidden, width
+        counts = sorted({len(ids), *(2**power for power in range(len(ids).bit_length()))})
+        self.tokens = ipywidgets.SelectionSlider(
+            options=counts, value=min(256, len(ids)), description="tokens", continuous_update=False
+        )
+        self.layer = ipywidgets.SelectionSlider(
+            options=trace.layers, description="layer", continuous_update=False
+        )
+        heights = [("the H100's choice", 0), *((f"{rows} rows", rows) for rows in TILE_ROWS)]
+        self.tile_rows = ipywidgets.Dropdown(options=heights, description="tile height")
+        self.image = FigureImage(self._draw)
+        controls = (self.tokens, self.layer, self.tile_rows)
+        for control in controls:
+            control.observe(self.image.redraw, "value")
+        super().__init__([row(controls), self.image])
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to explore the tiles."
+
+    def _draw(self, figure: Figure) -> None:
+        batch, experts, hidden, width = (
+            self._ids[: self.tokens.value],
+            self._experts,
+            self._hidden,
+            self._width,
+        )
+        chosen = batch[:, self.layer.index]
+        routing = Routing(chosen, torch.ones(chosen.shape))
         schedule = moelab.tile_schedule(
-            routing, num_experts=experts, hidden=hidden, width=width, tile_rows=height.value or None
+            routing, num_experts=experts, hidden=hidden, width=width, tile_rows=self.tile_rows.value or None
         )
         ax = plot_schedule(schedule, num_experts=experts, ax=figure.subplots())
         if plan_grouped(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
@@ -51,9 +72,3 @@ def explore_tiles(trace: RoutingTrace, *, hidden: int = 1024, width: int = 512) 
         busiest = int(RoutingTrace.from_ids(batch, experts).counts().max())
         tallest = max(TILE_ROWS)
         ax.set_ylim(0, max(1.15 * tallest * -(-busiest // tallest), ax.get_ylim()[1]))
-
-    image = FigureImage(draw)
-    for control in (tokens, layer, height):
-        control.observe(image.redraw, "value")
-    controls = ipywidgets.HBox([tokens, layer, height], layout=ipywidgets.Layout(flex_flow="row wrap"))
-    return ipywidgets.VBox([controls, image])

@@ -1,4 +1,6 @@
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
@@ -213,18 +215,76 @@ def test_a_selection_bias_shows_as_negative_margins(build):
     assert (trace.margins()[:, 0] > 0).all()
 
 
-def test_a_failed_pass_leaves_no_tokens_and_no_hooks(build):
-    def state():
-        return [(len(m._forward_hooks), len(m._forward_pre_hooks), set(vars(m))) for m in model.modules()]
+def state(model):
+    return [
+        {name: len(value) if name.startswith("_forward_") else None for name, value in vars(module).items()}
+        for module in model.modules()
+    ]
 
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_inside_the_block_is_a_plain_model(build, clone):
+    model = build()
+    before = state(model)
+    with moelab.record(model) as outer, moelab.record(model) as inner:
+        twin, shallow = clone(model), copy.copy(model)
+        assert state(twin) == before
+        twin(**batch(model))
+        model(**batch(model))
+    assert "generate" not in vars(shallow)
+    options = batch(model) | dict(max_new_tokens=2, num_beams=2)
+    assert torch.equal(twin.generate(**options), model.generate(**options))
+    for recording in (outer, inner):
+        assert_is_each_text_alone(recording.trace, model, PROMPTS)
+
+
+def test_a_copy_keeps_its_owners_hooks_and_parametrizations():
+    layer, x, calls = moelab.MoE(8, 8, 4, 2), torch.randn(3, 8), []
+    nn.utils.parametrize.register_parametrization(layer.router, "weight", nn.Tanh())
+    layer.register_forward_hook(lambda module, *_: calls.append(module))
+    with moelab.record(layer) as recording:
+        twin, y = copy.deepcopy(layer), layer(x)
+    assert state(twin) == state(layer) and torch.equal(twin(x), y)
+    assert calls == [layer, twin] and len(recording.trace.ids) == 3
+
+
+@pytest.mark.parametrize("name", ["layers", "layers.1", "layers.1.mlp"])
+def test_part_of_a_model_warns_and_keeps_rows_apart(build, name):
+    model = build()
+    with (
+        pytest.warns(UserWarning, match="not a whole transformers model.*padding is kept") as caught,
+        moelab.record(model.model.get_submodule(name)) as part,
+        moelab.record(model) as whole,
+    ):
+        model(**batch(model, "right"))
+    assert [warning.filename for warning in caught] == [__file__]
+    for index, prompt in enumerate(PROMPTS):
+        ids = part.trace.text(index).ids[:, -1]
+        assert len(ids) == 6 and torch.equal(ids[: len(prompt)], whole.trace.text(index).ids[:, 1])
+
+
+def test_an_inner_model_warns_of_the_outer_generate_only(build):
+    model, layer = build(), moelab.MoE(8, 8, 4, 2)
+    with moelab.record(model.model), moelab.record(layer), warnings.catch_warnings():
+        warnings.filterwarnings("error", module="moelab")
+        model(**batch(model))
+        with pytest.warns(UserWarning, match="Record the model whose generate you call") as caught:
+            model.generate(**batch(model), max_new_tokens=3)
+    assert len(caught) == 1
+    with moelab.record(model), warnings.catch_warnings():
+        warnings.filterwarnings("error", module="moelab")
+        model.generate(**batch(model), max_new_tokens=3)
+
+
+def test_a_failed_pass_leaves_no_tokens_and_no_hooks(build):
     model = build()
     model(**batch(model))
-    before = state()
+    before = state(model)
     with pytest.raises(ZeroDivisionError), moelab.record(model) as recording:
         model(**batch(model))
         with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0):
             model.generate(**batch(model), max_new_tokens=2)
-    assert state() == before
+    assert state(model) == before
     assert_is_each_text_alone(recording.trace, model, PROMPTS)
 
 
@@ -274,7 +334,7 @@ def test_clear_errors(build):
             _ = recording.trace
         with pytest.raises(ValueError, match="with one top-k"):
             layers[1](layers[0](torch.randn(1, 8)))
-        with pytest.raises(ValueError, match="but 1 did not run"):
+        with pytest.raises(ValueError, match=r"but 1 did not run.*one whole stack"):
             layers[0](layers[0](torch.randn(1, 8)))
 
 

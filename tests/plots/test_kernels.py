@@ -123,3 +123,15 @@ def test_bad_arguments(run):
         plots.plot_roofline(run, routing="skewed")
     with pytest.raises(ValueError, match="--suite dense"):
         plots.plot_dense_vs_grouped(run | {"dense": []})
+
+
+def test_the_sort_uses_each_experts_colour_with_readable_text(ax):
+    from matplotlib.colors import to_hex
+
+    from moelab.plots.style import expert_colors
+
+    plots.plot_schedule(schedule(torch.tensor([[0, 8]]), 9), view="sort", num_experts=torch.tensor(9), ax=ax)
+    above, below, lines = ax.collections
+    for drawn in (above.get_facecolor(), below.get_facecolor(), lines.get_color()):
+        assert [to_hex(color) for color in drawn] == expert_colors(9)[::8]
+    assert [text.get_color() for text in ax.texts[:2]] == ["#000000", "#ffffff"]

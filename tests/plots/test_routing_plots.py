@@ -7,6 +7,8 @@ from moelab import Routing, RoutingTrace
 
 plots = pytest.importorskip("moelab.plots")
 Figure = pytest.importorskip("matplotlib.figure").Figure
+to_hex = pytest.importorskip("matplotlib.colors").to_hex
+style = pytest.importorskip("moelab.plots.style")
 
 
 @pytest.fixture
@@ -71,13 +73,45 @@ def test_bad_arguments(trace):
         plots.plot_routing(Routing(torch.zeros(65, 1).long(), torch.ones(65, 1)), 2)
 
 
-def test_expert_colours_are_stable_distinct_and_carry_dark_text():
-    from matplotlib.colors import to_rgba_array
+@pytest.mark.parametrize(("experts", "tokens", "top_k"), [(64, 2, 8), (256, 3, 8), (256, 64, 8), (64, 1, 64)])
+def test_routing_shows_every_weight_and_its_expert_among_many(ax, experts, tokens, top_k):
+    weights, ids = torch.rand(tokens, experts).topk(top_k)
+    plots.plot_routing(Routing(ids, weights), experts, ax=ax)
+    ticks, drawn = [label.get_text() for label in ax.get_xticklabels()], {}
+    for text, cell in zip(ax.texts, ax.patches, strict=True):
+        (column, row), (expert, _, weight) = text.get_position(), text.get_text().rpartition(":")
+        expert = int(expert or ticks[column])
+        drawn[row, expert] = float(weight)
+        assert cell.get_center() == pytest.approx((column, row))
+        assert to_hex(cell.get_facecolor()) == style.expert_colors(experts)[expert]
+    pairs = ((row, slot) for row in range(tokens) for slot in range(top_k))
+    assert drawn == pytest.approx({(r, int(ids[r, s])): float(weights[r, s]) for r, s in pairs}, abs=0.0051)
+    assert len({text.get_position() for text in ax.texts}) == ids.numel()
+    assert ax.get_xlim()[1] < max(32, top_k)
 
-    from moelab.plots.style import INK, expert_colors
 
-    colors = expert_colors(256)
-    assert colors[:8] == expert_colors(8) and len(set(colors[:128])) == 128
-    rgb = torch.tensor(to_rgba_array([INK, *colors])[:, :3])
-    light = ((rgb + 0.055) / 1.055) ** 2.4 @ torch.tensor([0.2126, 0.7152, 0.0722]).double() + 0.05
-    assert (light[1:] / light[0]).min() > 4  # WCAG's contrast ratio
+@pytest.mark.parametrize("experts", [4, 100])
+def test_ids_that_are_not_drawn_are_counted(ax, experts):
+    routing, other = Routing(torch.tensor([[-1, experts]]), torch.ones(1, 2)), Figure().add_subplot()
+    note = f"not drawn: 2 ids outside 0 to {experts - 1}"
+    assert note in plots.plot_routing(routing, experts, ax=ax).get_xlabel()
+    assert note in plots.plot_router_loads({"a": routing}, experts, ax=other).get_xlabel()
+    routing = Routing(torch.tensor([[0, experts - 1]]), torch.ones(1, 2))
+    assert "not drawn" not in plots.plot_routing(routing, experts, ax=other).get_xlabel()
+
+
+def test_integer_tensors_are_taken(trace, device):
+    def picture(plot, *args):
+        figure, png = Figure(dpi=30), io.BytesIO()
+        plot(*args, ax=figure.add_subplot())
+        figure.savefig(png)
+        return png.getvalue()
+
+    routing = Routing(trace.ids[:, 0].long(), trace.weights[:, 0])
+    for plot, data, number in [
+        (plots.plot_path, trace, 1),
+        (plots.plot_margins, trace, 1),
+        (plots.plot_routing, routing, 4),
+        (plots.plot_router_loads, {"a": routing}, 4),
+    ]:
+        assert picture(plot, data, torch.tensor(number, device=device)) == picture(plot, data, number)

@@ -104,3 +104,20 @@ def test_texts_by_index_and_by_label():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         RoutingTrace.from_ids(**{"ids": IDS, "num_experts": 4, **change})
+
+
+@pytest.mark.parametrize("make", [torch.tensor, lambda n: torch.tensor([n]), np.int16, np.array])
+def test_integer_scalars_of_any_kind(make):
+    trace = RoutingTrace.from_ids(IDS, make(4), layers=[1, 3], text_ids=[0, 1, 1])
+    assert type(trace.num_experts) is int and trace.num_experts == 4
+    assert trace.text(make(1)).labels == ("text 1",)
+    with pytest.raises(ValueError, match="which must be between 0 and 1, got 2"):
+        trace.text(make(2))
+
+
+@pytest.mark.parametrize(
+    "which", [torch.tensor(0.0), torch.tensor(False), torch.tensor([0, 0]), torch.ones(0)]
+)
+def test_other_tensors_are_not_integers(which):
+    with pytest.raises(TypeError, match=r"which must be (an|one) integer"):
+        RoutingTrace.from_ids(IDS, 4).text(which)

@@ -1,4 +1,5 @@
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -115,7 +116,7 @@ def test_routers_on_the_example(pixels):
     widget = widgets.explore_routers(trace)
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(widget.routings["mixtral"].ids, trace.ids[:, widget.layer.index].long())
-    assert all((row // 8).unique().numel() <= 2 for row in widget.routings["deepseek_v3"].ids)
+    assert all((row // 4).unique().numel() <= 4 for row in widget.routings["deepseek_v3"].ids)
     before, picture = widget.routings, pixels(widget)
     widget.bias.value = 0.3
     moved = [
@@ -145,3 +146,68 @@ def test_bad_arguments():
         widgets.explore_routers(trace)
     with pytest.raises(ValueError, match=r"layers \(3,\), got 0"):
         widgets.color_text(trace, 0)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(32, 8), (256, 8), (8, 2), (12, 2), (6, 4)])
+def test_the_routers_open_as_their_presets_and_show_weights(experts, top_k):
+    logits = torch.randn(50, 1, experts)
+    widget = widgets.explore_routers(
+        RoutingTrace.from_ids(logits.topk(top_k).indices, experts, logits=logits)
+    )
+    for name, routing in widget.routings.items():
+        expected = moelab.Router(1, experts, top_k, preset=name).select(logits[:, 0])
+        assert torch.equal(routing.ids, expected.ids) and torch.equal(routing.weights, expected.weights)
+    assert len(widget.image.figure.axes[-1].texts) == 7 * top_k
+
+
+def test_integer_tensors_are_taken():
+    trace = moelab.example_trace()
+    numbers = dict(layer=5, expert=8, start=3)
+    html = widgets.color_text(trace, **{name: torch.tensor(n) for name, n in numbers.items()}).data
+    assert html == widgets.color_text(trace, **numbers).data
+    assert "color:#ffffff" in html  # expert 8 is dark
+    for widget, names in [
+        (moelab.explore(trace), ["text", "layer", "expert", "token"]),
+        (widgets.explore_routers(trace), ["layer", "expert", "token"]),
+        (widgets.explore_tiles(trace), ["layer", "tokens"]),
+    ]:
+        for control in (getattr(widget, name) for name in names):
+            control.value = torch.tensor(2)
+            assert type(control.value) is int and control.value == 2
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["a"], ["a", "a"], ["b", "a"], ["a", "b", "a"], ["b"] * 300 + ["a"], [*map(str, range(300)), "a"]],
+    ids=["one", "alike", "distinct", "shared", "many texts", "many labels"],
+)
+def test_the_text_control_takes_what_the_trace_does(labels):
+    count = len(labels)
+    trace = RoutingTrace.from_ids([[[0]]] * count, 2, text_ids=[*range(count)], labels=labels, tokens=labels)
+    explorer = moelab.explore(trace)
+    for which in ("a", 0, count - 1):
+        explorer.text.value = which
+        part = trace.text(which)
+        assert len(Page(explorer.words.value).tokens) == len(part.ids)
+        assert f"({part.labels[0]})" in explorer.caption.value
+    with pytest.raises(ValueError, match=r"one of the labels .* got 'c'"):
+        explorer.text.value = "c"
+
+
+def test_a_shared_label_among_too_many_is_refused():
+    labels = [*map(str, range(300)), "0"]
+    explorer = moelab.explore(RoutingTrace.from_ids([[[0]]], 2, labels=labels))
+    with pytest.raises(ValueError, match=r"use explore\(trace.text\('0'\)\)"):
+        explorer.text.value = "0"
+
+
+@pytest.mark.parametrize("name", [name for name in widgets.__all__ if name.startswith("explore")])
+def test_a_saved_notebook_says_to_run_the_cell(name):
+    widget = getattr(widgets, name)(RoutingTrace.from_ids([[[0]]], 2, logits=[[[1.0, 0.0]]]))
+    assert widget._repr_mimebundle_()["text/plain"].startswith("Run this cell in JupyterLab")
+
+
+def test_the_docs_list_every_widget_and_plot():
+    lines = (Path(__file__).parents[2] / "docs/traces.md").read_text(encoding="utf-8").splitlines()
+    tables = "".join(line for line in lines if line.startswith("|"))
+    assert [name for name in (*widgets.__all__, *moelab.plots.__all__) if f"`{name}(" not in tables] == []
