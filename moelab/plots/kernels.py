@@ -61,6 +61,9 @@ def _draw_tiles(
     ax.add_collection(_boxes(left, right, base + rows, base + height, gid="padding", **PADDING))
     line = 0.7 if len(colors) <= 64 else 0.2
     ax.add_collection(_boxes(left, right, base, base + height, facecolor="none", edgecolor=INK, lw=line))
+    # On a dark colour, the outlines would not show where one tile ends and the next begins.
+    joins = (base > 0) & np.array([text_color(color) == "#ffffff" for color in colors])[expert]
+    ax.hlines(base[joins], left[joins], right[joins], color="white", lw=1.5 * line, gid="joins")
     ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, 1.15 * (base + height).max(initial=1)))
     ax.set(xlabel="expert", ylabel="rows: (token, expert) pairs")
     ax.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))

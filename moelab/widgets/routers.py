@@ -128,7 +128,7 @@ class RouterExplorer(ipywidgets.VBox):
                 "rule",
                 "choices also in the recording",
                 "peak load",
-                f"sum of weights for {word}",
+                f"sum of weights for token {token}, {word}",
             )
         ]
         for name, routing in self.routings.items():

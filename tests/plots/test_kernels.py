@@ -135,3 +135,8 @@ def test_the_sort_uses_each_experts_colour_with_readable_text(ax):
     for drawn in (above.get_facecolor(), below.get_facecolor(), lines.get_color()):
         assert [to_hex(color) for color in drawn] == expert_colors(9)[::8]
     assert [text.get_color() for text in ax.texts[:2]] == ["#000000", "#ffffff"]
+
+
+def test_tiles_of_a_dark_expert_are_parted_in_white(ax):
+    plots.plot_schedule(schedule(torch.tensor([[0, 8]] * 40), 9), ax=ax)
+    assert [(round(box.x0 + 0.42), box.y0) for box in boxes(ax, "joins")] == [(8, 16), (8, 32)]
