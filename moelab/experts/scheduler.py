@@ -19,7 +19,7 @@ def forward(
     if max_tokens and isinstance(backend, Reference) and torch.compiler.is_compiling() and not transforming():
         # A traced loop needs a graph for each number of chunks, so built-in backends loop inside their op.
         return experts(x, routing, weights, backend.method, backend.batch_invariant, max_tokens=max_tokens)
-    return in_chunks(lambda *chunk: _run_chunk(*chunk, weights, backend), x, routing, max_tokens)
+    return in_chunks(lambda rows, part: _run_chunk(rows, part, weights, backend), x, routing, max_tokens)
 
 
 def _run_chunk(x: Tensor, routing: Routing, weights: ExpertWeights, backend: Backend) -> Tensor:
