@@ -121,12 +121,14 @@ def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
         return _streaming(64, depth)._replace(group=group)
     # The wide tile has room for nothing but 16-byte asynchronous loads, which need aligned rows.
     wide = card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
-    wide = wide and (pairs // 128 + shape.experts // 2) * cdiv(columns, 256) >= card.multiprocessors
+    waves = (pairs // 128 + shape.experts // 2) * cdiv(columns, 256) / card.multiprocessors  # of wide tiles
     # An early start saves the wide tile a microsecond or two, and can cost it a hundred.
-    if wide and per_expert > 160:
+    if wide and per_expert > 160 and waves >= 1.5:
         return Tile(128, 256, 64, 8, 4, group, persistent=True, chained=False)
-    if wide and per_expert > 100 and depth > 1024:
+    if wide and per_expert > 100 and depth > 1024 and waves >= 1:
         return Tile(128, 256, 64, 8, 4, group, half=True, chained=False)
+    if waves < 0.4:  # a small layer needs narrow tiles to fill the card
+        return Tile(128, 64, 64, 4, 4, group, half=True)
     return Tile(128, 128, 64, 8, 3, group, half=True)
 
 
