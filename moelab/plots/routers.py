@@ -43,7 +43,9 @@ def plot_routing(
     ax.barh([row for row, _ in cells], 0.94, 0.9, places[chosen].numpy() - 0.47, color=fills or INK)
     narrow = columns > (8 if listed else 12)
     for row, expert in cells:
-        text = f"{weights[row, expert]:.2f}".removeprefix("0" if narrow else "")
+        text = f"{weights[row, expert]:.2f}"
+        if narrow:  # room for three characters
+            text = text[1:] if text.startswith("0") else f"{weights[row, expert]:.1f}"
         if listed:
             text = f"{expert}:\n{text}" if columns > 16 else f"{expert}: {text}"
         color, size = text_color(colors[expert]), 7.5 if narrow else 10

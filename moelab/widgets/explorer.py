@@ -115,7 +115,8 @@ class Explorer(ipywidgets.VBox):
         load, expert = relative_load(counts), self.expert.value
         line = (
             f"<b>Layer {self.layer.value}.</b> The busiest expert is {int(load.argmax())}, with "
-            f"{load.max():.2f} times an even share. Experts with no tokens: {int((counts == 0).sum())}."
+            f"{load.max():.2f} times an even share. "
+            f"{int((counts == 0).sum())} of the {len(counts)} experts got no tokens."
         )
         if expert >= 0:
             line += f" Expert {expert} has {int(counts[expert]):,} tokens ({load[expert]:.2f} times)."
