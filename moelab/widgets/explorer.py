@@ -55,14 +55,10 @@ class Explorer(ipywidgets.VBox):
         if self._has_tokens:
             controls = [self.text, *controls, self.token]
         super().__init__([row(controls), self.words, self.image, self.caption])
-        self._drawn = self._state()
         connect(controls, self._update)
 
     def __repr__(self) -> str:
         return "Run this cell in JupyterLab to get the routing explorer."
-
-    def _state(self) -> tuple[int, ...]:
-        return self._shown, self.layer.value, self.expert.value, self.token.value
 
     def _update(self) -> None:
         if self.text.value != self._shown:
@@ -81,9 +77,7 @@ class Explorer(ipywidgets.VBox):
             self.token.max = 0
             self.words.value = "Only counts were recorded." if part.ids is None else "There are no tokens."
             self.caption.value = _lines(self._describe_layer())
-        if self._drawn != self._state():
-            self._drawn = self._state()
-            self.image.redraw()
+        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
         part, token = self._part, self.token.value

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets
 from matplotlib.figure import Figure
@@ -11,7 +10,7 @@ DPI = 120
 
 
 class FigureImage(ipywidgets.Image):
-    """An image of whatever `draw(figure)` puts on a blank figure. Call `redraw` when a control moves.
+    """An image of whatever `draw(figure)` puts on a blank figure. It is empty until the first `redraw`.
 
     One PNG replaces the last in place, and pyplot never holds the figure, so nothing blinks or leaks.
     `figure` is the last one drawn.
@@ -21,10 +20,8 @@ class FigureImage(ipywidgets.Image):
         layout = ipywidgets.Layout(width="100%", max_width=f"{figsize[0] * 100:.0f}px", object_fit="contain")
         super().__init__(format="png", layout=layout)
         self._draw, self._figsize = draw, figsize
-        self.redraw()
 
-    def redraw(self, _change: Any = None) -> None:
-        """Fits `control.observe(image.redraw, "value")`."""
+    def redraw(self) -> None:
         self.figure = Figure(figsize=self._figsize, dpi=DPI, layout="constrained")
         self._draw(self.figure)
         png = io.BytesIO()

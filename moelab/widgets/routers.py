@@ -9,6 +9,7 @@ from moelab.layer import Router
 from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot_routing
 from moelab.plots.traces import relative_load
 from moelab.routing import Routing
+from moelab.tiles import cdiv
 from moelab.traces import RoutingTrace
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
@@ -43,9 +44,8 @@ def run_routers(logits: Tensor, top_k: int, groups: int, top_groups: int, bias: 
     routings = {}
     for name in ROUTERS:
         grouping: dict = dict(groups=groups, top_groups=top_groups) if name == "deepseek_v3" else {}
-        router = Router(
-            1, logits.shape[1], top_k, preset=name, device="meta", **grouping
-        )  # no weights needed
+        # `select` needs no weights, so the router lives on the meta device.
+        router = Router(1, logits.shape[1], top_k, preset=name, device="meta", **grouping)
         if router.selection_bias is not None:
             router.selection_bias = bias
         routings[name] = router.select(logits)
@@ -71,7 +71,6 @@ class RouterExplorer(ipywidgets.VBox):
             0, min=-0.5, max=0.5, step=0.01, description="bias", continuous_update=False
         )
         self.table = ipywidgets.HTML()
-        self._route()
         self.image = FigureImage(self._draw, (10, 5.2))
         rows = [
             [self.layer, self.token],
@@ -94,7 +93,7 @@ class RouterExplorer(ipywidgets.VBox):
         # The kept groups must hold top_k experts. Widening first keeps min <= max at every step.
         self.top_groups.min = 1
         self.top_groups.max = groups
-        self.top_groups.min = -(-top_k // (experts // groups))
+        self.top_groups.min = cdiv(top_k, experts // groups)
         bias = torch.zeros(experts)
         bias[self.expert.value] = self.bias.value
         self.routings = run_routers(

@@ -4,13 +4,13 @@ import ipywidgets
 import torch
 from matplotlib.figure import Figure
 
-import moelab
+from moelab.experts import tile_schedule
 from moelab.plots.kernels import plot_schedule
 from moelab.routing import Routing
-from moelab.tiles import H100, Shape, plan_grouped
+from moelab.tiles import H100, Shape, cdiv, plan_grouped
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import as_int
-from moelab.widgets.controls import row
+from moelab.widgets.controls import connect, row
 from moelab.widgets.figure import FigureImage
 
 MAX_PAIRS = 65_536
@@ -46,9 +46,8 @@ class TileExplorer(ipywidgets.VBox):
         self.tile_rows = ipywidgets.Dropdown(options=heights, description="tile height")
         self.image = FigureImage(self._draw)
         controls = (self.tokens, self.layer, self.tile_rows)
-        for control in controls:
-            control.observe(self.image.redraw, "value")
         super().__init__([row(controls), self.image])
+        connect(controls, self.image.redraw)
 
     def __repr__(self) -> str:
         return "Run this cell in JupyterLab to explore the tiles."
@@ -62,7 +61,7 @@ class TileExplorer(ipywidgets.VBox):
         )
         chosen = batch[:, self.layer.index]
         routing = Routing(chosen, torch.ones(chosen.shape))
-        schedule = moelab.tile_schedule(
+        schedule = tile_schedule(
             routing, num_experts=experts, hidden=hidden, width=width, tile_rows=self.tile_rows.value or None
         )
         ax = plot_schedule(schedule, num_experts=experts, ax=figure.subplots())
@@ -71,4 +70,4 @@ class TileExplorer(ipywidgets.VBox):
         # The scale fits the busiest expert of any layer in the tallest tiles, so only `tokens` changes it.
         busiest = int(RoutingTrace.from_ids(batch, experts).counts().max())
         tallest = max(TILE_ROWS)
-        ax.set_ylim(0, max(1.15 * tallest * -(-busiest // tallest), ax.get_ylim()[1]))
+        ax.set_ylim(0, max(1.15 * tallest * cdiv(busiest, tallest), ax.get_ylim()[1]))
