@@ -1,7 +1,7 @@
 """See, check and run mixture-of-experts models.
 
 Shape letters, here and in every module: T tokens, E experts, K experts per token, H hidden width,
-I expert width, L layers.
+I expert width, L layers, B rows of logits, V tokens in the vocabulary.
 """
 
 import importlib
@@ -14,6 +14,8 @@ from moelab.hf.experts import accelerate
 from moelab.hf.recording import record
 from moelab.layer import MoE, Router
 from moelab.ops.route import route
+from moelab.ops.sample import sample, sampling_probs
+from moelab.ops.speculate import verify_draft
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace, example_trace, load_trace
 
@@ -32,7 +34,10 @@ __all__ = [
     "reference",
     "route",
     "run_experts",
+    "sample",
+    "sampling_probs",
     "tile_schedule",
+    "verify_draft",
 ]
 
 
@@ -43,6 +48,6 @@ def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:
 
 def __getattr__(name: str) -> Any:
     """The submodules that need optional packages load on first use."""
-    if name not in ("bench", "plots", "widgets"):
+    if name not in ("bench", "numerics", "plots", "widgets"):
         raise AttributeError(f"module 'moelab' has no attribute {name!r}")
     return importlib.import_module(f"moelab.{name}")

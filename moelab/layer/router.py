@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from moelab import reference
 from moelab.checks import FLOATS, check_choice, check_flags, check_int, check_tensor, transforming
 from moelab.layer.presets import PRESETS
+from moelab.ops.backend import BACKENDS
 from moelab.ops.linear import invariant_linear
-from moelab.ops.route import BACKENDS, check_options, route
+from moelab.ops.route import check_options, route
 from moelab.routing import Routing
 
 

@@ -1,6 +1,5 @@
 """`route`: check the arguments, then run the kernel or its twin."""
 
-import warnings
 from math import inf
 from numbers import Real
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.checks import check_choice, check_flags, check_int, check_tensor, transforming, why_not_triton
+from moelab.checks import check_choice, check_flags, check_int, check_tensor, transforming
+from moelab.ops.backend import use_kernel
 from moelab.reference import routers as reference
 from moelab.routing import Routing
 
 SCORES = ("softmax", "sigmoid", "sqrt_softplus")
-BACKENDS = ("auto", "reference", "triton")
 MAX_KERNEL_EXPERTS = 4096  # the kernel holds a token's logits in registers
 
 
@@ -56,7 +55,7 @@ def route(
         check_tensor("selection_bias", selection_bias, (experts,), device=logits.device)
         selection_bias = selection_bias.detach()
     check_flags(batch_invariant=batch_invariant)
-    kernel = _use_kernel(backend, logits)
+    kernel = use_kernel(backend, "logits", logits, "routing", _obstacle(logits))
 
     # The dispatcher costs more than the kernel, so it is used only where it is needed.
     run = _route_op if torch.compiler.is_compiling() else _route
@@ -95,22 +94,12 @@ def check_options(
             )
 
 
-def _use_kernel(backend: str, logits: Tensor) -> bool:
-    check_choice("backend", backend, BACKENDS)
-    if backend == "reference" or (backend == "auto" and not logits.is_cuda):
-        return False
-    reason = why_not_triton(logits.device)
-    if logits.dtype == torch.float64:
-        reason = "the kernel takes fp32, fp16 and bf16, and logits is float64"
-    elif transforming():
-        reason = "the kernel has no forward-mode derivative or torch.func rule; use backend='reference'"
-    elif logits.shape[1] > MAX_KERNEL_EXPERTS:
-        reason = f"the kernel takes at most {MAX_KERNEL_EXPERTS} experts, and logits has {logits.shape[1]}"
-    if reason is not None and backend == "triton":
-        raise ValueError(f"backend 'triton' cannot run this call: {reason}")
-    if reason is not None and not torch.compiler.is_compiling():
-        warnings.warn(f"moelab is routing with its reference backend: {reason}", stacklevel=3)
-    return reason is None
+def _obstacle(logits: Tensor) -> str | None:
+    if transforming():
+        return "the kernel has no forward-mode derivative or torch.func rule; use backend='reference'"
+    if logits.shape[1] > MAX_KERNEL_EXPERTS:
+        return f"the kernel takes at most {MAX_KERNEL_EXPERTS} experts, and logits has {logits.shape[1]}"
+    return None
 
 
 def _route(

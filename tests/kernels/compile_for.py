@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 import moelab
 from moelab import checks, tiles
 from moelab.kernels import launch
-from moelab.ops import route
+from moelab.ops import backend
 
 CARDS = {90: tiles.H100, 80: tiles.Card(80, 108, 166912), 89: tiles.Card(89, 128, 101376)}
 card, compiled = CARDS[int(sys.argv[1])], []
@@ -65,7 +65,7 @@ def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=76
 triton.runtime.driver.set_active(Driver())
 triton.JITFunction.run = compile_only
 launch.INTERPRETER = card  # the card that CPU tensors stand for
-checks.why_not_triton = route.why_not_triton = lambda device: None
+checks.why_not_triton = backend.why_not_triton = lambda device: None
 
 for T in (1, 16, 64, 80, 300, 600, 4096, 4099):
     experts(f"T={T}", T)

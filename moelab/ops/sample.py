@@ -1,0 +1,173 @@
+"""`sample` and `sampling_probs`: check the arguments, then run the kernels or their twins."""
+
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.checks import check_flags, check_tensor
+from moelab.ops.backend import use_kernel
+from moelab.ops.parameters import as_tensor, check_parameter, check_seed, check_vocabulary, raise_for
+from moelab.reference import sampling as reference
+from moelab.reference.philox import random_bits
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor = 0,
+    check: bool = True,
+    backend: str = "auto",
+    return_logprobs: bool = False,
+) -> Any:
+    """Draw one token from each row, by inverse CDF.
+
+    The filters apply in the order below, and keep all of a tie or none of it. Each filter, the seed and
+    the offset is a number, or a tensor on the logits' device with one entry per row.
+
+    Args:
+        logits: [B,V], of any float dtype and strides, with V up to 2**20. A token at -inf is never drawn.
+        temperature: divides the logits. 0 is greedy, and takes the lowest id in a tie.
+        top_k: keep a token if fewer than this many are strictly above it. 0 is off.
+        top_p: keep a token if the mass strictly above it, of what top-k kept, is under this. 1 is off.
+        min_p: keep a token if it is at least this share of the likeliest. 0 is off.
+        seed: with one, rows are independent draws. With one per row, a row's token does not depend on its
+            position or its batch. With None, `torch.manual_seed` governs.
+        offset: which of the seed's draws to take. Advance it at each step, or the draw repeats.
+        check: raise for a row with NaN or +inf, with no finite logit, or with a bad entry in a parameter
+            tensor. If False, nothing waits for the device, and such a row gives -1.
+        backend: "auto" (Triton on a GPU, else the reference), "reference" or "triton".
+        return_logprobs: also return each token's log-probability after the filters: NaN beside a -1.
+
+    Returns:
+        ids [B] int64, or (ids, logprobs [B] fp32, or fp64 for fp64 logits).
+    """
+    parameters = _check(logits, temperature, top_k, top_p, min_p)
+    check_flags(check=check, return_logprobs=return_logprobs)
+    kernel = use_kernel(backend, "logits", logits, "sampling")
+    parameters |= check_seed(seed, offset, logits.shape[0], logits.device)
+    # The dispatcher costs more than the kernels, so it is used only where it is needed.
+    if torch.compiler.is_compiling():
+        ids, logprobs = _sample_op(logits.detach(), *_pack(parameters, logits), check is not False, kernel)
+    else:
+        ids, logprobs = _sample(logits.detach(), parameters, check is not False, kernel)
+    return (ids, logprobs) if return_logprobs else ids
+
+
+def sampling_probs(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    backend: str = "auto",
+    check: bool = True,
+) -> Tensor:
+    """The distribution that `sample` draws from with the same arguments.
+
+    Returns:
+        [B,V] fp32, or fp64 for fp64 logits, with no gradient. With `check=False`, an unusable row is all NaN.
+    """
+    parameters = _check(logits, temperature, top_k, top_p, min_p)
+    check_flags(check=check)
+    kernel = use_kernel(backend, "logits", logits, "sampling")
+    if torch.compiler.is_compiling():
+        return _probs_op(logits.detach(), *_pack(parameters, logits), check is not False, kernel)
+    return _probs(logits.detach(), parameters, check is not False, kernel)
+
+
+def _check(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:
+    """The filters, without those that are off in every row."""
+    if isinstance(logits, Tensor) and logits.ndim in (1, 3):
+        hint = "logits[None] for one row" if logits.ndim == 1 else "logits[:, -1] for the last position"
+        raise ValueError(f"logits must have shape [B, V], got {list(logits.shape)}; pass {hint}")
+    check_tensor("logits", logits, ("B", "V"))
+    (B, V), device = logits.shape, logits.device
+    check_vocabulary("logits", V)
+    filters = {"temperature": check_parameter("temperature", temperature, B, device)}
+    if isinstance(k := check_parameter("top_k", top_k, B, device), Tensor) or 0 < k < V:
+        filters["top_k"] = k
+    if isinstance(p := check_parameter("top_p", top_p, B, device), Tensor) or p < 1:
+        filters["top_p"] = p
+    if isinstance(m := check_parameter("min_p", min_p, B, device), Tensor) or m > 0:
+        filters["min_p"] = m
+    return filters
+
+
+def _sample(logits: Tensor, parameters: dict[str, Any], check: bool, kernel: bool) -> tuple[Tensor, Tensor]:
+    filters = dict(parameters)
+    seed, offset = filters.pop("seed"), filters.pop("offset")
+    if len(logits) == 0:
+        return logits.new_empty(0, dtype=torch.int64), logits.new_empty(0, dtype=_wide(logits))
+    if kernel:
+        from moelab.kernels import sample as kernels
+
+        ids, logprobs = kernels.sample(logits, (seed, offset), **filters)
+    else:
+        bits = random_bits(len(logits), seed, offset, logits.device)[:, 0]
+        ids, logprobs = reference.sample(logits, bits, **filters)
+        logprobs = logprobs.to(_wide(logits))
+    if check:
+        raise_for(ids < 0, lambda row: _explain(logits, row), parameters)
+    return ids, logprobs
+
+
+def _probs(logits: Tensor, filters: dict[str, Any], check: bool, kernel: bool) -> Tensor:
+    if kernel and len(logits):
+        from moelab.kernels import sample as kernels
+
+        probs = kernels.sampling_probs(logits, **filters)
+    else:
+        probs = logits.new_empty(logits.shape, dtype=_wide(logits))
+        for rows, some in reference.in_parts(logits, filters):
+            probs[rows] = some
+    if check:
+        raise_for(probs[:, 0].isnan(), lambda row: _explain(logits, row), filters)
+    return probs
+
+
+def _explain(logits: Tensor, row: int) -> str:
+    for what, found in (("NaN", logits[row].isnan()), ("+inf", logits[row] == inf)):
+        if found.any():
+            return (
+                f"logits must be finite or -inf, and row {row} has {what} at token {int(found.nonzero()[0])}"
+            )
+    return f"logits must have a finite entry in every row, and row {row} is all -inf"
+
+
+def _wide(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def _pack(parameters: dict[str, Any], logits: Tensor) -> tuple[str, list[Tensor]]:
+    return " ".join(parameters), [as_tensor(value, logits.device) for value in parameters.values()]
+
+
+@torch.library.custom_op("moelab::sample", mutates_args=())
+def _sample_op(
+    logits: Tensor, names: str, values: list[Tensor], check: bool, kernel: bool
+) -> tuple[Tensor, Tensor]:
+    return _sample(logits, dict(zip(names.split(), values, strict=True)), check, kernel)
+
+
+@_sample_op.register_fake
+def _(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    rows = logits.shape[0]
+    return logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, dtype=_wide(logits))
+
+
+@torch.library.custom_op("moelab::sampling_probs", mutates_args=())
+def _probs_op(logits: Tensor, names: str, values: list[Tensor], check: bool, kernel: bool) -> Tensor:
+    return _probs(logits, dict(zip(names.split(), values, strict=True)), check, kernel)
+
+
+@_probs_op.register_fake
+def _(logits: Tensor, *rest: Any) -> Tensor:
+    return logits.new_empty(logits.shape, dtype=_wide(logits))
