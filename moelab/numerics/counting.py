@@ -1,0 +1,187 @@
+"""How often a sampler draws each token, found by counting its random words, with no random draws.
+
+A row is given as R runs: `logits` [R], and `counts` [R], the number of neighbours that share each logit.
+Each function returns the probability of every run, in float64.
+
+In a race, a token's *hazard* at a score is -log P(it scores no higher). Tokens are independent, so hazards
+add: the winning score is at most s with probability exp(-the sum of all hazards at s).
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy
+import torch
+from torch import Tensor
+
+from moelab.numerics.exhibits import Race, RunningSum
+from moelab.reference import inverse_cdf, sampling_probs
+
+_CERTAIN = 1000.0  # stands for the infinite hazard below a token's lowest score
+_EXACT_LEVELS = 32  # with more distinct logits than this, a 32- or 64-bit race interpolates
+_LEVELS_PER_NAT = 8
+_REACH = 64  # no noise lifts a token over the runner-up from this far below it
+_CHUNK = 2**22
+
+
+def count(holds: Callable[[Tensor], Tensor], size: int, bits: int, stride: int = 1) -> Tensor:
+    """For each of `size` questions, for how many integers in [0, 2**bits) the answer is yes.
+
+    `holds` maps integers [size,N] to answers, and each must be yes up to some point and no from there on.
+    One call settles `stride` bits of the result.
+    """
+    found = torch.zeros(size, 1, dtype=torch.int64)
+    for low in reversed(range(0, bits + 1, stride)):
+        tries = found + (torch.arange(1, 2 ** min(stride, bits + 1 - low)) << low)
+        yes = holds(tries.clamp(max=2**bits) - 1) & (tries <= 2**bits)
+        found += yes.sum(1, keepdim=True) << low
+    return found[:, 0]
+
+
+def running_sum(sampler: RunningSum, logits: Tensor, counts: Tensor) -> Tensor:
+    sums = sampler.sums(logits.repeat_interleave(counts)[None])
+    return _intervals(lambda words: sampler.pick(sums, words[None])[0], counts, 32)
+
+
+def ours(logits: Tensor, counts: Tensor) -> Tensor:
+    """`moelab.sample`, through the map from bits to token that its reference backend draws with."""
+    probs = sampling_probs(logits.repeat_interleave(counts)[None])
+    return _intervals(lambda words: inverse_cdf(probs, words), counts, 53)
+
+
+def _intervals(pick: Callable[[Tensor], Tensor], counts: Tensor, bits: int) -> Tensor:
+    """For a sampler whose token never falls as its one word rises: the words up to the end of each run."""
+    ends = counts.cumsum(0)[:, None]
+    stride = 9 if len(ends) <= 16 else 1
+    words = count(lambda tries: pick(tries.flatten()).view_as(tries) < ends, len(ends), bits, stride)
+    return words.diff(prepend=words.new_zeros(1)).double() / 2**bits
+
+
+def race(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
+    if sampler.dtype.itemsize == 2:
+        return _enumerate(sampler, logits, counts)
+    levels, level = logits.unique(return_inverse=True)
+    if len(levels) > _EXACT_LEVELS:
+        return _interpolate(sampler, logits, counts)
+    each, nobody = _integrate(sampler, levels, level.bincount(counts.double()))
+    probs = each[level] * counts
+    probs[0] += nobody
+    return probs
+
+
+def _hazard(words: Tensor, bits: int) -> Tensor:
+    """From the number of words that score higher."""
+    return (-torch.log1p(-words.double() / 2**bits)).clamp(max=_CERTAIN)
+
+
+def _higher(hazards: Tensor) -> Tensor:
+    """For each entry, the sum of those after it."""
+    return torch.cat([hazards[1:].flip(0).cumsum(0).flip(0), hazards.new_zeros(1)])
+
+
+def _integrate(sampler: Race, levels: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The probability of one token at each of the ascending `levels`, and that every score is -inf.
+
+    The scores are cut into cells, and the words that land each level in each cell are counted exactly.
+    A cell's wins are shared out by hazard, which for ideal Gumbel noise is exact however wide the cell.
+    Where the noise is coarse, a score has a cell to itself.
+    """
+    weights, bits = sampler.weigh(levels, counts), sampler.bits
+    per_octave = 8 if len(levels) <= _EXACT_LEVELS else 2
+    marks = 2 ** (torch.arange(-bits * per_octave, 4 * per_octave + 1).double() / per_octave)
+    ranks = (-torch.expm1(-marks) * 2**bits).long().clamp(1, 2**bits) - 1
+    noise = sampler.noise(sampler.word(ranks))
+    best = sampler.score(weights, noise[0])
+    edges = torch.cat([sampler.score(weights[-2:, None], noise).flatten(), best])
+    lowest = edges.new_full((1,), -math.inf)
+    edges = torch.cat([lowest, edges, edges.nextafter(lowest)]).unique()
+
+    level, edge = (best[:, None] > edges).nonzero(as_tuple=True)
+    mine, bar = weights[level, None], edges[edge, None]
+    words = count(lambda rank: sampler.score(mine, sampler.noise(sampler.word(rank))) > bar, len(bar), bits)
+    hazards = torch.zeros(len(levels), len(edges), dtype=torch.float64)
+    hazards[level, edge] = _hazard(words, bits)
+    cells = -hazards.diff(dim=1)
+    total = counts @ cells
+    wins = torch.exp(-_higher(total)) * -torch.expm1(-total)
+    return cells @ (wins / total).nan_to_num(0), torch.exp(-total.sum())
+
+
+def _interpolate(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
+    """Pool logits that are close, keeping each pool's mass, and interpolate the log-probability."""
+    z = logits.double()
+    top, second = z.unique()[-2:].flip(0)
+    depth = (second - z).clamp(max=_REACH)
+    live = depth < _REACH
+    pools = (depth[live] * _LEVELS_PER_NAT).ceil().masked_fill(z[live] == top, -1)
+    pools[z[live] == z[live].min()] = _REACH * _LEVELS_PER_NAT + 1  # so that no token lies past the ends
+    keys, pool = (-pools).unique(return_inverse=True)
+    sizes = pool.bincount(counts[live].double())
+    levels = second + (pool.bincount(counts[live] * (-depth[live].clamp(min=0)).exp()) / sizes).log()
+    levels = levels.masked_fill(keys == 1, top).to(torch.promote_types(logits.dtype, sampler.dtype))
+    each, _ = _integrate(sampler, levels, sizes)
+    logs = numpy.interp(z[live].numpy(), levels.numpy(), each.clamp(min=1e-300).log().numpy())
+    probs = torch.zeros_like(z).masked_scatter(live, torch.from_numpy(logs).exp()) * counts
+    probs[probs < 1e-100] = 0
+    return probs / probs.sum()
+
+
+@functools.cache
+def _atoms(sampler: Race) -> tuple[Tensor, Tensor]:
+    """Every finite value of a 16-bit noise, highest first, and the hazard that it adds."""
+    values = _by_key(sampler.dtype).flip(0)
+    values = values[values.isfinite()].unique_consecutive()[:, None]
+    words = count(lambda rank: sampler.noise(sampler.word(rank)) >= values, len(values), sampler.bits)
+    hazards = _hazard(words, sampler.bits).diff(prepend=torch.zeros(1).double())
+    return values[hazards > 0, 0], hazards[hazards > 0]
+
+
+def _by_key(dtype: torch.dtype) -> Tensor:
+    """Every 16-bit float that is not NaN, ascending."""
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    return values[~values.isnan()].sort().values
+
+
+def _key(scores: Tensor) -> Tensor:
+    """An integer in [0, 2**16) that orders as a 16-bit float does."""
+    bits = scores.view(torch.int16).long()
+    return torch.where(bits < 0, -(bits & 0x7FFF), bits) + 2**15
+
+
+def _enumerate(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
+    """A 16-bit race, score by score. Ties are common, and a token must beat those before it outright."""
+    noise, hazard = _atoms(sampler)
+    weights = sampler.weigh(logits)
+    # A token out of reach of the eighth best wins only if all eight draw -inf, at most once in 2**72.
+    eighth = weights.topk(min(8, len(weights))).values[-1]
+    runs = ((weights > -math.inf) & (weights + noise[0] >= eighth + noise[-1])).nonzero()[:, 0]
+    levels, level = weights[runs].unique(return_inverse=True)
+    sizes = counts[runs].double()
+    parts = torch.arange(len(levels)).split(_CHUNK // len(noise))
+    tokens = torch.zeros(len(levels)).double().index_add(0, level, sizes)
+
+    total = torch.zeros(2**16).double()
+    for part in parts:
+        keys = _key(levels[part, None] + noise)
+        total.index_add_(0, keys.flatten(), (tokens[part, None] * hazard).flatten())
+    ceiling = torch.exp(-_higher(total))  # no token scores higher
+    possible = ceiling * total > 1e-30
+    width = int(possible.sum())
+    column = torch.where(possible, possible.cumsum(0) - 1, width)
+    table = torch.zeros(len(levels), width + 1).double()
+    for part in parts:
+        keys = _key(levels[part, None] + noise)
+        table[part] = table[part].scatter_add(1, column[keys], hazard.expand_as(keys))
+    table, ceiling = table[:, :width], ceiling[possible]
+
+    shared = tokens @ (table > 0).double() > 1
+    won = (-torch.expm1(-table[:, ~shared]) @ ceiling[~shared])[level]
+    table, ceiling = table[:, shared], ceiling[shared]
+    for part in (table.sum(1) > 0)[level].nonzero()[:, 0].split(_CHUNK // max(1, len(ceiling))):
+        mine = table[level[part]] * sizes[part, None]
+        won[part] += (torch.exp(mine - mine.cumsum(0)) * -torch.expm1(-mine)) @ ceiling
+        ceiling = ceiling * torch.exp(-mine.sum(0))
+    probs = torch.zeros(len(logits)).double().index_add(0, runs, won)
+    probs[0] += torch.exp(-total.sum())  # every score is -inf, and argmax takes the first, masked or not
+    return probs
