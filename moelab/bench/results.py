@@ -7,29 +7,44 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from moelab.checks import check_choice
+
 Cell = dict[str, Any]
 Results = dict[str, Any]
 
 FORMAT, VERSION = "moelab-bench", 1
 MAX_FILE_BYTES = 64 * 2**20
 STORED = Path(__file__).with_name("h100.json")
-OURS = "moelab"
-SUITES = {
+STORED_SAMPLING = STORED.with_name("h100_sampling.json")
+OURS, UNSEEDED = "moelab", "moelab-unseeded"
+EXPERT_SUITES = {
     "experts": "Experts: median us a call; speed-up over the fastest other contender",
     "dense": "Dense against grouped: median us a call; speed-up of grouped",
     "model": "Whole model, random weights, no graph: median us a forward; speed-up over transformers",
 }
+SAMPLER_SUITES = {
+    "sampling": "Sampling: median us a call; speed-up over the fastest peer",
+    "tail": "Tail: tokens drawn from the tail (over the number expected)",
+}
+SUITES = EXPERT_SUITES | SAMPLER_SUITES
 
 
-def load_results(path: str | os.PathLike[str] | None = None) -> Results:
-    """Read what `python -m moelab.bench` saved: by default, the H100 run that ships with the package.
+def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | None = None) -> Results:
+    """Read what `python -m moelab.bench` saved, or with no path an H100 run that ships with the package.
+
+    Args:
+        suite: A suite that the run must hold. Of the stored runs, "sampling" or "tail" picks that of the
+            samplers, and anything else that of the experts.
 
     Returns:
         The file's JSON as a dict, which docs/benchmarks.md describes.
     """
     if not isinstance(path, str | os.PathLike | None):
         raise TypeError(f"path must be a file name or None, got {type(path).__name__}")
-    file = STORED if path is None else Path(path)
+    if suite is not None:
+        check_choice("suite", suite, SUITES)
+    stored = STORED_SAMPLING if suite in SAMPLER_SUITES else STORED
+    file = stored if path is None else Path(path)
     with file.open("rb") as stream:
         data = stream.read(MAX_FILE_BYTES + 1)
     expected = f"path must be a run saved by `python -m moelab.bench`, and {file}"
@@ -43,10 +58,14 @@ def load_results(path: str | os.PathLike[str] | None = None) -> Results:
         raise ValueError(f'{expected} lacks "format": "{FORMAT}"')
     if results.get("version") != VERSION:
         raise ValueError(f"{expected} has version {results.get('version')!r}, where we read {VERSION}")
+    for name in SAMPLER_SUITES:
+        results.setdefault(name, [])
     try:
         report(results)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ValueError(f"{expected} is damaged: {error!r}") from error
+    if suite is not None and not results[suite]:
+        raise ValueError(f"{file} has no {suite} suite; `python -m moelab.bench --suite {suite}` measures it")
     return results
 
 
@@ -57,13 +76,13 @@ def save(results: Results, path: Path) -> None:
     partial.replace(path)
 
 
-def summarize(cells: list[Cell]) -> dict[str, Cell]:
-    """By routing: the speed-ups' geometric mean and minimum, and how many of the cells have one."""
+def summarize(cells: list[Cell], by: str = "routing") -> dict[str, Cell]:
+    """For each value of `by`: the speed-ups' geometric mean and minimum, and how many cells have one."""
     summary = {}
-    for routing in dict.fromkeys(cell["routing"] for cell in cells):
-        mine = [cell["speedup"] for cell in cells if cell["routing"] == routing]
+    for group in dict.fromkeys(cell[by] for cell in cells):
+        mine = [cell["speedup"] for cell in cells if cell[by] == group]
         known = [speedup for speedup in mine if speedup is not None]
-        summary[routing] = {
+        summary[group] = {
             "cells": len(mine),
             "compared": len(known),
             "geomean": statistics.geometric_mean(known) if known else None,
@@ -76,7 +95,7 @@ def report(results: Results) -> str:
     lines = [heading(results)]
     for suite in SUITES:
         if cells := results[suite]:
-            lines += [table_head(suite, cells[0]), *map(table_row, cells)]
+            lines += [table_head(suite, cells[0]), *(table_row(cell, suite) for cell in cells)]
     return "\n".join([*lines, *summary_lines(results)])
 
 
@@ -84,9 +103,9 @@ def heading(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     rates = results["rates"]
     text = (
-        f"{results['device']}, {results['dtype']}, {results['date']}; {versions}\n"
+        f"{results['device']}, {results['date']}; {versions}\n"
         f"Measured ceilings: copy {rates['bytes_per_s'] / 1e9:.0f} GB/s, "
-        f"GEMM {rates['flops_per_s'] / 1e12:.3g} TFLOP/s"
+        f"{results['dtype']} GEMM {rates['flops_per_s'] / 1e12:.3g} TFLOP/s"
     )
     if not results["gpu"]:
         text += (
@@ -97,14 +116,37 @@ def heading(results: Results) -> str:
 
 
 def table_head(suite: str, cell: Cell) -> str:
+    if suite == "tail":
+        names = "".join(f"  {name:>17}" for name in cell["contenders"])
+        title = f"{SUITES[suite]}; {cell['vocab']:,} tokens, {cell['draws']:,} draws"
+        return f"\n{title}\n{'gap':>4}{'expected':>12}{'+-':>7}{names}"
     names = "".join(f"  {name:>9}" for name in cell["contenders"])
+    if suite == "sampling":
+        title = f"{SUITES[suite]}; {cell['vocab']:,} tokens, temperature {cell['temperature']}"
+        return f"\n{title}\n{'rows':<10}{'batch':>6} {'filter':<9}{'floor':>7}{names}  speed-up"
     return f"\n{SUITES[suite]}\n{'shape':<17}{'tokens':>7} {'routing':<9}{'floor':>7}{names}  speed-up"
 
 
-def table_row(cell: Cell) -> str:
+def table_row(cell: Cell, suite: str = "experts") -> str:
+    line = _tail_row(cell) if suite == "tail" else _timed_row(cell, suite)
+    return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
+
+
+def _tail_row(cell: Cell) -> str:
+    line = f"{cell['gap']:>4g}{cell['expected']:>12.2f}{cell['deviation']:>7.1f}"
+    for name, entry in cell["contenders"].items():
+        text = f"{entry['drawn']} ({entry['ratio']:.3f})" if "drawn" in entry else _time(entry)
+        line += f"  {text:>{max(17, len(name))}}"
+    return line
+
+
+def _timed_row(cell: Cell, suite: str) -> str:
     entries = cell["contenders"]
-    floor = f"{cell['floor_us']:.0f}" if "floor_us" in cell else "-"
-    line = f"{cell['shape']:<17}{cell['tokens']:>7} {cell.get('routing', 'own'):<9}{floor:>7}"
+    if suite == "sampling":
+        line = f"{cell['rows']:<10}{cell['batch']:>6} {cell['filter']:<9}{cell['floor_us']:>7.1f}"
+    else:
+        floor = f"{cell['floor_us']:.0f}" if "floor_us" in cell else "-"
+        line = f"{cell['shape']:<17}{cell['tokens']:>7} {cell.get('routing', 'own'):<9}{floor:>7}"
     line += "".join(f"  {_time(entry):>{max(9, len(name))}}" for name, entry in entries.items())
     line += f"  {_times(cell['speedup']):>8}"
     pair = list(entries.values())[:2]  # ours and torch; the JSON has everyone's
@@ -112,7 +154,7 @@ def table_row(cell: Cell) -> str:
         line += "  MiB " + "/".join(f"{entry['peak_bytes'] / 2**20:.1f}" for entry in pair)
     if all(entry.get("error") is not None for entry in pair):
         line += "  error " + "/".join(f"{entry['error']:.1e}" for entry in pair)
-    return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
+    return line
 
 
 def _notes(cell: Cell) -> Iterator[str]:
@@ -122,6 +164,8 @@ def _notes(cell: Cell) -> Iterator[str]:
             yield f"{name}: {entry['failure']}"
         elif entry.get("graph") is False:
             yield f"{name} waits for the host, so it was timed without a graph"
+        elif entry.get("invalid"):
+            yield f"{name}: {entry['invalid']} ids were outside the vocabulary"
         elif "difference" in entry:
             yield f"logits differ by {entry['difference']:.1e} from those of transformers' {cell['default']}"
     if no_graph:
@@ -130,9 +174,9 @@ def _notes(cell: Cell) -> Iterator[str]:
 
 def summary_lines(results: Results) -> list[str]:
     lines = [
-        f"{routing}: geometric mean {_times(row['geomean'])}, minimum {_times(row['minimum'])}, "
+        f"{group}: geometric mean {_times(row['geomean'])}, minimum {_times(row['minimum'])}, "
         f"over {row['compared']} of {row['cells']} cells"
-        for routing, row in results["summary"].items()
+        for group, row in (results["summary"] | summarize(results["sampling"], "rows")).items()
     ]
     if lines:
         lines.insert(0, "\nSpeed-up over the fastest other contender")
@@ -140,7 +184,9 @@ def summary_lines(results: Results) -> list[str]:
 
 
 def _time(entry: Cell) -> str:
-    return f"{entry['us']:.1f}" if "us" in entry else "failed"
+    if "us" in entry:
+        return f"{entry['us']:.1f}"
+    return "failed" if entry.get("offered", True) else "-"
 
 
 def _times(speedup: float | None) -> str:

@@ -1,11 +1,11 @@
-"""The three suites. Each yields one cell, a dict ready for JSON, at a time."""
+"""The three suites for experts. Each yields one cell, a dict ready for JSON, at a time."""
 
 import contextlib
 import copy
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from moelab.hf.experts import accelerate
 
 # The largest relative error that counts as right. fp32's leaves room for a peer that multiplies in tf32.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-3}
+
+Timed = TypeVar("Timed")
 
 
 class Setting(NamedTuple):
@@ -94,13 +96,13 @@ def model_suite(setting: Setting, tokens: Sequence[int]) -> Iterator[Cell]:
         models = {OURS: fast, "transformers": stock}
         runs: dict[str, Run] = {key: functools.partial(logits, model, ids) for key, model in models.items()}
         entries: dict[str, Cell] = {key: {} for key in runs}
-        with _noting_failure(entries[OURS]):
+        with noting_failure(entries[OURS]):
             want = runs["transformers"]().float()
             entries[OURS]["difference"] = _finite(((runs[OURS]() - want).norm() / want.norm()).item())
             del want
             if entries[OURS]["difference"] is None:
                 raise ArithmeticError("the logits are not finite")
-        _take_turns(runs, entries, setting.rounds, lambda run: timing.wall_time(run, setting.device))
+        take_turns(runs, entries, setting.rounds, lambda run: timing.wall_time(run, setting.device))
         cell = _describe(shape, count) | {"layers": layers, "default": stock.config._experts_implementation}
         yield cell | {"contenders": entries} | _speedup(entries, OURS)
 
@@ -112,7 +114,7 @@ def race(entrants: Mapping[str, Contender], problem: Problem, rounds: int, wall:
     runs: dict[str, Run] = {}
     timed: dict[str, Run] = {}
     for name, entry in entries.items():
-        with _noting_failure(entry):
+        with noting_failure(entry):
             run = runs[name] = contenders.prepare(entrants[name], problem)  # a graph reads what this holds
             check_tensor("the output", run(), tuple(want.shape), device=device)
             if device.type == "cuda" and not wall:
@@ -122,7 +124,7 @@ def race(entrants: Mapping[str, Contender], problem: Problem, rounds: int, wall:
             entry |= _judge(run(), want, TOLERANCE[problem.x.dtype])
             timed[name] = run
     clock = timing.wall_time if wall else timing.device_time
-    _take_turns(timed, entries, rounds, lambda run: clock(run, device))
+    take_turns(timed, entries, rounds, lambda run: clock(run, device))
     return entries
 
 
@@ -135,20 +137,20 @@ def _judge(out: Tensor, want: Tensor, tolerance: float) -> Cell:
     return {"error": _finite(error), "failure": f"wrong: relative error {error:.2g}, worst token {worst:.2g}"}
 
 
-def _take_turns(
-    runs: Mapping[str, Run], entries: Mapping[str, Cell], rounds: int, clock: Callable[[Run], float]
+def take_turns(
+    runs: Mapping[str, Timed], entries: Mapping[str, Cell], rounds: int, clock: Callable[[Timed], float]
 ) -> None:
     for name in timing.turns(list(runs), rounds):
         if "failure" not in entries[name]:
-            with _noting_failure(entries[name]):
+            with noting_failure(entries[name]):
                 entries[name].setdefault("rounds_us", []).append(round(clock(runs[name]), 2))
-    for entry in entries.values():
-        if "failure" not in entry:
-            entry["us"] = statistics.median(entry["rounds_us"])
+    for name in runs:
+        if "failure" not in entries[name]:
+            entries[name]["us"] = statistics.median(entries[name]["rounds_us"])
 
 
 @contextlib.contextmanager
-def _noting_failure(entry: Cell) -> Iterator[None]:
+def noting_failure(entry: Cell) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -5,29 +5,34 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-WARMUP_MS, REPEAT_MS = 10, 60
+REPEAT_MS = 60
 
 
-def device_time(run: Callable[[], object], device: torch.device) -> float:
-    """On a GPU, the median time between CUDA events, with the L2 cache flushed before each run."""
+def device_time(run: Callable[[], object], device: torch.device, ms: float | None = None) -> float:
+    """On a GPU, the median time between CUDA events, with the L2 cache flushed before each run.
+
+    It repeats for `ms` milliseconds, by default `REPEAT_MS`, after warming up for a sixth of that.
+    """
+    ms = ms or REPEAT_MS
     if device.type != "cuda":
-        return wall_time(run, device)
+        return wall_time(run, device, ms)
     from triton.testing import do_bench
 
-    return 1e3 * do_bench(run, warmup=WARMUP_MS, rep=REPEAT_MS, return_mode="median")
+    return 1e3 * do_bench(run, warmup=ms / 6, rep=ms, return_mode="median")
 
 
-def wall_time(run: Callable[[], object], device: torch.device) -> float:
+def wall_time(run: Callable[[], object], device: torch.device, ms: float | None = None) -> float:
     """The median time on the host's clock from a call until the device has finished it."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     run()
     wait()
     times: list[float] = []
-    deadline = time.perf_counter() + REPEAT_MS / 1e3
+    deadline = time.perf_counter() + (ms or REPEAT_MS) / 1e3
     while len(times) < 5 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
@@ -65,9 +70,12 @@ def waits_for_host(run: Callable[[], object]) -> bool:
     return False
 
 
-def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """`run` as the replay of a CUDA graph. Its output is first poisoned, so a replay must write all of it."""
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+def capture(run: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
+    """`run` as the replay of a CUDA graph. Its output is first poisoned, so a replay must write all of it.
+
+    Where graphs share a memory `pool`, an output holds only until another of them is replayed.
+    """
+    graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
     stream = torch.cuda.current_stream()
     try:
         with torch.cuda.graph(graph, pool=pool):
@@ -78,7 +86,7 @@ def capture(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
         raise RuntimeError(f"cannot be captured in a CUDA graph: {error}") from error
-    out.fill_(torch.nan)
+    out.fill_(torch.nan if out.is_floating_point() else -1)
 
     def replay() -> Tensor:
         graph.replay()

@@ -113,5 +113,5 @@ def test_the_stored_run_is_a_whole_h100_run():
     run = load_results()
     assert "H100" in run["device"] and run["complete"]
     assert run["summary"] == results.summarize(run["experts"])
-    for suite in results.SUITES:
+    for suite in results.EXPERT_SUITES:
         assert run[suite] and all(cell["speedup"] for cell in run[suite])

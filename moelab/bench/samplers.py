@@ -1,0 +1,94 @@
+"""The samplers that are compared.
+
+A sampler takes (logits, temperature, top_k, top_p, seed). It returns ids [B], a function of no arguments that
+draws them, or NotImplemented for filters that it does not offer.
+"""
+
+import importlib
+import importlib.metadata
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.bench.results import OURS, UNSEEDED
+from moelab.ops.sample import sample
+
+Sampler = Callable[[Tensor, float, int, float, int], Any]
+
+
+def timed(device: torch.device) -> dict[str, Sampler]:
+    """The `sampling` suite's own contenders."""
+    found: dict[str, Sampler] = {OURS: ours, UNSEEDED: ours_unseeded, "torch": torch_race}
+    if flashinfer_version(device):
+        found |= {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
+    return found
+
+
+def counted(device: torch.device) -> dict[str, Sampler]:
+    """The `tail` suite's own contenders. It gives them equal rows, temperature 1 and no filter."""
+    found: dict[str, Sampler] = {
+        OURS: ours,
+        "torch.multinomial": torch_multinomial,
+        "textbook-gumbel": textbook_gumbel,
+    }
+    if flashinfer_version(device):
+        found |= {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
+    return found
+
+
+def flashinfer_version(device: torch.device) -> str | None:
+    """None where FlashInfer is not installed or has no GPU to run on."""
+    installed = importlib.metadata.distributions(name="flashinfer-python") if device.type == "cuda" else ()
+    return next((package.version for package in installed), None)
+
+
+def ours(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int | None) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, check=False)
+
+
+def ours_unseeded(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
+    return ours(logits, temperature, top_k, top_p, None)
+
+
+def torch_race(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Tensor:
+    """A top-k or a sort, then `torch.multinomial`'s race of exponentials without its input checks."""
+    scores, order = logits / temperature, None
+    if top_k:
+        scores, order = scores.topk(top_k)
+    elif top_p < 1:
+        scores, order = scores.sort(descending=True)
+    probs = scores.softmax(dim=1, dtype=torch.float32)
+    if top_p < 1:
+        probs = probs * (probs.cumsum(dim=1) - probs < top_p)
+    winner = (probs / torch.empty_like(probs).exponential_()).argmax(dim=1, keepdim=True)
+    return (winner if order is None else order.gather(1, winner))[:, 0]
+
+
+def torch_multinomial(logits: Tensor, *unused: float) -> Tensor:
+    return torch.multinomial(logits[0].softmax(dim=0).expand_as(logits), 1)[:, 0]
+
+
+def textbook_gumbel(logits: Tensor, *unused: float) -> Tensor:
+    return (logits - torch.rand_like(logits).log_().neg_().log_()).argmax(dim=1)
+
+
+def flashinfer_cdf(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Tensor:
+    """Inverse CDF, with rejection for the filters. FlashInfer widens bf16 itself where it has to."""
+    api, stream = importlib.import_module("flashinfer.sampling"), {"seed": seed, "offset": 0}
+    if top_k and top_p < 1:
+        return api.top_k_top_p_sampling_from_logits(logits / temperature, top_k, top_p, **stream)
+    probs = api.softmax(logits, temperature)
+    if top_k:
+        return api.top_k_sampling_from_probs(probs, top_k, **stream)
+    if top_p < 1:
+        return api.top_p_sampling_from_probs(probs, top_p, **stream)
+    return api.sampling_from_probs(probs, **stream)
+
+
+def flashinfer_gumbel(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
+    """The kernel takes no temperature, and is not charged for a pass that would apply one."""
+    if top_k or top_p < 1:
+        return NotImplemented
+    return importlib.import_module("flashinfer.sampling").sampling_from_logits(logits, seed=seed, offset=0)
