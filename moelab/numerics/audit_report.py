@@ -107,7 +107,7 @@ class AuditReport:
     def _footer(self) -> list[str]:
         return [
             *self.notes,
-            f"{self.settings}. An exact sampler fails under 1 audit in 1000. Intervals are exact, at 99.995%.",
+            f"{self.settings}. False alarms: under 1 audit in 1000. Intervals: exact, at 99.995%.",
         ]
 
 

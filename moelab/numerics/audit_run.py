@@ -70,7 +70,7 @@ def audit(
             checks.append(Check(name, SKIPPED, "Needs bad_rows=True." + why * (device.type == "cuda")))
     notes = ["The sampler changes its input in place. Each call got its own copy."] * sampler.mutates
     settings = f"Budget {_short(budget)} logits, {str(dtype).removeprefix('torch.')} on {device}, seed {seed}"
-    name = _one_line(str(getattr(fn, "__name__", type(fn).__name__)))
+    name = _one_line(str(getattr(fn, "__name__", fn)))
     return AuditReport(name, settings, tuple(checks), tuple(notes))
 
 
@@ -149,7 +149,7 @@ def _run(
     except _Fault as fault:
         return Check(probe.name, FAIL, str(fault), needs=needs)
     with torch.device("cpu"):
-        evidence = probe.judge(counts) if draws else {"detail": "Nothing drawn."}
+        evidence: dict[str, Any] = probe.judge(counts) if draws else {"detail": "Nothing drawn."}
     if evidence.get("p_value", 1) < LEVEL:
         verdict = FAIL
     elif draws >= probe.draws:
@@ -229,7 +229,7 @@ def _check(
 def _check_number(name: str, value: Any, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    if not (value >= low and value <= high):
+    if not low <= float(value) <= high:
         raise ValueError(f"{name} must be between {_short(low)} and {_short(high)}, got {value}")
 
 

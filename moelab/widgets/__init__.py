@@ -8,7 +8,15 @@ except ModuleNotFoundError as error:
 
 from moelab.widgets.explorer import explore
 from moelab.widgets.routers import explore_routers
+from moelab.widgets.strategies import explore_sampling, explore_speculation
 from moelab.widgets.text import color_text
 from moelab.widgets.tiles import explore_tiles
 
-__all__ = ["color_text", "explore", "explore_routers", "explore_tiles"]
+__all__ = [
+    "color_text",
+    "explore",
+    "explore_routers",
+    "explore_sampling",
+    "explore_speculation",
+    "explore_tiles",
+]

@@ -1,0 +1,50 @@
+"""What audits measured in the tail."""
+
+from collections.abc import Mapping
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from moelab.numerics.audit_report import UNSURE, AuditReport
+from moelab.plots.style import ACCENT, INK, WARNING, axes
+
+_COLORS = (ACCENT, WARNING, "#e08e0b", "#1b9e77", "#7b52ab", INK)
+_TOP = 2.5
+
+
+def plot_audit(reports: AuditReport | Mapping[str, AuditReport], *, ax: Axes | None = None) -> Axes:
+    """Tail mass over true mass at each gap, with exact intervals, for a report or up to six named ones.
+
+    Where there were not enough draws, only the interval is drawn, dotted. A triangle is above the scale.
+    """
+    named = {reports.sampler: reports} if isinstance(reports, AuditReport) else reports
+    if not isinstance(named, Mapping) or not all(isinstance(r, AuditReport) for r in named.values()):
+        raise TypeError(f"reports must be a result of audit or a dict of them, got {type(reports).__name__}")
+    if not 1 <= len(named) <= len(_COLORS):
+        raise ValueError(f"reports must hold between 1 and {len(_COLORS)} reports, got {len(named)}")
+    gaps = sorted({check.gap for report in named.values() for check in report.checks if check.gap})
+    if not gaps:
+        raise ValueError("reports must hold a measurement of the tail, but no tail check got any ids")
+
+    ax = axes(ax, (9, 3.4))
+    legend = []
+    for index, (name, report) in enumerate(named.items()):
+        color, shift = _COLORS[index], 0.12 * (index - (len(named) - 1) / 2)
+        legend.append((Line2D([], [], color=color, marker="o"), f"{name!s:.40}"))
+        for check in report.checks:
+            if check.gap and check.interval and check.expected and check.observed is not None:
+                x, ratio = gaps.index(check.gap) + shift, check.observed / check.expected
+                ax.vlines(x, *check.interval, color, "dotted" if check.verdict == UNSURE else "solid")
+                if check.verdict != UNSURE:
+                    ax.plot(x, min(ratio, _TOP), "^" if ratio > _TOP else "o", color=color, clip_on=False)
+    legend.append((Line2D([], [], color=INK, linestyle="dotted"), UNSURE))
+    legend.append((ax.axhline(1, color=INK, linewidth=0.8, zorder=0), "exact"))
+    handles, labels = zip(*legend, strict=True)
+    for text in ax.legend(
+        handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+    ).get_texts():
+        text.set_parse_math(False)
+    ax.set_xticks(range(len(gaps)), [f"{gap:g}" for gap in gaps])
+    ax.set(xlim=(-0.5, len(gaps) - 0.5), ylim=(-0.08, _TOP), title="Tail mass, with exact 99.995% intervals")
+    ax.set(xlabel="gap below the top logit", ylabel="drawn / expected")
+    return ax

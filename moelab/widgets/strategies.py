@@ -1,0 +1,155 @@
+"""Next-token distributions with controls: the filters, and speculative acceptance."""
+
+import html
+from collections.abc import Sequence
+
+import ipywidgets
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from moelab.checks import check_int, check_tensor
+from moelab.numerics.example import example_logits
+from moelab.ops.sample import sample, sampling_probs
+from moelab.ops.speculate import verify_draft
+from moelab.plots.strategies import check_tokens, plot_next_token, plot_speculation
+from moelab.widgets.controls import connect, row
+from moelab.widgets.figure import FigureImage
+from moelab.widgets.text import printable
+
+MAX_ROWS = 256
+_TOP_K = (0, 1, 2, 3, 5, 10, 20, 40, 50, 100, 200, 500, 1000)
+_MIN_P = (0, 0.0001, 0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1)
+_CANDIDATES, _DRAFTS = 40, 20_000  # tokens that take part in speculation, and drafts verified for a picture
+Texts = Sequence[str] | None
+
+
+def explore_sampling(
+    logits: Tensor | None = None, tokens: Texts = None, *, prompts: Texts = None
+) -> ipywidgets.Widget:
+    """What temperature, top-k, top-p and min-p do to `logits` [V] or [R,V], by default the example's.
+
+    `tokens` is each id's text, and `prompts` each row's. The controls are its `prompt` (a row's index),
+    `temperature`, `top_k`, `top_p` and `min_p` attributes.
+    """
+    return SamplingExplorer(logits, tokens, prompts)
+
+
+def explore_speculation(
+    logits: Tensor | None = None, tokens: Texts = None, *, prompts: Texts = None
+) -> ipywidgets.Widget:
+    """Verify 20,000 drafts against a row's 40 likeliest tokens. The arguments are `explore_sampling`'s.
+
+    The draft model is a stand-in: the same logits plus fixed Gaussian noise. The controls are its `prompt`,
+    `noise` (the standard deviation) and `temperature` (the draft's) attributes.
+    """
+    return SpeculationExplorer(logits, tokens, prompts)
+
+
+class _Explorer(ipywidgets.VBox):
+    """A choice of row, its prompt, some sliders and a figure."""
+
+    def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts, sliders: list) -> None:
+        start = 0
+        if logits is None:
+            if tokens is not None or prompts is not None:
+                raise ValueError("tokens and prompts describe your own logits, but logits is None")
+            example = example_logits()
+            logits, tokens, prompts = example.logits, example.tokens, example.prompts
+            start = example.labels.index("choice")
+        self._logits, self._tokens = _rows(logits), tokens
+        check_tokens(tokens, self._logits.shape[1])
+        self._prompts = _prompts(prompts, len(self._logits))
+        names = [f"{i}: {printable(text[-40:])}".replace("\n", "↵") for i, text in enumerate(self._prompts)]
+        names = [f"row {i}" for i in range(len(names))] if prompts is None else names
+        self.prompt = ipywidgets.Dropdown(
+            options=[(name, i) for i, name in enumerate(names)], index=start, description="prompt"
+        )
+        self.text, self.image = ipywidgets.HTML(), FigureImage(self._draw, (10, 3.8))
+        lines = [[self.prompt, self.text], *(sliders[i : i + 2] for i in range(0, len(sliders), 2))]
+        super().__init__([*map(row, lines), self.image])
+        connect([self.prompt, *sliders], self._update)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to move the sliders."
+
+    def _update(self) -> None:
+        text = self._prompts[self.prompt.value]
+        shown = html.escape("…" * (len(text) > 80) + printable(text[-80:])).replace("\n", "↵")
+        self.text.value = f'<code style="white-space:pre-wrap;margin-left:1em">{shown}</code>'
+        self.image.redraw()
+
+    def _draw(self, figure: Figure) -> None:
+        raise NotImplementedError
+
+
+class SamplingExplorer(_Explorer):
+    def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
+        self.temperature = _slider("temperature", 0, 2, 0.05, 1)
+        self.top_k, self.min_p = _steps("top-k", _TOP_K), _steps("min-p", _MIN_P)
+        self.top_p = _slider("top-p", 0.01, 1, 0.01, 0.9)
+        super().__init__(logits, tokens, prompts, [self.temperature, self.top_k, self.top_p, self.min_p])
+
+    def _draw(self, figure: Figure) -> None:
+        figure.set_layout_engine("none")  # fixed places, so that a long token moves nothing
+        filters = {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "min_p")}
+        logits = self._logits[self.prompt.value]
+        plot_next_token(logits, self._tokens, **filters, ax=figure.add_axes((0.14, 0.13, 0.42, 0.78)))
+        ranks = plot_next_token(logits, **filters, view="ranks", ax=figure.add_axes((0.66, 0.13, 0.33, 0.78)))
+        ranks.set_title("The whole vocabulary", size=11)
+
+
+class SpeculationExplorer(_Explorer):
+    def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
+        self.noise, self.temperature = (
+            _slider("draft's noise", 0, 3, 0.1, 1),
+            _slider("draft's temp.", 0, 3, 0.1, 1),
+        )
+        super().__init__(logits, tokens, prompts, [self.noise, self.temperature])
+
+    def _draw(self, figure: Figure) -> None:
+        figure.set_layout_engine("none")
+        logits = self._logits[self.prompt.value].double()
+        logits, ids = logits.topk(min(_CANDIDATES, len(logits)))
+        noise = torch.randn(len(ids), generator=torch.Generator().manual_seed(0)) * self.noise.value
+        guess, heat = (logits + noise)[None], self.temperature.value
+        draft, target = sampling_probs(guess, temperature=heat)[0], logits.softmax(0)
+        drafted = sample(guess.expand(_DRAFTS, -1), temperature=heat, seed=0)[:, None]
+        result = verify_draft(drafted, draft.expand(_DRAFTS, 1, -1), target.expand(_DRAFTS, 2, -1), seed=0)
+
+        tokens = () if self._tokens is None else self._tokens
+        names = [tokens[i] if i < len(tokens) and tokens[i] is not None else f"id {i}" for i in ids.tolist()]
+        place = figure.add_axes((0.14, 0.13, 0.84, 0.78))
+        ax = plot_speculation(draft, target, names, drawn=result.ids[:, 0], ax=place)
+        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=11)
+        ax.set_xlim(0, 1.02)
+
+
+def _slider(description: str, low: float, high: float, step: float, value: float) -> ipywidgets.FloatSlider:
+    return ipywidgets.FloatSlider(
+        value, min=low, max=high, step=step, description=description, continuous_update=False
+    )
+
+
+def _steps(description: str, values: Sequence[float]) -> ipywidgets.SelectionSlider:
+    options = [(f"{value:g}" if value else "off", value) for value in values]
+    return ipywidgets.SelectionSlider(options=options, description=description, continuous_update=False)
+
+
+def _rows(logits: Tensor) -> Tensor:
+    """A copy [R,V] on the CPU, checked now because an error in a callback would not be seen."""
+    logits = logits[None] if isinstance(logits, Tensor) and logits.ndim == 1 else logits
+    check_tensor("logits", logits, ("R", "V"))
+    check_int("the number of rows in logits", len(logits), 1, MAX_ROWS)
+    sample(logits, temperature=0, seed=0, backend="reference")
+    return logits.detach().to("cpu", copy=True)
+
+
+def _prompts(prompts: Texts, rows: int) -> list[str]:
+    if prompts is None:
+        return [""] * rows
+    if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+        raise TypeError(f"prompts must be a list of texts, got {type(prompts).__name__}")
+    if len(prompts) != rows:
+        raise ValueError(f"prompts must have a text for each of the {rows} rows, got {len(prompts)}")
+    return [str(text) for text in prompts]
