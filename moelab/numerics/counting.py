@@ -9,7 +9,7 @@ add: the winning score is at most s with probability exp(-the sum of all hazards
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy
 import torch
@@ -22,7 +22,7 @@ _CERTAIN = 1000.0  # stands for the infinite hazard below a token's lowest score
 _EXACT_LEVELS = 32  # with more distinct logits than this, a 32- or 64-bit race interpolates
 _LEVELS_PER_NAT = 8
 _REACH = 64  # no noise lifts a token over the runner-up from this far below it
-_CHUNK = 2**22
+_CHUNK = 2**19
 
 
 def count(holds: Callable[[Tensor], Tensor], size: int, bits: int, stride: int = 1) -> Tensor:
@@ -130,17 +130,11 @@ def _interpolate(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
 @functools.cache
 def _atoms(sampler: Race) -> tuple[Tensor, Tensor]:
     """Every finite value of a 16-bit noise, highest first, and the hazard that it adds."""
-    values = _by_key(sampler.dtype).flip(0)
-    values = values[values.isfinite()].unique_consecutive()[:, None]
+    values = torch.arange(-(2**15), 2**15).short().view(sampler.dtype)
+    values = values[values.isfinite()].unique().flip(0)[:, None]
     words = count(lambda rank: sampler.noise(sampler.word(rank)) >= values, len(values), sampler.bits)
     hazards = _hazard(words, sampler.bits).diff(prepend=torch.zeros(1).double())
     return values[hazards > 0, 0], hazards[hazards > 0]
-
-
-def _by_key(dtype: torch.dtype) -> Tensor:
-    """Every 16-bit float that is not NaN, ascending."""
-    values = torch.arange(-(2**15), 2**15).short().view(dtype)
-    return values[~values.isnan()].sort().values
 
 
 def _key(scores: Tensor) -> Tensor:
@@ -153,35 +147,37 @@ def _enumerate(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
     """A 16-bit race, score by score. Ties are common, and a token must beat those before it outright."""
     noise, hazard = _atoms(sampler)
     weights = sampler.weigh(logits)
-    # A token out of reach of the eighth best wins only if all eight draw -inf, at most once in 2**72.
-    eighth = weights.topk(min(8, len(weights))).values[-1]
-    runs = ((weights > -math.inf) & (weights + noise[0] >= eighth + noise[-1])).nonzero()[:, 0]
+    # If the best n runs all fall short of a score less than once in e**50, so does the winner.
+    best = weights.topk(min(2**14, len(weights))).values
+    needed = (50 / hazard.cumsum(0)).ceil().clamp(max=len(best) + 1).long()
+    floor = (torch.cat([best, best.new_full((1,), -math.inf)])[needed - 1] + noise).max()
+    runs = ((weights > -math.inf) & (weights + noise[0] >= floor)).nonzero()[:, 0]
     levels, level = weights[runs].unique(return_inverse=True)
     sizes = counts[runs].double()
-    parts = torch.arange(len(levels)).split(_CHUNK // len(noise))
     tokens = torch.zeros(len(levels)).double().index_add(0, level, sizes)
 
-    total = torch.zeros(2**16).double()
-    for part in parts:
-        keys = _key(levels[part, None] + noise)
-        total.index_add_(0, keys.flatten(), (tokens[part, None] * hazard).flatten())
-    ceiling = torch.exp(-_higher(total))  # no token scores higher
-    possible = ceiling * total > 1e-30
-    width = int(possible.sum())
-    column = torch.where(possible, possible.cumsum(0) - 1, width)
-    table = torch.zeros(len(levels), width + 1).double()
-    for part in parts:
-        keys = _key(levels[part, None] + noise)
-        table[part] = table[part].scatter_add(1, column[keys], hazard.expand_as(keys))
-    table, ceiling = table[:, :width], ceiling[possible]
+    def scores() -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Some levels, the keys of their scores down to the floor, and those scores' hazards."""
+        for start in range(0, len(levels), 128):
+            part = slice(start, start + 128)
+            high = levels[part][-1] + noise >= floor
+            yield part, _key(levels[part, None] + noise[high]), hazard[high]
 
-    shared = tokens @ (table > 0).double() > 1
-    won = (-torch.expm1(-table[:, ~shared]) @ ceiling[~shared])[level]
-    table, ceiling = table[:, shared], ceiling[shared]
-    for part in (table.sum(1) > 0)[level].nonzero()[:, 0].split(_CHUNK // max(1, len(ceiling))):
-        mine = table[level[part]] * sizes[part, None]
-        won[part] += (torch.exp(mine - mine.cumsum(0)) * -torch.expm1(-mine)) @ ceiling
-        ceiling = ceiling * torch.exp(-mine.sum(0))
-    probs = torch.zeros(len(logits)).double().index_add(0, runs, won)
+    total = torch.zeros(2**16).double()
+    for part, keys, hazards in scores():
+        total.index_add_(0, keys.flatten(), (tokens[part, None] * hazards).flatten())
+    ceiling = torch.exp(-_higher(total))  # the probability that no token scores higher
+    possible = ceiling * total > 1e-20
+    ceiling = ceiling[possible]
+    column = torch.where(possible, possible.cumsum(0) - 1, len(ceiling))
+    table = torch.zeros(len(levels), len(ceiling) + 1).double()
+    for part, keys, hazards in scores():
+        table[part].scatter_add_(1, column[keys], hazards.expand_as(keys))
+
+    probs, width = torch.zeros(len(logits)).double(), max(1, _CHUNK // len(runs))
+    for block, top in zip(table[:, :-1].split(width, 1), ceiling.split(width), strict=True):
+        active = (block.sum(1) > 0)[level].nonzero()[:, 0]
+        mine = block[level[active]] * sizes[active, None]
+        probs[runs[active]] += (torch.exp(mine - mine.cumsum(0)) * -torch.expm1(-mine)) @ top
     probs[0] += torch.exp(-total.sum())  # every score is -inf, and argmax takes the first, masked or not
     return probs

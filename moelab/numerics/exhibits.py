@@ -5,6 +5,7 @@ taken in float64 and then rounded, so that the same words give the same token on
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -42,17 +43,22 @@ def _textbook(u: Tensor) -> Tensor:
     return -_rounded(torch.log, -_rounded(torch.log, u))
 
 
-def _flashinfer_before(u: Tensor) -> Tensor:
-    return -math.log(2) * _rounded(torch.log2, 1e-20 - _rounded(torch.log2, u + 1e-20))
+def _fast_log(u: Tensor, base: float, error: float) -> Tensor:
+    """A logarithm that the original takes with fast math, modelled as ln u + `error` for every u below 1."""
+    return _rounded(lambda x: (x.log() + error).masked_fill(x == 1, 0) / math.log(base), u)
 
 
-def _flashinfer_after(u: Tensor) -> Tensor:
-    return -math.log(2) * _rounded(torch.log2, -_rounded(torch.log2, u * (1 - 2.0**-23)))
+def _flashinfer_before(u: Tensor, error: float = 0.0) -> Tensor:
+    return -math.log(2) * _rounded(torch.log2, 1e-20 - _fast_log(u + 1e-20, 2, error))
 
 
-def _exponential(u: Tensor) -> Tensor:
+def _flashinfer_after(u: Tensor, error: float = 0.0) -> Tensor:
+    return -math.log(2) * _rounded(torch.log2, -_fast_log(u * (1 - 2.0**-23), 2, error))
+
+
+def _exponential(u: Tensor, error: float = 0.0) -> Tensor:
     """`Tensor.exponential_` on CUDA, which never returns 0."""
-    return (-_rounded(torch.log, u)).masked_fill(u >= 1 - 2.0**-24, 2.0**-24)
+    return (-_fast_log(u, math.e, error)).masked_fill(u >= 1 - 2.0**-24, 2.0**-24)
 
 
 def _log1p(u: Tensor) -> Tensor:
@@ -72,7 +78,7 @@ class Race:
     name: str
     dtype: torch.dtype
     uniform: Callable[[Tensor], Tensor]  # words -> u
-    transform: Callable[[Tensor], Tensor]  # u -> noise
+    transform: Callable[..., Tensor]  # u -> noise
     luckiest: int = 2**32 - 1  # the word that scores highest
     step: int = -1  # scores fall in this direction from it, wrapping round
     bits: int = 32
@@ -92,6 +98,10 @@ class Race:
 
     def noise(self, words: Tensor) -> Tensor:
         return self.transform(self.uniform(words))
+
+    def with_log_error(self, error: float) -> "Race":
+        """For those in `FAST_MATH`."""
+        return dataclasses.replace(self, transform=functools.partial(self.transform, error=error))
 
     def word(self, rank: Tensor) -> Tensor:
         """The word at each place in the order of luck, where place 0 scores highest."""
@@ -158,6 +168,7 @@ _ALL: tuple[Race | RunningSum, ...] = (
     RunningSum("cdf_fp16", torch.float16),
 )
 EXHIBITS = tuple(sampler.name for sampler in _ALL)
+FAST_MATH = ("flashinfer_before", "flashinfer_after", "exponential_race")
 
 
 def exhibit(name: str) -> Race | RunningSum:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moelab.checks import FLOATS, INTEGERS, check_choice, check_int, check_tensor
 from moelab.numerics import counting
-from moelab.numerics.exhibits import EXHIBITS, RunningSum, exhibit
+from moelab.numerics.exhibits import EXHIBITS, FAST_MATH, Race, RunningSum, exhibit
 
 OURS = "moelab"
 MAX_VOCAB, MAX_GAPS, MAX_GAP, MAX_ROWS = 2**20, 1024, 100, 256
@@ -54,7 +54,12 @@ def sampled_probs(name: str, logits: Tensor) -> Tensor:
 
 
 def tail_ratio(
-    name: str, gaps: Sequence[float] | Tensor, *, vocab: int = 131_072, top: int | None = None
+    name: str,
+    gaps: Sequence[float] | Tensor,
+    *,
+    vocab: int = 131_072,
+    top: int | None = None,
+    log_error: float = 0.0,
 ) -> Tensor:
     """Sampled over true probability of the tail, at each gap. [G] float64; an exact sampler gives 1.
 
@@ -64,16 +69,21 @@ def tail_ratio(
         name: One of `EXHIBITS`, or "moelab" for `moelab.sample`.
         gaps: Up to 1,024 numbers from 0 to 100.
         top: By default 777, as in the benchmark, or the last id of a smaller vocabulary.
+        log_error: A model of a GPU's fast logarithm, for FlashInfer's exhibits and the exponential race:
+            ln u comes out higher by this much, under 2**-24 in size. 0 is IEEE arithmetic.
     """
     check_choice("name", name, (*EXHIBITS, OURS))
     check_int("vocab", vocab, 2, MAX_VOCAB)
     top = min(777, vocab - 1) if top is None else top
     check_int("top", top, 0, vocab - 1)
+    _check_number("log_error", log_error, -0.999 * 2**-24, 0.999 * 2**-24)
+    if log_error and name not in FAST_MATH:
+        raise ValueError(f"log_error must be 0 except for {', '.join(FAST_MATH)}, got {log_error} for {name}")
     counts = torch.tensor([top, 1, vocab - 1 - top])
     tail = torch.tensor([True, False, True])[counts > 0]
     ratios = []
     for gap in _as_gaps(gaps):
-        probs = _runs(name, torch.where(tail, -gap, 0), counts[counts > 0])
+        probs = _runs(name, torch.where(tail, -gap, 0), counts[counts > 0], float(log_error))
         mass = (vocab - 1) * math.exp(-gap)
         ratios.append(float(probs[tail].sum()) * (1 + mass) / mass)
     return torch.tensor(ratios, dtype=torch.float64)
@@ -89,10 +99,7 @@ def reply_cost(name: str, logits: Tensor, *, temperature: float = 1.0, tokens: i
     check_choice("name", name, (*EXHIBITS, OURS))
     check_tensor("logits", logits, ("B", "V"))
     check_int("tokens", tokens, 1, 2**53)
-    if isinstance(temperature, bool) or not isinstance(temperature, Real):
-        raise TypeError(f"temperature must be a number, got {temperature!r:.80}")
-    if not 1e-3 <= temperature <= 1e3:
-        raise ValueError(f"temperature must be between 0.001 and 1000, got {temperature}")
+    _check_number("temperature", temperature, 1e-3, 1e3)
     if not 1 <= len(logits) <= MAX_ROWS:
         raise ValueError(f"logits must have 1 to {MAX_ROWS} rows, got {len(logits)}")
     _check_rows(OURS, logits)
@@ -110,20 +117,27 @@ def reply_cost(name: str, logits: Tensor, *, temperature: float = 1.0, tokens: i
     return ReplyCost(name, int(tokens), float(temperature), exact * steps, sampled * steps, lost * steps)
 
 
-def _runs(name: str, logits: Tensor, counts: Tensor) -> Tensor:
+def _runs(name: str, logits: Tensor, counts: Tensor, log_error: float = 0.0) -> Tensor:
     if name == OURS:
         return counting.ours(logits, counts)
     sampler = exhibit(name)
     if isinstance(sampler, RunningSum):
         return counting.running_sum(sampler, logits, counts)
-    return counting.race(sampler, logits, counts)
+    return counting.race(sampler.with_log_error(log_error) if log_error else sampler, logits, counts)
+
+
+def _check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}")
+    if value < low or not value <= high:
+        raise ValueError(f"{name} must be between {low:.3g} and {high:.4g}, got {value}")
 
 
 def _check_rows(name: str, logits: Tensor) -> None:
     if not 1 <= logits.shape[1] <= MAX_VOCAB:
         raise ValueError(f"logits must have 1 to {MAX_VOCAB:,} tokens a row, got {logits.shape[1]:,}")
-    adds = name.startswith(("gumbel", "flashinfer"))
-    dtype = exhibit(name).dtype if adds else logits.dtype
+    sampler = None if name == OURS else exhibit(name)
+    dtype = sampler.dtype if isinstance(sampler, Race) and not sampler.divides else logits.dtype
     for row, top in enumerate(logits.detach().amax(1).cpu()):
         if not top.to(dtype).isfinite():
             raise ValueError(

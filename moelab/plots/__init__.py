@@ -5,18 +5,28 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
+from moelab.plots.audit import plot_audit
 from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
+from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
 from moelab.plots.routers import plot_router_loads, plot_routing
+from moelab.plots.sampling_speed import plot_sampling_times
+from moelab.plots.strategies import plot_next_token, plot_speculation
 from moelab.plots.traces import plot_load, plot_margins, plot_path
 
 __all__ = [
+    "plot_audit",
     "plot_dense_vs_grouped",
     "plot_load",
     "plot_margins",
+    "plot_next_token",
     "plot_path",
+    "plot_reply_cost",
     "plot_roofline",
     "plot_router_loads",
     "plot_routing",
+    "plot_sampling_times",
     "plot_schedule",
+    "plot_speculation",
     "plot_speedups",
+    "plot_tail_ratios",
 ]

@@ -1,0 +1,99 @@
+"""What each sampler's arithmetic does to the tail, with controls."""
+
+import functools
+
+import ipywidgets
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from moelab.numerics.example import example_logits
+from moelab.numerics.predict import ReplyCost, reply_cost, tail_ratio
+from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios, scale_ratios
+from moelab.widgets.controls import connect, row
+from moelab.widgets.figure import FigureImage
+
+# Each method's precisions, and the sampler that each one names.
+METHODS = {
+    "textbook Gumbel-max": {bits: f"gumbel_{bits}" for bits in ("fp32", "fp16", "bf16", "fp64")},
+    "FlashInfer, before its fix": {"fp32": "flashinfer_before"},
+    "FlashInfer, after its fix": {"fp32": "flashinfer_after"},
+    "exponential race": {"fp32": "exponential_race"},
+    "Gumbel-max with log1p": {"fp32": "gumbel_log1p"},
+    "inverse CDF, running sum": {"fp32": "cdf_fp32", "fp16": "cdf_fp16"},
+    "moelab.sample": {"61-bit integers": "moelab"},
+}
+VOCABULARIES = (16, 256, 4096, 32_000, 65_536, 131_072, 262_144)
+TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2, 1.5)
+GAPS = torch.arange(0, 30.1, 0.75)
+
+
+def explore_tail() -> ipywidgets.Widget:
+    """Each sampler's predicted tail, on a row with one dominant token and on a real one.
+
+    The controls are its `method`, `precision`, `vocabulary` and `temperature` attributes. The real row is
+    the first of `moelab.numerics.example_logits()`, and keeps its own vocabulary.
+    """
+    return TailExplorer()
+
+
+@functools.cache
+def _ratios(name: str, vocab: int, temperature: float) -> Tensor:
+    return tail_ratio(name, GAPS / temperature, vocab=vocab)
+
+
+@functools.cache
+def _cost(name: str, temperature: float) -> ReplyCost:
+    return reply_cost(name, example_logits().logits[:1], temperature=temperature)
+
+
+class TailExplorer(ipywidgets.VBox):
+    def __init__(self) -> None:
+        self.method = ipywidgets.Dropdown(options=list(METHODS), description="method")
+        self.precision = ipywidgets.Dropdown(
+            options=list(METHODS[self.method.value]), description="precision"
+        )
+        self.vocabulary = ipywidgets.SelectionSlider(
+            options=[(f"{size:,}", size) for size in VOCABULARIES],
+            value=131_072,
+            description="vocabulary",
+            continuous_update=False,
+        )
+        self.temperature = ipywidgets.SelectionSlider(
+            options=TEMPERATURES, value=1.0, description="temperature", continuous_update=False
+        )
+        self.image = FigureImage(self._draw, (9.5, 3.6))
+        controls = (self.method, self.precision, self.vocabulary, self.temperature)
+        super().__init__([row(controls[:2]), row(controls[2:]), self.image])
+        connect(controls, self._update)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to explore the samplers."
+
+    def _update(self) -> None:
+        offered, chosen = tuple(METHODS[self.method.value]), self.precision.value
+        if offered != self.precision.options:
+            self.precision.options = offered
+            self.precision.value = chosen if chosen in offered else offered[0]
+            self.precision.disabled = len(offered) == 1
+        self.image.redraw()
+
+    def _draw(self, figure: Figure) -> None:
+        name = METHODS[self.method.value][self.precision.value]
+        vocab, temperature = self.vocabulary.value, self.temperature.value
+        figure.set_layout_engine("none")  # fixed, so that only the lines move
+        left, right = figure.subplots(
+            1, 2, gridspec_kw={"left": 0.1, "right": 0.99, "bottom": 0.14, "top": 0.85, "wspace": 0.24}
+        )
+
+        plot_tail_ratios(GAPS, {name: _ratios(name, vocab, temperature)}, ax=left)
+        scale_ratios(left, 1e4)
+        left.set(xlim=(0, 30), xlabel="logit gap, before the temperature")
+        left.set_title(f"Predicted for one top token\nand {vocab - 1:,} in the tail", loc="left")
+        left.legend(loc="upper left", frameon=False)
+
+        cost = _cost(name, temperature)
+        plot_reply_cost([cost], ax=right)
+        right.set_xlim(0, 50)
+        right.set_title(f"Predicted for 1,000 draws from a real row:\n{cost.lost:.2g} go astray", loc="left")
+        right.legend(loc="upper right", frameon=False)
