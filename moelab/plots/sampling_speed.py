@@ -1,5 +1,7 @@
 """The samplers' measured speed."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
@@ -39,7 +41,12 @@ def plot_sampling_times(
     floors = [cell["floor_us"] for cell in cells]
     ax.hlines(floors, x - 0.35, x + 0.35, color=MUTED, lw=1.5, label="floor: one read (a model)")
 
-    top = {"transform": ax.get_xaxis_transform(), "ha": "center", "va": "top", "parse_math": False}
+    top: dict[str, Any] = {
+        "transform": ax.get_xaxis_transform(),
+        "ha": "center",
+        "va": "top",
+        "parse_math": False,
+    }
     for index in range(len(filters)):
         places = x[group == index]
         ax.text(places.mean(), 0.98, _filter_name(cells[int(group.searchsorted(index))]), **top)

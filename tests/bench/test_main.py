@@ -3,11 +3,14 @@ import sys
 
 import pytest
 
-from moelab.bench import load_results, results, timing
+from moelab.bench import load_results, logits, results, timing
 from moelab.bench.__main__ import main
 
 PEERS = """
 from moelab.bench.contenders import torch_eager as right
+
+def greedy(logits, temperature, top_k, top_p, seed):
+    return NotImplemented if top_k else lambda: logits.argmax(1)
 
 def wrong(x, *rest):
     return x + 1
@@ -18,6 +21,8 @@ def interrupts(x, *rest):
     return right(x, *rest)
 """
 SMALL = ["--shapes", "64,32,4,2", "--tokens", "1", "5", "--rounds", "1", "--dtype", "fp32"]
+SAMPLERS = ["--suite", "sampling", "tail", "--tokens", "2", "--vocab", "1024", "--rounds", "1"]
+SAMPLERS += ["--rows", "flat", "--filters", "none", "k50", "--gaps", "7", "--draws", "50"]
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +69,32 @@ def test_the_exit_status_says_when_moelab_is_wrong(monkeypatch):
     assert load_results("moelab-bench.json")["summary"]["uniform"]["geomean"] is None
 
 
+def test_a_run_of_the_samplers_prints_what_it_saves(capsys):
+    names = ["moelab", "moelab-unseeded", "torch", "torch.multinomial", "bench_peers:greedy"]
+    assert main([*SAMPLERS, "--peer", "bench_peers:greedy", "--only", *names]) == 0
+    run = load_results("moelab-bench.json", suite="tail")
+    assert capsys.readouterr().out == results.report(run) + "\nSaved to moelab-bench.json\n"
+    assert run["complete"] and "flat: geometric mean" in results.report(run)
+    assert [
+        [name for name, entry in cell["contenders"].items() if "us" in entry] for cell in run["sampling"]
+    ] == [
+        [*names[:3], names[4]],
+        names[:3],
+    ]
+    drawn = {name: entry["drawn"] > 0 for name, entry in run["tail"][0]["contenders"].items()}
+    assert drawn == {"moelab": True, "torch.multinomial": True, "bench_peers:greedy": False}
+    with pytest.raises(ValueError, match="has no experts suite"):
+        load_results("moelab-bench.json", suite="experts")
+    with pytest.raises(ValueError, match="suite must be one of"):
+        load_results(suite="samplers")
+
+
+@pytest.mark.parametrize("suite", results.SAMPLER_SUITES)
+def test_the_exit_status_says_when_moelab_draws_no_token(suite, monkeypatch):
+    monkeypatch.setattr("moelab.bench.samplers.sample", lambda logits, **rest: logits[:, 0].long() * 0 - 1)
+    assert main([*SAMPLERS, "--suite", suite, "--only", "moelab"]) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -77,6 +108,17 @@ def test_the_exit_status_says_when_moelab_is_wrong(monkeypatch):
         (["--peer", "bench_peers"], "module:function"),
         (["--peer", "bench_peers:absent"], "could not be loaded"),
         (["--peer", "bench_peers:__name__"], "must be a function"),
+        (
+            ["--suite", "experts", "tail", "--peer", "bench_peers:right"],
+            "either an expert kernel or a sampler",
+        ),
+        (["--suite", "sampling", "--vocab", "1000"], "--vocab must be between 1024 and"),
+        (["--suite", "sampling", "--vocab", "1048576", "--tokens", "1048576"], "needs at least"),
+        (["--suite", "sampling", "--only", "nobody"], "--only must be one of 'moelab'"),
+        (["--suite", "sampling", "tail", "--only", "torch"], "one of the tail suite's moelab"),
+        (["--only", "torch"], "--only needs --suite sampling or tail"),
+        (["--suite", "tail", "--draws", "0"], "--draws must be between"),
+        (["--suite", "tail", "--gaps", "1000"], "--gaps must be between"),
         (["--out", "."], "must name a file"),
         (["--out", "bench_peers.py"], "replaces only an earlier run"),
         (["--show", "absent.json"], "absent.json"),
@@ -115,3 +157,37 @@ def test_the_stored_run_is_a_whole_h100_run():
     assert run["summary"] == results.summarize(run["experts"])
     for suite in results.EXPERT_SUITES:
         assert run[suite] and all(cell["speedup"] for cell in run[suite])
+
+
+def test_each_stored_run_is_found_and_shown(folder, monkeypatch, capsys):
+    (folder / "h100.json").write_bytes(results.STORED.read_bytes())
+    monkeypatch.setattr(results, "STORED", folder / results.STORED.name)
+    monkeypatch.setattr(results, "STORED_SAMPLING", folder / results.STORED_SAMPLING.name)
+    main([*SAMPLERS, "--only", "torch", "torch.multinomial", "--out", str(results.STORED_SAMPLING)])
+    capsys.readouterr()
+    assert main(["--show"]) == 0
+    runs = load_results(suite="dense"), load_results(suite="sampling")
+    assert runs == (load_results(), load_results(suite="tail"))
+    assert capsys.readouterr().out == "\n\n".join(map(results.report, runs)) + "\n"
+
+
+@pytest.mark.skipif(not results.STORED_SAMPLING.exists(), reason="no H100 run of the samplers is stored")
+def test_the_stored_run_of_the_samplers_is_a_whole_h100_run():
+    run = load_results(suite="sampling")
+    assert "H100" in run["device"] and run["complete"] and run["versions"]["flashinfer"]
+    assert [(cell["rows"], cell["batch"], cell["filter"], cell["vocab"]) for cell in run["sampling"]] == [
+        (rows, batch, name, 151_936)
+        for rows in logits.ROWS
+        for batch in (1, 32, 256)
+        for name in logits.FILTERS
+    ]
+    for cell in run["sampling"]:
+        for name in ("moelab", "moelab-unseeded", "torch", "flashinfer"):
+            assert cell["contenders"][name]["us"] > 0 and cell["contenders"][name]["graph"]
+    assert [(cell["gap"], cell["vocab"], cell["draws"]) for cell in run["tail"]] == [
+        (gap, 131_072, 1_024_000) for gap in (14, 16, 18, 20, 30)
+    ]
+    for cell in run["tail"]:
+        assert all("drawn" in entry for entry in cell["contenders"].values())
+        ours = cell["contenders"]["moelab"]
+        assert abs(ours["drawn"] - cell["expected"]) < 4 * cell["deviation"] + 1 and not ours["invalid"]
