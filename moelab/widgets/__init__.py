@@ -7,6 +7,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
 from moelab.widgets.explorer import explore
+from moelab.widgets.numerics import explore_tail
 from moelab.widgets.routers import explore_routers
 from moelab.widgets.strategies import explore_sampling, explore_speculation
 from moelab.widgets.text import color_text
@@ -18,5 +19,6 @@ __all__ = [
     "explore_routers",
     "explore_sampling",
     "explore_speculation",
+    "explore_tail",
     "explore_tiles",
 ]
