@@ -41,18 +41,17 @@ class Probe:
         return self.draws * self.rows.shape[1]
 
 
-def make_probes(vocabulary: int | None, gaps: Sequence[float], dtype: torch.dtype) -> list[Probe]:
-    few = torch.full((vocabulary or SHORT,), -30.0, dtype=torch.float64)
+def make_probes(vocab: int | None, gaps: Sequence[float], dtype: torch.dtype) -> list[Probe]:
+    few = torch.full((vocab or SHORT,), -30.0, dtype=torch.float64)
     few[:SHORT] = torch.linspace(0, -2.4, SHORT)
-    zipf = -torch.arange(1, (vocabulary or MEDIUM) + 1, dtype=torch.float64).log()
+    zipf = -torch.arange(1, (vocab or MEDIUM) + 1, dtype=torch.float64).log()
     return [
         fit("fit, few tokens", few.to(dtype), 0.005),
         fit("fit, many tokens", zipf.to(dtype), 0.05),
-        # Past fp32's resolution rows are shorter, so that a sampler which reaches few tokens repeats them.
-        *(tail(gap, vocabulary or (WIDE if gap < 16 else MEDIUM), dtype) for gap in gaps),
-        far_tail(vocabulary or WIDE, dtype),
-        masked(vocabulary or WIDE, dtype),
-        overflow(vocabulary or SHORT, dtype),  # last, as it may trip an assertion that ends CUDA's context
+        *(tail(gap, vocab or _tail_width(gap), dtype) for gap in gaps),
+        far_tail(vocab or WIDE, dtype),
+        masked(vocab or WIDE, dtype),
+        overflow(vocab or SHORT, dtype),  # last, as it may trip an assertion that ends CUDA's context
     ]
 
 
@@ -96,6 +95,14 @@ def _cell_ends(mass: Tensor, least: float) -> list[int]:
         ends.append(end)
         used = float(mass[end])
     return [*ends, len(mass) - 1]
+
+
+def _tail_width(gap: float) -> int:
+    """Wide, while the top token keeps most of the mass.
+
+    Past fp32's resolution rows are shorter, so that a sampler which reaches few tokens soon repeats one.
+    """
+    return MEDIUM if gap >= 16 else min(max(int(math.exp(gap) / 4), SHORT), WIDE)
 
 
 def _peaked(gap: float, width: int, dtype: torch.dtype) -> tuple[Tensor, float]:

@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ def audit(
     fn: Callable[[Tensor], Any],
     *,
     budget: float | None = None,
-    vocabulary: int | None = None,
+    vocab: int | None = None,
     gaps: Sequence[float] = (10, 14, 18, 20),
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
@@ -42,18 +42,18 @@ def audit(
     `fn` returns B ids, as a tensor or array of shape [B] or [B,1], or a list.
 
     budget: logits to hand to `fn` in all, so draws times width. By default 5.5e8 on a CPU and 1e11 on CUDA.
-    vocabulary: the width of every row. By default each check has the width that suits it.
+    vocab: the width of every row. By default each check has the width that suits it.
     gaps: how far below the top logit to measure the tail. Each step of 1 costs e times the budget.
     batch: the most rows in a call.
     bad_rows: whether to try rows that have no distribution. By default only on a CPU, because on CUDA
         `torch.multinomial` answers them with an assertion that leaves the process without its GPU.
     seed: for torch's generators on the CPU and on `device`, which are afterwards put back as they were.
     """
-    device = _check(fn, budget, vocabulary, gaps, device, dtype, batch, seed)
+    device = _check(fn, budget, vocab, gaps, device, dtype, batch, seed)
     check_flags(bad_rows=bad_rows, progress=progress)
     budget = BUDGETS[device.type] if budget is None else float(budget)
     with torch.device("cpu"):
-        probes = make_probes(vocabulary, sorted(set(map(float, gaps))), dtype)
+        probes = make_probes(vocab, sorted(set(map(float, gaps))), dtype)
     plan = share(budget, [probe.cost for probe in probes])
     sampler, checks = _Sampler(fn, device, batch), []
     style: dict[str, Any] = dict(unit=" logits", unit_scale=True, delay=2, leave=False)
@@ -64,7 +64,7 @@ def audit(
     for name, value in _BAD_ROWS.items():
         if device.type == "cpu" if bad_rows is None else bad_rows:
             with _seeded(device, seed, name):
-                checks.append(Check(name, *_try_bad_row(sampler, value, vocabulary or SHORT, dtype), draws=1))
+                checks.append(Check(name, *_try_bad_row(sampler, value, vocab or SHORT, dtype), draws=1))
         else:
             why = " On CUDA it can trip an assertion that ends the process's use of the GPU."
             checks.append(Check(name, SKIPPED, "Needs bad_rows=True." + why * (device.type == "cuda")))
@@ -191,22 +191,32 @@ def _try_bad_row(sampler: _Sampler, value: float, width: int, dtype: torch.dtype
 def _seeded(device: torch.device, seed: int, name: str) -> Iterator[None]:
     """Each check has its own stream, so that its draws do not depend on the others'."""
     seed = int(np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0])
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators.append(torch.cuda.default_generators[device.index])
+    states = []
+    with contextlib.suppress(RuntimeError):  # a GPU that the sampler has killed is reported by `_Sampler`
+        for generator in generators:
+            states.append(generator.get_state())
             generator.manual_seed(seed)
+    try:
         yield
+    finally:
+        with contextlib.suppress(RuntimeError):
+            for generator, state in zip(generators, states, strict=False):
+                generator.set_state(state)
 
 
 def _check(
-    fn: Any, budget: Any, vocabulary: Any, gaps: Any, device: Any, dtype: Any, batch: Any, seed: Any
+    fn: Any, budget: Any, vocab: Any, gaps: Any, device: Any, dtype: Any, batch: Any, seed: Any
 ) -> torch.device:
     if not callable(fn):
         raise TypeError(f"fn must be a function from logits to ids, got {type(fn).__name__}")
     if budget is not None:
         _check_number("budget", budget, 1e5, 1e14)
-    if vocabulary is not None:
-        check_int("vocabulary", vocabulary, SHORT, 2**20)
+    if vocab is not None:
+        check_int("vocab", vocab, SHORT, 2**20)
     if isinstance(gaps, str) or not isinstance(gaps, Sequence):
         raise TypeError(f"gaps must be a list of numbers, got {type(gaps).__name__}")
     check_int("the number of gaps", len(gaps), 1, _MOST_GAPS)
@@ -229,7 +239,7 @@ def _check(
 def _check_number(name: str, value: Any, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    if not low <= float(value) <= high:
+    if not low <= cast(float, value) <= high:
         raise ValueError(f"{name} must be between {_short(low)} and {_short(high)}, got {value}")
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from matplotlib import font_manager
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_tensor
@@ -138,7 +137,7 @@ def _name_rows(ax: Axes, order: Tensor, tokens: Sequence[str] | None) -> np.ndar
         names[-1] = f"{len(order) - _BARS:,} others"
     ax.set_yticks(range(len(names)), names, parse_math=False, size=9)
     ax.set(ylim=(len(names) - 0.4, -0.6), xlabel="probability")
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     return np.arange(len(names))
 
 
