@@ -56,12 +56,12 @@ def plot_tail_ratios(
     if measured is not None and not (isinstance(measured, Mapping) and measured.get("tail")):
         raise ValueError(f"measured must be a benchmark run with the tail suite, got {measured!r:.60}")
     ax = axes(ax, (9, 3.8))
-    ax.axhline(1, color=INK, linewidth=0.8, linestyle=":", label="exact", zorder=3)
+    handles: list[Any] = [ax.axhline(1, color=INK, linewidth=0.8, linestyle=":", label="exact", zorder=3)]
     for name, values in lines.items():
-        ax.plot(x, values, color=COLORS.get(name), linewidth=1.8, label=name)
+        handles += ax.plot(x, values, color=COLORS.get(name), linewidth=1.8, label=name)
     if measured is not None:
         for name in lines:
-            _draw_counts(ax, name, measured)
+            handles += _draw_counts(ax, name, measured)
 
     highest = max((value for values in lines.values() for value in values if value < math.inf), default=0)
     if highest > 2:
@@ -71,7 +71,7 @@ def plot_tail_ratios(
     title = "Predicted" if measured is None else f"Predicted (lines) and measured on {measured['device']}"
     ax.set_title(title, loc="left", parse_math=False)
     ax.set(xlabel="gap between the top logit and the tail", ylabel="tail probability, sampled / true")
-    _legend(ax)
+    _legend(ax, handles)
     return ax
 
 
@@ -96,7 +96,7 @@ def plot_reply_cost(costs: Sequence[ReplyCost], *, ax: Axes | None = None) -> Ax
     ax.set(ylim=(LEAST_TOKENS, 2 * first.tokens), yscale="log", xlim=(0, int(seen.nonzero().max()) + 2))
     ax.set(xlabel="gap below the top logit, after the temperature", ylabel="expected tokens")
     ax.set_title(f"A reply of {first.tokens:,} tokens at temperature {first.temperature:g}", loc="left")
-    _legend(ax)
+    _legend(ax, ax.get_legend_handles_labels()[0])
     return ax
 
 
@@ -107,23 +107,25 @@ def scale_ratios(ax: Axes, top: float) -> None:
     ax.set_ylim(-0.04, top)
 
 
-def _draw_counts(ax: Axes, name: str, run: Results) -> None:
+def _draw_counts(ax: Axes, name: str, run: Results) -> list[Any]:
     points = []
     for cell in run["tail"]:
         entry = cell["contenders"].get(CONTENDERS.get(name), {})
         if "drawn" in entry and cell["expected"] >= 10:
             error = 2 * math.sqrt(entry["drawn"] * (1 - entry["drawn"] / cell["draws"]))
             points.append((cell["gap"], entry["drawn"] / cell["expected"], error / cell["expected"]))
-    if points:
-        x, y, errors = zip(*points, strict=True)
-        label = f"{CONTENDERS[name]}, measured"
-        ax.errorbar(x, y, errors, fmt="o", color=COLORS[name], markeredgecolor="white", label=label, zorder=4)
+    if not points:
+        return []
+    x, y, errors = zip(*points, strict=True)
+    label = f"{CONTENDERS[name]}, measured"
+    return [ax.errorbar(x, y, errors, fmt="o", color=COLORS[name], mec="white", label=label, zorder=4)]
 
 
-def _legend(ax: Axes) -> None:
-    legend = ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+def _legend(ax: Axes, handles: list[Any]) -> None:
+    """Labels are set afterwards, since matplotlib would hide one that starts with an underscore."""
+    legend = ax.legend(handles, [""] * len(handles), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for text, handle in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=handle.get_label(), parse_math=False)
 
 
 def _check_named(name: str, value: Any) -> None:

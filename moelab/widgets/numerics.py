@@ -25,7 +25,7 @@ METHODS = {
 }
 VOCABULARIES = (16, 256, 4096, 32_000, 65_536, 131_072, 262_144)
 TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2, 1.5)
-GAPS = torch.arange(0, 30.1, 0.75)
+GAPS = torch.arange(31.0)
 
 
 def explore_tail() -> ipywidgets.Widget:
