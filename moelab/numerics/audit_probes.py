@@ -148,13 +148,13 @@ def masked(width: int, dtype: torch.dtype) -> Probe:
     rows = torch.full((2, width), -math.inf, dtype=dtype)
     rows[0, [1, width // 2, width - 2]] = torch.tensor([0.3, -0.4, 1.1], dtype=dtype)
     rows[1, [2, width // 2 + 1, width - 2]] = torch.tensor([-21.0, -20.2, -22.7], dtype=dtype)
-    return _strays("masked tokens", rows, rows.isinf(), 0.0, "with a logit of -inf")
+    return _strays("masked tokens", rows, rows.isinf(), 0.0, "at -inf")
 
 
 def _strays(name: str, rows: Tensor, stray: Tensor, p: float, which: str) -> Probe:
     def judge(counts: Tensor) -> Evidence:
         hits, draws = int(counts[stray].sum()), int(counts.sum())
-        detail = f"{hits:,} drawn {which}, {_number(draws * p)} expected."
+        detail = f"Tokens {which}: {hits:,} drawn, {_number(draws * p)} expected."
         p_value = stats.binomial_tails(hits, draws, p)[1]
         return {"detail": detail, "p_value": p_value, "observed": hits, "expected": draws * p}
 

@@ -60,13 +60,15 @@ class _Explorer(ipywidgets.VBox):
         self._logits, self._tokens = _rows(logits), tokens
         check_tokens(tokens, self._logits.shape[1])
         self._prompts = _prompts(prompts, len(self._logits))
-        names = [f"{i}: {printable(text[-40:])}".replace("\n", "↵") for i, text in enumerate(self._prompts)]
+        names = [f"{i}: {printable(text[:40])}".replace("\n", "↵") for i, text in enumerate(self._prompts)]
         names = [f"row {i}" for i in range(len(names))] if prompts is None else names
         self.prompt = ipywidgets.Dropdown(
             options=[(name, i) for i, name in enumerate(names)], index=start, description="prompt"
         )
         self.text, self.image = ipywidgets.HTML(), FigureImage(self._draw, (10, 3.8))
         lines = [[self.prompt, self.text], *(sliders[i : i + 2] for i in range(0, len(sliders), 2))]
+        for control in (self.prompt, *sliders):
+            control.style.description_width, control.layout.width = "140px", "400px"
         super().__init__([*map(row, lines), self.image])
         connect([self.prompt, *sliders], self._update)
 
@@ -103,7 +105,7 @@ class SpeculationExplorer(_Explorer):
     def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
         self.noise, self.temperature = (
             _slider("draft's noise", 0, 3, 0.1, 1),
-            _slider("draft's temp.", 0, 3, 0.1, 1),
+            _slider("draft's temperature", 0, 3, 0.1, 1),
         )
         super().__init__(logits, tokens, prompts, [self.noise, self.temperature])
 
