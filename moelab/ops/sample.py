@@ -56,7 +56,9 @@ def sample(
     if torch.compiler.is_compiling():
         ids, logprobs = _sample_op(logits.detach(), *_pack(parameters, logits), check is not False, kernel)
     else:
-        ids, logprobs = _sample(logits.detach(), parameters, check is not False, kernel)
+        ids, logprobs = _sample(
+            logits.detach(), parameters, check is not False, kernel, bool(return_logprobs)
+        )
     return (ids, logprobs) if return_logprobs else ids
 
 
@@ -101,15 +103,17 @@ def _check(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any)
     return filters
 
 
-def _sample(logits: Tensor, parameters: dict[str, Any], check: bool, kernel: bool) -> tuple[Tensor, Tensor]:
+def _sample(
+    logits: Tensor, parameters: dict[str, Any], check: bool, kernel: bool, with_logprobs: bool = True
+) -> tuple[Tensor, Any]:
     filters = dict(parameters)
     seed, offset = filters.pop("seed"), filters.pop("offset")
     if len(logits) == 0:
         return logits.new_empty(0, dtype=torch.int64), logits.new_empty(0, dtype=_wide(logits))
     if kernel:
-        from moelab.kernels import sample as kernels
+        from moelab.kernels.sampling import draw as kernels
 
-        ids, logprobs = kernels.sample(logits, (seed, offset), **filters)
+        ids, logprobs = kernels.sample(logits, (seed, offset), with_logprobs, **filters)
     else:
         bits = random_bits(len(logits), seed, offset, logits.device)[:, 0]
         ids, logprobs = reference.sample(logits, bits, **filters)
@@ -121,7 +125,7 @@ def _sample(logits: Tensor, parameters: dict[str, Any], check: bool, kernel: boo
 
 def _probs(logits: Tensor, filters: dict[str, Any], check: bool, kernel: bool) -> Tensor:
     if kernel and len(logits):
-        from moelab.kernels import sample as kernels
+        from moelab.kernels.sampling import draw as kernels
 
         probs = kernels.sampling_probs(logits, **filters)
     else:

@@ -32,7 +32,7 @@ def verify_draft(
     """Keep a prefix of each row's draft and add one token, so that the result follows the target model.
 
     Args:
-        draft_ids: [B,N] integers. A shorter draft is padded with -1, and its unused probabilities are ignored.
+        draft_ids: [B,N] integers. Pad a shorter draft with -1; its unused probabilities are ignored.
         draft_probs: [B,N,V], what each drafted token was drawn from, as `sampling_probs` gives it.
             None for a draft that was not random, such as a greedy or an n-gram one.
         target_probs: [B,N+1,V], the target's distribution at each drafted position and at the next.
@@ -72,8 +72,8 @@ def _verify(
         return draft_ids.new_empty(0, N + 1), draft_ids.new_empty(0)
     random_bits, draw = philox.random_bits, sampling.sample
     if kernel:
-        from moelab.kernels.philox import random_bits
-        from moelab.kernels.sample import sample as draw
+        from moelab.kernels.sampling.draw import sample as draw
+        from moelab.kernels.sampling.philox import random_bits
 
     bits = random_bits(B, seed, offset, device, range(1, N + 2))  # `sample` has stream 0
     accepted, weights = speculation.accept(draft_ids, draft_probs, target_probs, bits[:, 1:])

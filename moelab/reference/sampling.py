@@ -51,13 +51,13 @@ def cut(logits: Tensor, weights: Tensor, target: Tensor) -> Tensor:
         return torch.where(key < 0, -key | limits.min, key).view(logits.dtype)
 
     def reaches(key: Tensor) -> Tensor:
-        return (weights * ~(logits < value(key))).sum(-1, keepdim=True) >= target
+        return (weights * (logits >= value(key))).sum(-1, keepdim=True) >= target
 
     key = logits.new_zeros(len(logits), 1, dtype=integer)
     key = torch.where(reaches(key), key, limits.min)
     for bit in reversed(range(limits.bits - 1)):
         key = torch.where(reaches(key + (1 << bit)), key + (1 << bit), key)
-    return torch.where(value(key).isnan() | (key == limits.min), -inf, value(key))
+    return torch.where(key == limits.min, -inf, value(key))
 
 
 def inverse_cdf(probs: Tensor, bits: Tensor) -> Tensor:

@@ -1,0 +1,225 @@
+"""Inverse CDF in two levels: weigh every block of a row, then choose a block and a token in it.
+
+Only the first kernel reads all the logits, on every multiprocessor. The second reads a row's block weights
+and one block. Sums are taken in integers, so they are exact and do not depend on the order of their terms:
+a tiny share survives beside a large one, and a row's token does not depend on how the row is aligned.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moelab.kernels.launch import await_inputs, card_of, launch_options
+from moelab.kernels.sampling.cut import find_cuts
+from moelab.kernels.sampling.parameters import HUGE, INF, LOG2_E, pack, read, scale_of, weigh
+from moelab.kernels.sampling.philox import bits_at, seed_arguments
+from moelab.tiles import cdiv, power_of_2
+
+BLOCK = 2048  # the same for every batch, because it decides the rounding
+WEIGH_WARPS, DRAW_WARPS = 4, 8
+
+
+@triton.jit
+def _block(logits: tl.tensor, block: tl.tensor, V: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    token = block * BLOCK + tl.arange(0, BLOCK)
+    return tl.load(logits + token, token < V, other=-INF).to(tl.float32)
+
+
+@triton.jit
+def _cut_of(cuts: tl.tensor, row: tl.tensor) -> tl.tensor:
+    if cuts is None:
+        cut = tl.full((), -INF, tl.float32)
+    else:
+        cut = tl.load(cuts + row)
+    return cut
+
+
+@triton.jit
+def _weights(z: tl.tensor, top: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    return tl.where(z < cut, 0.0, weigh(z, top, scale))
+
+
+@triton.jit
+def _top_and_mass(z: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
+    top = tl.maximum(tl.max(tl.where(z == z, z, INF)), -HUGE)  # +inf marks a block that cannot be used
+    # A sum of two floats has no order. Two rounds of them leave a quarter as many to convert.
+    weights = tl.sum(tl.reshape(_weights(z, top, scale, cut), (z.numel // 2, 2)), 1)
+    weights = tl.sum(tl.reshape(weights, (z.numel // 4, 2)), 1)
+    return top, tl.sum((weights * 2.0**48).to(tl.int64)).to(tl.float32) * 2.0**-48
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _weigh_blocks(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    V: tl.tensor,
+    blocks: tl.tensor,
+    temperature: tl.tuple,
+    cuts: tl.tensor,
+    sums: tl.tensor,  # [B, blocks + 1, 2]: a block's top logit, and its mass in units of that token's
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program weighs one block. The last go first, since an earlier kernel may have left them in L2."""
+    number = tl.num_programs(0) - 1 - tl.program_id(0)
+    row, block = (number // blocks).to(tl.int64), number % blocks
+    await_inputs(CHAINED)
+    z = _block(logits + row * stride, block, V, BLOCK)
+    top, mass = _top_and_mass(z, scale_of(read(temperature, row, 1.0, INF)[0]), _cut_of(cuts, row))
+    tl.store(sums + (row * (blocks + 1) + block) * 2, top)
+    tl.store(sums + (row * (blocks + 1) + block) * 2 + 1, mass)
+
+
+@triton.jit
+def _intervals(weights: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Each weight's start and length on a line of about 2**61 points, and the line's exact length."""
+    lengths = (weights * (2.0**61 / total)).to(tl.int64)
+    return tl.cumsum(lengths) - lengths, lengths, tl.sum(lengths)
+
+
+@triton.jit
+def _locate(intervals: tl.tuple, bits: tl.tensor) -> tl.tuple:
+    """Which interval holds the point `bits / 2**53` of the way along, and how far into each the point is."""
+    starts, lengths, line = intervals
+    into = tl.minimum((bits.to(tl.float64) * 2.0**-53 * line.to(tl.float64)).to(tl.int64), line - 1) - starts
+    return (into >= 0) & (into < lengths), into
+
+
+@triton.jit(do_not_specialize=["blocks", "seed", "offset"])
+def _draw(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    V: tl.tensor,
+    blocks: tl.tensor,
+    temperature: tl.tuple,
+    cuts: tl.tensor,
+    sums: tl.tensor,  # the last pair of a row receives the row's own top logit and mass
+    seed: tl.tensor,  # or, with no layout, the bits themselves
+    offset: tl.tensor,
+    layout: tl.tuple,
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program draws one row's token. With AHEAD, every block has a program, which lays out its
+    tokens while it waits to learn whether it is the chosen one. That saves an idle card a microsecond."""
+    row, mine = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    logits, sums = logits + row * stride, sums + row * (blocks + 1) * 2
+    # `_weigh_blocks` has waited for everything but `sums`, so this overlaps it.
+    if AHEAD:
+        z = _block(logits, mine, V, BLOCK)
+    if layout is None:
+        bits = tl.load(seed + row * offset)
+    else:
+        bits = bits_at(seed, offset, layout, row, row * 0)
+    t, usable = read(temperature, row, 1.0, INF)
+    scale, cut = scale_of(t), _cut_of(cuts, row)
+    usable = usable & (bits >= 0) & (cut == cut)
+    bits = tl.where(t == 0, 0, bits)  # greedy is the first token at the top
+    if AHEAD:
+        peak, mass = _top_and_mass(z, scale, cut)
+        tokens = _intervals(_weights(z, peak, scale, tl.where(t == 0, peak, cut)), mass)
+    await_inputs(CHAINED)
+
+    each = tl.arange(0, BLOCKS)
+    tops = tl.load(sums + each * 2, each < blocks, other=-INF)
+    masses = tl.load(sums + each * 2 + 1, each < blocks, other=0.0)
+    top = tl.max(tops)
+    masses *= _weights(tops, top, scale, tl.where(t == 0, top, cut))
+    total = tl.sum(masses)
+    usable = usable & (top < INF) & (total > 0)
+    intervals = _intervals(masses, total)
+    chosen, into = _locate(intervals, bits)
+    # How far the point lies into the block's interval is the uniform for the second level.
+    bits = (into.to(tl.float64) / tl.maximum(intervals[1], 1).to(tl.float64) * 2.0**53).to(tl.int64)
+    both = tl.where(usable, tl.sum(tl.where(chosen, (each.to(tl.int64) << 54) | bits, 0)), 0)
+    block, bits = (both >> 54).to(tl.int32), both & (2**54 - 1)
+
+    if not AHEAD:
+        mine, z = block, _block(logits, block, V, BLOCK)
+        peak, mass = tl.load(sums + block * 2), tl.load(sums + block * 2 + 1)
+        tokens = _intervals(_weights(z, peak, scale, tl.where(t == 0, peak, cut)), mass)
+    if mine == block:
+        token = block * BLOCK + tl.sum(tl.where(_locate(tokens, bits)[0], tl.arange(0, BLOCK), 0))
+        tl.store(ids + row, tl.where(usable, token, -1))
+        if logprobs is not None:
+            gap = tl.load(logits + token, usable, other=float("nan")).to(tl.float32) - top
+            tl.store(logprobs + row, gap * scale / LOG2_E - tl.where(t == 0, 0.0, tl.log(total)))
+        tl.store(sums + blocks * 2, top)
+        tl.store(sums + blocks * 2 + 1, total)
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _normalize(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    V: tl.tensor,
+    blocks: tl.tensor,
+    temperature: tl.tuple,
+    cuts: tl.tensor,
+    sums: tl.tensor,
+    ids: tl.tensor,  # any draw: it tells an unusable row, and a greedy row's token
+    probs: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """One program writes one block's probabilities."""
+    row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+    await_inputs(CHAINED)
+    z, token = _block(logits + row * stride, block, V, BLOCK), block * BLOCK + tl.arange(0, BLOCK)
+    t, _ = read(temperature, row, 1.0, INF)
+    drawn, sums = tl.load(ids + row), sums + (row * (blocks + 1) + blocks) * 2
+    chances = _weights(z, tl.load(sums), scale_of(t), _cut_of(cuts, row)) / tl.load(sums + 1)
+    chances = tl.where(t == 0, (token == drawn).to(tl.float32), chances)
+    tl.store(probs + row * V + token, tl.where(drawn < 0, float("nan"), chances), token < V)
+
+
+def sample(
+    logits: Tensor, bits: Tensor | tuple[Any, Any], logprobs: bool = False, **filters: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Ids and, if asked, log-probabilities. `bits` may be the (seed, offset) that makes them, to save a launch."""
+    source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
+    out = logits.new_empty(len(logits), dtype=torch.float32) if logprobs else None
+    return _run(logits, source, out, None, **filters), out
+
+
+def sampling_probs(logits: Tensor, **filters: Any) -> Tensor:
+    probs = logits.new_empty(logits.shape, dtype=torch.float32)
+    _run(logits, seed_arguments(0, 0), None, probs, **filters)
+    return probs
+
+
+def _run(
+    logits: Tensor,
+    source: tuple[object, ...],
+    logprobs: Tensor | None,
+    probs: Tensor | None,
+    temperature: Any = 1.0,
+    **filters: Any,
+) -> Tensor:
+    B, V = logits.shape
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    block = min(BLOCK, max(power_of_2(V), 32))
+    blocks, options = cdiv(V, block), launch_options(logits.device)
+    sums = logits.new_empty(B, blocks + 1, 2, dtype=torch.float32)
+    ids = logits.new_empty(B, dtype=torch.int64)
+    ahead = blocks > 1 and B * blocks <= 2 * card_of(logits.device).multiprocessors
+    with torch.cuda.device_of(logits):
+        cuts = find_cuts(logits, temperature, **filters) if filters else None
+        shared = (logits, logits.stride(0), V, blocks, pack(temperature), cuts, sums)
+        warps = cdiv(block * WEIGH_WARPS, BLOCK)
+        _weigh_blocks[(B * blocks,)](*shared, block, num_warps=warps, **options)
+        _draw[B, blocks if ahead else 1](
+            *shared, *source, ids, logprobs, power_of_2(blocks), block, ahead,
+            num_warps=cdiv(block * DRAW_WARPS, BLOCK), **options,
+        )  # fmt: skip
+        if probs is not None:
+            _normalize[(B * blocks,)](*shared, ids, probs, block, num_warps=warps, **options)
+    return ids

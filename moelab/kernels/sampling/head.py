@@ -1,0 +1,93 @@
+"""A long row's *head*: a list of every logit above a floor, about 1800 of them, in one pass on the whole card.
+
+The floor comes from a small sample of the row. It decides how long the list is, and never what is drawn.
+"""
+
+import triton
+import triton.language as tl
+
+from moelab.kernels.launch import await_inputs
+from moelab.kernels.sampling.bisect import after, bisect
+from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
+from moelab.kernels.sampling.parameters import HUGE, INF, read, scale_of, weigh
+
+HEAD, EXPECTED = tl.constexpr(4096), tl.constexpr(1800)  # the list's room, and the length aimed at
+SAMPLE, RUN = tl.constexpr(4096), tl.constexpr(8)  # a run of logits shares one memory sector
+PARTS, WARPS, DEPTH = tl.constexpr(16), tl.constexpr(4), tl.constexpr(16)  # programs to a row, and their tile
+
+
+@triton.jit
+def read_sample(logits: tl.tensor, V: tl.tensor) -> tl.tensor:
+    at = tl.arange(0, SAMPLE)
+    return tl.load(logits + (at // RUN) * V // (SAMPLE // RUN) + at % RUN).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["stride", "V"], do_not_specialize_on_alignment=["logits"])
+def find_floors(
+    logits: tl.tensor, stride: tl.tensor, V: tl.tensor, floors: tl.tensor, CHAINED: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    await_inputs(CHAINED)
+    sample, rank = read_sample(logits + row * stride, V), EXPECTED * SAMPLE // V
+    low, high = tl.full((), -INF, tl.float32), after(tl.minimum(tl.max(sample), HUGE))
+    ones = tl.full((SAMPLE,), 1, tl.int32)
+    tl.store(floors + row, bisect(sample, ones, rank, low, high, (0.0, 0.0, rank / 8 + 1)))
+
+
+@triton.jit(do_not_specialize=["stride", "V"], do_not_specialize_on_alignment=["logits"])
+def list_heads(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    V: tl.tensor,
+    temperature: tl.tuple,
+    floors: tl.tensor,
+    lists: tl.tensor,
+    list_stride: tl.tensor,
+    parts: tl.tensor,  # [B, 3, PARTS]: a part's top logit, its mass in units of that token's, whether its list fits
+    BY_MASS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A row's programs interleave, because a vocabulary's likely tokens often have neighbouring ids.
+
+    Each thread sums the same tokens in the same order, so the rounding is a function of the row alone.
+    """
+    LANES: tl.constexpr = 32 * WARPS
+    ROOM: tl.constexpr = HEAD // (PARTS * WARPS)
+    row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    logits, tokens = logits + row * stride, part * LANES + tl.arange(0, LANES)
+    listed = lists + row * list_stride + part * (HEAD // PARTS)
+    # `find_floors` has waited for everything but `floors`, so this overlaps it.
+    ahead, counts = read_tile(logits, V, tokens, PARTS * LANES, DEPTH), new_list(listed, WARPS, ROOM)
+    scale = scale_of(read(temperature, row, 1.0, INF)[0])
+    await_inputs(CHAINED)
+    floor = tl.load(floors + row)
+    tops, masses = tl.full((LANES,), -HUGE, tl.float32), tl.zeros((LANES,), tl.float32)
+    for end in range(DEPTH * PARTS * LANES, V + DEPTH * PARTS * LANES, DEPTH * PARTS * LANES):
+        tile, before = [z.to(tl.float32) for z in ahead], tops
+        ahead = read_tile(logits, V, end + tokens, PARTS * LANES, DEPTH)
+        for i in tl.static_range(DEPTH):
+            tops = tl.maximum(tops, tile[i])
+        if BY_MASS:
+            more = weigh(tile[0], tops, scale)
+            for i in tl.static_range(1, DEPTH):
+                more += weigh(tile[i], tops, scale)
+            masses = tl.fma(masses, weigh(before, tops, scale), more)
+        counts = append(listed, counts, tile, [z > floor for z in tile], ROOM)
+    top = tl.max(tops)
+    parts += row * 3 * PARTS + part
+    tl.store(parts, top)
+    tl.store(parts + PARTS, tl.sum(masses * weigh(tops, top, scale)) if BY_MASS else 1.0)
+    tl.store(parts + 2 * PARTS, fits(counts, ROOM).to(tl.float32))
+
+
+@triton.jit
+def read_head(listed: tl.tensor, parts: tl.tensor, floor: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """The head, the lowest value that it is complete from, and the row's top logit and mass."""
+    head, part = tl.load(listed + tl.arange(0, HEAD)), tl.arange(0, PARTS)
+    tops, masses, whole = (
+        tl.load(parts + part),
+        tl.load(parts + PARTS + part),
+        tl.load(parts + 2 * PARTS + part),
+    )
+    top = tl.max(tops)
+    return head, after(tl.where(tl.min(whole) > 0, floor, top)), top, tl.sum(masses * weigh(tops, top, scale))
