@@ -67,7 +67,7 @@ def _draw_ranks(ax: Axes, before: Tensor, after: Tensor, kept: int) -> None:
     ax.plot(ranks, after[ranks - 1], "o-", color=ACCENT, markevery=[-1], ms=4, label="after the filters")
     ax.fill_between(ranks, 1e-13, after[ranks - 1].numpy(), color=ACCENT, alpha=0.12, linewidth=0)
     ax.set(xscale="log", yscale="log", xlim=(0.8, 1.3 * len(before)), ylim=(1e-13, 3))
-    ax.minorticks_off()  # these and typeset powers would be half of a redraw's time
+    ax.minorticks_off()  # these and typeset powers make a widget slow
     ax.xaxis.set_major_formatter(lambda rank, _: f"{rank:,.0f}")
     ax.set_yticks([1, 1e-3, 1e-6, 1e-9, 1e-12], ["1", "1e-3", "1e-6", "1e-9", "1e-12"])
     ax.set(xlabel="rank of the token", ylabel="probability")
