@@ -70,7 +70,8 @@ def tail_ratio(
         gaps: Up to 1,024 numbers from 0 to 100.
         top: By default 777, as in the benchmark, or the last id of a smaller vocabulary.
         log_error: A model of a GPU's fast logarithm, for FlashInfer's exhibits and the exponential race:
-            ln u comes out higher by this much, under 2**-24 in size. 0 is IEEE arithmetic.
+            ln u comes out higher by this much, under 2**-24 in size. 0 is IEEE arithmetic, and
+            0.85 * 2**-24 an H100.
     """
     check_choice("name", name, (*EXHIBITS, OURS))
     check_int("vocab", vocab, 2, MAX_VOCAB)

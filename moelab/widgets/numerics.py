@@ -64,6 +64,8 @@ class TailExplorer(ipywidgets.VBox):
         )
         self.image = FigureImage(self._draw, (9.5, 3.6))
         controls = (self.method, self.precision, self.vocabulary, self.temperature)
+        for control in controls:
+            control.style.description_width, control.layout.width = "100px", "380px"
         super().__init__([row(controls[:2]), row(controls[2:]), self.image])
         connect(controls, self._update)
 

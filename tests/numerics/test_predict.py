@@ -11,6 +11,7 @@ from moelab.numerics.exhibits import EXHIBITS, exhibit
 from moelab.numerics.predict import reply_cost, sampled_probs, tail_ratio
 
 V, TOP = 131_072, 777
+H100_LOG_ERROR = 0.85 * 2**-24
 SAMPLERS = (*EXHIBITS, "moelab")
 
 
@@ -114,7 +115,7 @@ def test_the_h100_agrees_unless_it_takes_a_fast_logarithm(name):
     if name.startswith("gumbel"):
         assert worst() < 3
     else:
-        assert worst() > 10 and worst(log_error=0.87 * 2**-24) < 3
+        assert worst() > 10 and worst(log_error=H100_LOG_ERROR) < 3
 
 
 @pytest.mark.gpu
@@ -127,6 +128,34 @@ def test_gumbel_max_in_plain_torch_on_the_gpu(name, gap):
         u = torch.rand(1024, V, dtype=logits.dtype, device="cuda")
         hits += int(((logits - (-u.log()).log()).argmax(1) != TOP).sum())
     assert deviations(hits, 204_800, tail_ratio(name, [gap]).item() * tail_mass(gap)) < 4.5
+
+
+@pytest.mark.parametrize(
+    ("name", "ratios"),
+    [
+        ("flashinfer_before", [1.062, 1.454, 4.264, 14.97]),
+        ("flashinfer_after", [0.9214, 0.5548, 0.02298, 0]),
+        ("exponential_race", [1.054, 1.163, 0.1611, 0]),
+    ],
+)
+def test_a_constant_error_stands_in_for_the_real_fast_logarithm(name, ratios):
+    """`ratios` were counted with an H100's own lg2.approx in the place of each fast logarithm."""
+    found = tail_ratio(name, [14, 16, 18, 20], log_error=H100_LOG_ERROR)
+    assert found.tolist() == pytest.approx(ratios, rel=0.03)
+
+
+@pytest.mark.gpu
+def test_torch_multinomial_and_its_logarithm_on_an_h100():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the logarithm's error was measured on sm_90")
+    q = torch.empty(2**29, device="cuda").exponential_()
+    lowest = q[q < 3.5 * 2**-24].unique() * 2**24
+    assert lowest.tolist() == pytest.approx([1, 1.145, 2.153, 3.161], abs=0.002)
+    probs = one_peak(16).cuda().softmax(0).repeat(1024, 1)
+    hits = sum(int((torch.multinomial(probs, 1) != TOP).sum()) for _ in range(200))
+    fast, exact = (tail_ratio("exponential_race", [16], log_error=e).item() for e in (H100_LOG_ERROR, 0))
+    assert deviations(hits, 204_800, fast * tail_mass(16)) < 4.5
+    assert deviations(hits, 204_800, exact * tail_mass(16)) > 6
 
 
 def test_where_the_top_token_sits_matters_to_ties_and_to_sums():
