@@ -40,6 +40,7 @@ def report(name):
             "name": kernel.name,
             "hash": kernel.hash,
             "fits": kernel.metadata.shared <= card.shared_bytes,
+            "fused": kernel.metadata.enable_fp_fusion,
             "tensor_cores": "mma" in kernel.asm["ptx"],
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
         }
@@ -75,3 +76,14 @@ experts("fp32", 300, dtype=torch.float32)
 experts("gpt-oss", 4096, gpt_oss=True)
 moelab.route(torch.empty(5, 256), 8, score="sigmoid", groups=8, top_groups=4, backend="triton")
 report("route")
+for B, V, filters in [
+    (1, 151936, {}),
+    (32, 151936, {"top_k": 50, "top_p": 0.9, "min_p": torch.empty(32, dtype=torch.float64)}),
+    (48, 151936, {"top_k": 1, "top_p": 0.5, "min_p": torch.empty(48, dtype=torch.float64), "offset": 16}),
+    (2, 1000, {"top_k": torch.empty(2, dtype=torch.int32), "top_p": 0.9, "return_logprobs": True}),
+]:
+    moelab.sample(torch.empty(B, V), seed=B, check=False, backend="triton", **filters)
+    report(f"sample B={B}")
+probs = moelab.sampling_probs(torch.empty(2, 99).bfloat16(), min_p=0.1, check=False, backend="triton")
+moelab.verify_draft(torch.zeros(1, 1, dtype=torch.int64), None, probs[None], check=False, backend="triton")
+report("sample, the other kernels")

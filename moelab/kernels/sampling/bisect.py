@@ -30,8 +30,8 @@ def midway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _split(low: tl.tensor, high: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    """The plain mean needs fewer steps on ordinary logits, so it is tried first."""
+def split(low: tl.tensor, high: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    """A float inside (low, high), or else `low`. The plain mean suits ordinary logits, so it is tried first."""
     middle = tl.maximum(0.5 * low + 0.5 * high, high - 16)
     if (steps >= 16) | ~((low < middle) & (middle < high)):
         middle = midway(low, high)
@@ -49,11 +49,11 @@ def bisect(
     """
     top, scale, unit = slack
     steps = 0
-    middle = _split(low, high, steps)
+    middle = split(low, high, steps)
     while middle > low:
         excess = tl.sum(tl.where(values >= middle, weights, 0)) - target
         low = tl.where(excess >= 0, middle, low)
         high = tl.where(excess + 1 > unit * tl.exp2((middle - top) * scale), high, middle)
         steps += 1
-        middle = _split(low, high, steps)
+        middle = split(low, high, steps)
     return low

@@ -11,12 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import await_inputs, launch_options
+from moelab.kernels.launch import await_inputs
 from moelab.kernels.sampling import head as heads
 from moelab.kernels.sampling.bisect import after, bisect
 from moelab.kernels.sampling.head import PARTS, read_head
 from moelab.kernels.sampling.lists import SLACK
-from moelab.kernels.sampling.parameters import HUGE, INF, pack, read, scale_of, weigh
+from moelab.kernels.sampling.parameters import HUGE, INF, options_for, pack, read, scale_of, weigh
 from moelab.kernels.sampling.search import LIST, WARPS, WHOLE, search, sweep, whole_weights
 from moelab.tiles import power_of_2
 
@@ -100,13 +100,13 @@ def find_cuts(
     logits: Tensor, temperature: Any, top_k: Any = None, top_p: Any = None, min_p: Any = None
 ) -> Tensor:
     """[B] fp32. A filter that is None is compiled out."""
-    (B, V), options = logits.shape, launch_options(logits.device)
+    (B, V), options = logits.shape, options_for(logits.device)
     rows, filters = (logits, logits.stride(0), V), [pack(f) for f in (temperature, top_k, top_p, min_p)]
     cuts, lists, parts = logits.new_empty(B, dtype=torch.float32), None, None
     head = min(heads.HEAD.value, max(power_of_2(V), 128))
     if V > head:
         lists, parts = cuts.new_empty(B, LIST.value + SLACK.value), cuts.new_empty(B, 3, PARTS.value)
-        heads.find_floors[(B,)](*rows, cuts, num_warps=8, **options)
+        heads.find_floors[(B,)](*rows, filters[1], cuts, num_warps=8, **options)
         heads.list_heads[(B * PARTS.value,)](
             *rows, filters[0], cuts, lists, lists.stride(0), parts, top_p is not None,
             num_warps=heads.WARPS.value, **options,

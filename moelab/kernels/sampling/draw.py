@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import await_inputs, card_of, launch_options
+from moelab.kernels.launch import await_inputs, card_of
 from moelab.kernels.sampling.cut import find_cuts
-from moelab.kernels.sampling.parameters import HUGE, INF, LOG2_E, pack, read, scale_of, weigh
+from moelab.kernels.sampling.parameters import HUGE, INF, LOG2_E, options_for, pack, read, scale_of, weigh
 from moelab.kernels.sampling.philox import bits_at, seed_arguments
 from moelab.tiles import cdiv, power_of_2
 
@@ -74,18 +74,21 @@ def _weigh_blocks(
 
 
 @triton.jit
-def _intervals(weights: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """Each weight's start and length on a line of about 2**61 points, and the line's exact length."""
-    lengths = (weights * (2.0**61 / total)).to(tl.int64)
-    return tl.cumsum(lengths) - lengths, lengths, tl.sum(lengths)
+def _lengths(weights: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Each weight's share of a line of about 2**61 points."""
+    return (weights * (2.0**61 / total)).to(tl.int64)
 
 
 @triton.jit
-def _locate(intervals: tl.tuple, bits: tl.tensor) -> tl.tuple:
-    """Which interval holds the point `bits / 2**53` of the way along, and how far into each the point is."""
-    starts, lengths, line = intervals
-    into = tl.minimum((bits.to(tl.float64) * 2.0**-53 * line.to(tl.float64)).to(tl.int64), line - 1) - starts
-    return (into >= 0) & (into < lengths), into
+def _point(uniform: tl.tensor, line: tl.tensor) -> tl.tensor:
+    return tl.minimum((uniform * line.to(tl.float64)).to(tl.int64), line - 1)
+
+
+@triton.jit
+def _lay_out(z: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
+    """Where each of a block's tokens ends on the block's line, and the line's length."""
+    lengths = _lengths(_weights(z, peak, scale, cut), mass)
+    return tl.cumsum(lengths), tl.sum(lengths)
 
 
 @triton.jit(do_not_specialize=["blocks", "seed", "offset"])
@@ -109,11 +112,11 @@ def _draw(
 ) -> None:
     """One program draws one row's token. With AHEAD, every block has a program, which lays out its
     tokens while it waits to learn whether it is the chosen one. That saves an idle card a microsecond."""
-    row, mine = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits, sums = logits + row * stride, sums + row * (blocks + 1) * 2
     # `_weigh_blocks` has waited for everything but `sums`, so this overlaps it.
     if AHEAD:
-        z = _block(logits, mine, V, BLOCK)
+        z = _block(logits, block, V, BLOCK)
     if layout is None:
         bits = tl.load(seed + row * offset)
     else:
@@ -121,32 +124,35 @@ def _draw(
     t, usable = read(temperature, row, 1.0, INF)
     scale, cut = scale_of(t), _cut_of(cuts, row)
     usable = usable & (bits >= 0) & (cut == cut)
-    bits = tl.where(t == 0, 0, bits)  # greedy is the first token at the top
+    uniform = tl.where(t == 0, 0, bits).to(tl.float64) * 2.0**-53  # greedy is the first token at the top
     if AHEAD:
         peak, mass = _top_and_mass(z, scale, cut)
-        tokens = _intervals(_weights(z, peak, scale, tl.where(t == 0, peak, cut)), mass)
+        ends, block_line = _lay_out(z, peak, mass, scale, tl.where(t == 0, peak, cut))
     await_inputs(CHAINED)
 
     each = tl.arange(0, BLOCKS)
     tops = tl.load(sums + each * 2, each < blocks, other=-INF)
     masses = tl.load(sums + each * 2 + 1, each < blocks, other=0.0)
     top = tl.max(tops)
-    masses *= _weights(tops, top, scale, tl.where(t == 0, top, cut))
+    cut = tl.where(t == 0, top, cut)
+    masses *= _weights(tops, top, scale, cut)
     total = tl.sum(masses)
     usable = usable & (top < INF) & (total > 0)
-    intervals = _intervals(masses, total)
-    chosen, into = _locate(intervals, bits)
-    # How far the point lies into the block's interval is the uniform for the second level.
-    bits = (into.to(tl.float64) / tl.maximum(intervals[1], 1).to(tl.float64) * 2.0**53).to(tl.int64)
-    both = tl.where(usable, tl.sum(tl.where(chosen, (each.to(tl.int64) << 54) | bits, 0)), 0)
-    block, bits = (both >> 54).to(tl.int32), both & (2**54 - 1)
-
+    lengths = _lengths(masses, total)
+    point = _point(uniform, tl.sum(lengths))
     if not AHEAD:
-        mine, z = block, _block(logits, block, V, BLOCK)
+        block = tl.where(usable, tl.sum((tl.cumsum(lengths) <= point).to(tl.int32)), 0)
+        z = _block(logits, block, V, BLOCK)
         peak, mass = tl.load(sums + block * 2), tl.load(sums + block * 2 + 1)
-        tokens = _intervals(_weights(z, peak, scale, tl.where(t == 0, peak, cut)), mass)
-    if mine == block:
-        token = block * BLOCK + tl.sum(tl.where(_locate(tokens, bits)[0], tl.arange(0, BLOCK), 0))
+    point -= tl.sum(tl.where(each < block, lengths, 0))
+    length = _lengths(mass * _weights(peak, top, scale, cut), total)
+
+    if tl.where(usable, (point >= 0) & (point < length), block == 0):
+        if not AHEAD:
+            ends, block_line = _lay_out(z, peak, mass, scale, cut)
+        # How far the point lies into the block's share is the uniform for the second level.
+        point = _point(point.to(tl.float64) / length.to(tl.float64), block_line)
+        token = block * BLOCK + tl.sum((ends <= point).to(tl.int32))
         tl.store(ids + row, tl.where(usable, token, -1))
         if logprobs is not None:
             gap = tl.load(logits + token, usable, other=float("nan")).to(tl.float32) - top
@@ -207,7 +213,7 @@ def _run(
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     block = min(BLOCK, max(power_of_2(V), 32))
-    blocks, options = cdiv(V, block), launch_options(logits.device)
+    blocks, options = cdiv(V, block), options_for(logits.device)
     sums = logits.new_empty(B, blocks + 1, 2, dtype=torch.float32)
     ids = logits.new_empty(B, dtype=torch.int64)
     ahead = blocks > 1 and B * blocks <= 2 * card_of(logits.device).multiprocessors

@@ -1,4 +1,4 @@
-"""A long row's *head*: a list of every logit above a floor, about 1800 of them, in one pass on the whole card.
+"""A long row's *head*: a list of every logit above a floor, a thousand or two, in one pass on the whole card.
 
 The floor comes from a small sample of the row. It decides how long the list is, and never what is drawn.
 """
@@ -11,7 +11,7 @@ from moelab.kernels.sampling.bisect import after, bisect
 from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
 from moelab.kernels.sampling.parameters import HUGE, INF, read, scale_of, weigh
 
-HEAD, EXPECTED = tl.constexpr(4096), tl.constexpr(1800)  # the list's room, and the length aimed at
+HEAD = tl.constexpr(4096)  # the list's room
 SAMPLE, RUN = tl.constexpr(4096), tl.constexpr(8)  # a run of logits shares one memory sector
 PARTS, WARPS, DEPTH = tl.constexpr(16), tl.constexpr(4), tl.constexpr(16)  # programs to a row, and their tile
 
@@ -24,11 +24,19 @@ def read_sample(logits: tl.tensor, V: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["stride", "V"], do_not_specialize_on_alignment=["logits"])
 def find_floors(
-    logits: tl.tensor, stride: tl.tensor, V: tl.tensor, floors: tl.tensor, CHAINED: tl.constexpr
+    logits: tl.tensor,
+    stride: tl.tensor,
+    V: tl.tensor,
+    top_k: tl.tuple,
+    floors: tl.tensor,
+    CHAINED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     await_inputs(CHAINED)
-    sample, rank = read_sample(logits + row * stride, V), EXPECTED * SAMPLE // V
+    sample, k = read_sample(logits + row * stride, V), read(top_k, row, 0.0, INF)[0]
+    # The length aimed at leaves several standard errors both to k and to the list's room.
+    length = tl.where((k > 0) & (k < V), tl.minimum(k + 800, 1800), 1300).to(tl.int32)
+    rank = length * SAMPLE // V
     low, high = tl.full((), -INF, tl.float32), after(tl.minimum(tl.max(sample), HUGE))
     ones = tl.full((SAMPLE,), 1, tl.int32)
     tl.store(floors + row, bisect(sample, ones, rank, low, high, (0.0, 0.0, rank / 8 + 1)))

@@ -5,10 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.launch import launch_options
+
 FP32 = torch.finfo(torch.float32)
 TINY, HUGE = tl.constexpr(FP32.tiny), tl.constexpr(FP32.max)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def options_for(device: torch.device) -> dict[str, bool]:
+    """Fused multiply-adds stay off. Fused into a sum across a warp, they round differently in each thread,
+    and threads that then disagree about a branch wait at different barriers for ever."""
+    return launch_options(device) | {"enable_fp_fusion": False}
 
 
 def stride_of(value: float | Tensor) -> int:

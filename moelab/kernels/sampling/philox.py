@@ -58,6 +58,6 @@ def random_bits(
             streams.start,
             len(streams),
             BLOCK,
-            enable_fp_fusion=True,
+            enable_fp_fusion=False,
         )
     return out

@@ -10,14 +10,15 @@ A `row` is (logits, V, the list's scratch). A `gauge` is (top, scale, unit): a t
 import triton
 import triton.language as tl
 
-from moelab.kernels.sampling.bisect import after, bisect, midway
+from moelab.kernels.sampling.bisect import after, bisect, midway, split
 from moelab.kernels.sampling.head import SAMPLE, read_sample
 from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
-from moelab.kernels.sampling.parameters import TINY, weigh
+from moelab.kernels.sampling.parameters import INF, weigh
 
-WARPS, DEPTH, LIST = tl.constexpr(32), tl.constexpr(8), tl.constexpr(8192)
-GUESSES = tl.constexpr(4)  # after these the range is halved, which ends in 32 sweeps whatever the row
+WARPS, DEPTH, LIST = tl.constexpr(16), tl.constexpr(8), tl.constexpr(8192)
+GUESSES = tl.constexpr(6)  # after these the range is halved, which ends in 32 sweeps whatever the row
 WHOLE = tl.constexpr(2.0**30)  # a whole mass, as the integer that `bisect` sums
+COUNT = tl.constexpr(2 * SAMPLE.value)  # above any count of the sample's points
 
 
 @triton.jit
@@ -32,7 +33,7 @@ def whole_weights(z: tl.tensor, lowest: tl.tensor, gauge: tl.tuple, BY_MASS: tl.
 
 @triton.jit
 def sweep(row: tl.tuple, gauge: tl.tuple, low: tl.tensor, high: tl.tensor, BY_MASS: tl.constexpr) -> tl.tuple:
-    """List the logits strictly between two. Returns the weight at or above each, and whether the list fits."""
+    """List the logits in [low, high). Returns the weight at or above each end, and whether the list fits."""
     LANES: tl.constexpr = 32 * WARPS
     logits, V, listed = row
     lane = tl.arange(0, LANES)
@@ -45,32 +46,47 @@ def sweep(row: tl.tuple, gauge: tl.tuple, low: tl.tensor, high: tl.tensor, BY_MA
             weights = _weights(tile[i], gauge, BY_MASS)
             from_low = tl.where(tile[i] >= low, from_low + weights, from_low)
             from_high = tl.where(tile[i] >= high, from_high + weights, from_high)
-        counts = append(listed, counts, tile, [(z > low) & (z < high) for z in tile], LIST // WARPS)
+        counts = append(listed, counts, tile, [(z >= low) & ~(z >= high) for z in tile], LIST // WARPS)
     tl.debug_barrier()
     return tl.sum(from_low) * gauge[2], tl.sum(from_high) * gauge[2], fits(counts, LIST // WARPS)
 
 
 @triton.jit
 def _guess(
-    row: tl.tuple, gauge: tl.tuple, share: tl.tensor, low: tl.tensor, high: tl.tensor, BY_MASS: tl.constexpr
+    row: tl.tuple,
+    gauge: tl.tuple,
+    share: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    points: tl.tensor,
+    BY_MASS: tl.constexpr,
 ) -> tl.tuple:
-    """A range around the point above which the sample has `share` of its weight in [low, high)."""
+    """A range of about `points` of the sample, around where it has `share` of its weight in [low, high) above."""
     sample = read_sample(row[0], row[1])
     inside = (sample >= low) & (sample < high)
     weights = tl.where(inside, _weights(sample, gauge, BY_MASS), 0.0)
-    weights = (weights / tl.maximum(tl.sum(weights), TINY) * WHOLE).to(tl.int32)
-    centre = bisect(sample, weights, (share * WHOLE).to(tl.int32), low, high, (0.0, 0.0, WHOLE / SAMPLE * 2))
-    ties = tl.sum((sample == centre).to(tl.int32))
-    reach = tl.maximum(LIST * SAMPLE * 3 // 10 // row[1], 4)  # in points of the sample, to each side
-    lower, upper = centre, after(centre)
-    if ties <= reach:
-        ones, slack = inside.to(tl.int32), (0.0, 0.0, reach / 4 + 1)
-        above = tl.sum(tl.where(sample > centre, ones, 0))
-        lower = bisect(sample, ones, above + ties + reach, low, upper, slack)
-        if above > reach:
-            upper = bisect(sample, ones, above - reach, upper, high, slack)
-        else:
-            upper = high
+    weights = (weights * (2.0**17 / tl.maximum(tl.sum(weights), 1e-30)) + 0.5).to(tl.int32)
+    both = weights * COUNT + inside.to(tl.int32)  # one sum gives a weight and a count
+    from_lower, from_upper, steps = tl.sum(both), 0, 0
+    lower, upper, target = low, high, share * (from_lower // COUNT)
+    if from_lower > 0:
+        lower = tl.min(tl.where(inside, sample, high))
+        middle = split(lower, upper, steps)
+        while (middle > lower) & ((from_lower - from_upper) % COUNT > points):
+            from_middle = tl.sum(tl.where(sample >= middle, both, 0))
+            if from_middle // COUNT >= target:
+                lower, from_lower = middle, from_middle
+            else:
+                upper, from_upper = middle, from_middle
+            steps += 1
+            middle = split(lower, upper, steps)
+        # Unless the range is one heavy tie, its points are taken to be evenly spread, to centre a new one.
+        between, width = from_lower - from_upper, upper - lower
+        if (between % COUNT <= points) & (between >= COUNT) & (width < INF):
+            centre = upper - width * (target - from_upper // COUNT) / (between // COUNT)
+            reach = 0.5 * width * points / (between % COUNT)
+            lower = tl.minimum(tl.maximum(centre - reach, low), high)
+            upper = tl.minimum(tl.maximum(centre + reach, after(lower)), high)
     return lower, upper
 
 
@@ -80,12 +96,12 @@ def search(
 ) -> tl.tensor:
     """The cut, given a range [low, high) that holds it and the weight at or above each end."""
     low, high, from_low, from_high = bounds
-    sweeps = 0
+    sweeps, points = 0, LIST * SAMPLE // 2 // row[1]  # as many as stand for half a list
     while after(low) < high:
         lower, upper = midway(low, high), high
         if sweeps < GUESSES:
             share = (target - from_high) / tl.maximum(from_low - from_high, 1.0)
-            lower, upper = _guess(row, gauge, tl.minimum(share, 1.0), low, high, BY_MASS)
+            lower, upper = _guess(row, gauge, tl.minimum(share, 1.0), low, high, points, BY_MASS)
         from_lower, from_upper, whole = sweep(row, gauge, lower, upper, BY_MASS)
         if from_upper >= target:
             low, from_low = upper, from_upper
@@ -93,6 +109,7 @@ def search(
             high, from_high = lower, from_lower
         elif not whole:
             low, high, from_low, from_high = lower, upper, from_lower, from_upper
+            points = (points + 1) // 2
         else:
             z, wanted = tl.load(row[2] + tl.arange(0, LIST)), tl.ceil(target - from_upper).to(tl.int32)
             low = bisect(z, whole_weights(z, lower, gauge, BY_MASS), wanted, lower, upper, gauge)
