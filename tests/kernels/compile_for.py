@@ -86,4 +86,4 @@ for B, V, filters in [
     report(f"sample B={B}")
 probs = moelab.sampling_probs(torch.empty(2, 99).bfloat16(), min_p=0.1, check=False, backend="triton")
 moelab.verify_draft(torch.zeros(1, 1, dtype=torch.int64), None, probs[None], check=False, backend="triton")
-report("sample, the other kernels")
+report("sample and the rest")
