@@ -1,6 +1,5 @@
 """The sampler's parameters, each one number or a tensor with one per row, and what makes a row unusable."""
 
-import sys
 from collections.abc import Callable
 from math import inf
 from numbers import Integral, Real
@@ -12,6 +11,7 @@ from torch import Tensor
 from moelab.checks import FLOATS, INTEGERS
 
 MAX_VOCABULARY = 2**20
+NUMBERS: dict[bool, Any] = {True: (Integral, "an integer", int), False: (Real, "a number", float)}
 
 
 class Rule(NamedTuple):
@@ -48,12 +48,12 @@ def check_parameter(name: str, value: Any, rows: int, device: torch.device) -> A
         if value.device != device:
             raise ValueError(f"{name} must be on {device} with the other arguments, got {value.device}")
         return value.detach() if value.is_floating_point() else value.long()
-    if isinstance(value, bool) or not isinstance(value, Integral if rule.integer else Real):
-        kind = "an integer" if rule.integer else "a number"
-        raise TypeError(f"{name} must be {kind} or a tensor with one per row, got {type(value).__name__}")
-    if not rule.holds(value) or (not rule.integer and value > sys.float_info.max):
+    kind, words, convert = NUMBERS[rule.integer]
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(f"{name} must be {words} or a tensor with one per row, got {type(value).__name__}")
+    if not rule.holds(number := convert(value)):
         raise ValueError(f"{name} must be {rule.expected}, got {value}")
-    return int(value) if rule.integer else float(value)
+    return number
 
 
 def check_seed(seed: Any, offset: Any, rows: int, device: torch.device) -> dict[str, Any]:

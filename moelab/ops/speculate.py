@@ -1,5 +1,6 @@
 """`verify_draft`: speculative decoding's accept-or-resample step."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,7 @@ def _verify(
     (B, N), device = draft_ids.shape, draft_ids.device
     if B == 0:
         return draft_ids.new_empty(0, N + 1), draft_ids.new_empty(0)
+    draw: Callable[[Tensor, Tensor], tuple[Tensor, Any]]
     random_bits, draw = philox.random_bits, sampling.sample
     if kernel:
         from moelab.kernels.sampling.draw import sample as draw

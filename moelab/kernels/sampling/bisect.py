@@ -31,7 +31,7 @@ def midway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split(low: tl.tensor, high: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    """A float inside (low, high), or else `low`. The plain mean suits ordinary logits, so it is tried first."""
+    """A float inside (low, high), or else `low`. The mean suits ordinary logits, so it is tried first."""
     middle = tl.maximum(0.5 * low + 0.5 * high, high - 16)
     if (steps >= 16) | ~((low < middle) & (middle < high)):
         middle = midway(low, high)

@@ -1,7 +1,7 @@
 """Top-k, top-p and min-p as one number for each row: the lowest logit that is kept. Nothing is sorted.
 
-One program owns a row. Most cuts lie in the row's head, and are bisected in registers; `search` finds the rest.
-A short row is its own head.
+One program owns a row. Most cuts lie in the row's head, and are bisected in registers; `search` finds
+the rest. A short row is its own head.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def _filter(
     in_head = tl.sum(weights).to(tl.float32)
     if in_head >= target:
         cut = bisect(z, weights, tl.ceil(target).to(tl.int32), start, after(top), gauge)
-    elif len(row) == 3:
+    elif len(row) == 3:  # a long row, with its scratch
         cut = search(row, gauge, target, (cut, start, total, in_head), BY_MASS)
     return cut
 
@@ -66,28 +66,25 @@ def _find_cuts(
     p, good_p = read(top_p, number, 1.0, 1.0)
     m, good_m = read(min_p, number, 0.0, 1.0)
     usable, scale, cut = good_k & good_p & (p > 0) & good_m, scale_of(t), tl.full((), -INF, tl.float32)
+    row = (logits, V) if lists is None else (logits, V, lists + number * (LIST + SLACK))
     if lists is None:
-        row, token = (logits, V), tl.arange(0, HEAD)
+        token = tl.arange(0, HEAD)
         z = tl.load(logits + token, token < V, other=-INF).to(tl.float32)
         start, top = after(cut), tl.maximum(tl.max(z), -HUGE)
         total = tl.sum(weigh(z, top, scale))
     else:
-        row = (logits, V, lists + number * (LIST + SLACK))
-        z, start, top, total = read_head(row[2], parts + number * 3 * PARTS, tl.load(cuts + number), scale)
+        z, start, top, total = read_head(row[-1], parts + number * 3 * PARTS, tl.load(cuts + number), scale)
 
     if usable & (t > 0) & (top < INF) & (total > 0):  # the draw reports a row whose logits are unusable
-        if top_k is not None:
-            if (k > 0) & (k < V):
-                cut = _filter(row, (z, start, top), (0.0, 0.0, 1.0), k, cut, V.to(tl.float32), False)
-        if top_p is not None:
-            if p < 1:
-                if cut >= start:
-                    total = tl.sum(tl.where(z >= cut, weigh(z, top, scale), 0.0))
-                elif top_k is not None and lists is not None:
-                    if cut > -INF:
-                        total = sweep(row, (top, scale, 1.0), cut, cut, True)[0]
-                gauge, whole = (top, scale, WHOLE / total), tl.full((), WHOLE, tl.float32)
-                cut = _filter(row, (z, start, top), gauge, tl.maximum(p * whole, 1.0), cut, whole, True)
+        if top_k is not None and (k > 0) & (k < V):
+            cut = _filter(row, (z, start, top), (0.0, 0.0, 1.0), k, cut, V.to(tl.float32), False)
+        if top_p is not None and p < 1:
+            if cut >= start:  # top-p is a share of what top-k kept
+                total = tl.sum(tl.where(z >= cut, weigh(z, top, scale), 0.0))
+            elif top_k is not None and lists is not None and cut > -INF:
+                total = sweep(row, (top, scale, 1.0), cut, cut, True)[0]
+            gauge, whole = (top, scale, WHOLE / total), tl.full((), WHOLE, tl.float32)
+            cut = _filter(row, (z, start, top), gauge, tl.maximum(p * whole, 1.0), cut, whole, True)
         if m > 0:
             exact = top.to(tl.float64) + t.to(tl.float64) * tl.log(m).to(tl.float64)
             nearest = exact.to(tl.float32)
@@ -104,7 +101,7 @@ def find_cuts(
     rows, filters = (logits, logits.stride(0), V), [pack(f) for f in (temperature, top_k, top_p, min_p)]
     cuts, lists, parts = logits.new_empty(B, dtype=torch.float32), None, None
     head = min(heads.HEAD.value, max(power_of_2(V), 128))
-    if V > head:
+    if head < V:
         lists, parts = cuts.new_empty(B, LIST.value + SLACK.value), cuts.new_empty(B, 3, PARTS.value)
         heads.find_floors[(B,)](*rows, filters[1], cuts, num_warps=8, **options)
         heads.list_heads[(B * PARTS.value,)](

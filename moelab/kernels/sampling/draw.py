@@ -19,7 +19,7 @@ from moelab.kernels.sampling.philox import bits_at, seed_arguments
 from moelab.tiles import cdiv, power_of_2
 
 BLOCK = 2048  # the same for every batch, because it decides the rounding
-WEIGH_WARPS, DRAW_WARPS = 4, 8
+WARPS = 4
 
 
 @triton.jit
@@ -30,11 +30,7 @@ def _block(logits: tl.tensor, block: tl.tensor, V: tl.tensor, BLOCK: tl.constexp
 
 @triton.jit
 def _cut_of(cuts: tl.tensor, row: tl.tensor) -> tl.tensor:
-    if cuts is None:
-        cut = tl.full((), -INF, tl.float32)
-    else:
-        cut = tl.load(cuts + row)
-    return cut
+    return tl.full((), -INF, tl.float32) if cuts is None else tl.load(cuts + row)
 
 
 @triton.jit
@@ -101,7 +97,7 @@ def _draw(
     cuts: tl.tensor,
     sums: tl.tensor,  # the last pair of a row receives the row's own top logit and mass
     seed: tl.tensor,  # or, with no layout, the bits themselves
-    offset: tl.tensor,
+    offset: tl.tensor,  # and their stride
     layout: tl.tuple,
     ids: tl.tensor,
     logprobs: tl.tensor,
@@ -111,16 +107,13 @@ def _draw(
     CHAINED: tl.constexpr,
 ) -> None:
     """One program draws one row's token. With AHEAD, every block has a program, which lays out its
-    tokens while it waits to learn whether it is the chosen one. That saves an idle card a microsecond."""
+    tokens while it waits to learn whether it is the chosen one. That is quicker on an idle card."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits, sums = logits + row * stride, sums + row * (blocks + 1) * 2
     # `_weigh_blocks` has waited for everything but `sums`, so this overlaps it.
     if AHEAD:
         z = _block(logits, block, V, BLOCK)
-    if layout is None:
-        bits = tl.load(seed + row * offset)
-    else:
-        bits = bits_at(seed, offset, layout, row, row * 0)
+    bits = tl.load(seed + row * offset) if layout is None else bits_at(seed, offset, layout, row, row * 0)
     t, usable = read(temperature, row, 1.0, INF)
     scale, cut = scale_of(t), _cut_of(cuts, row)
     usable = usable & (bits >= 0) & (cut == cut)
@@ -189,7 +182,7 @@ def _normalize(
 def sample(
     logits: Tensor, bits: Tensor | tuple[Any, Any], logprobs: bool = False, **filters: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """Ids and, if asked, log-probabilities. `bits` may be the (seed, offset) that makes them, to save a launch."""
+    """Ids and, if asked, log-probabilities. A (seed, offset) in place of the bits saves a launch."""
     source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
     out = logits.new_empty(len(logits), dtype=torch.float32) if logprobs else None
     return _run(logits, source, out, None, **filters), out
@@ -213,19 +206,16 @@ def _run(
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     block = min(BLOCK, max(power_of_2(V), 32))
-    blocks, options = cdiv(V, block), options_for(logits.device)
+    blocks, options = cdiv(V, block), options_for(logits.device) | {"num_warps": cdiv(block * WARPS, BLOCK)}
     sums = logits.new_empty(B, blocks + 1, 2, dtype=torch.float32)
     ids = logits.new_empty(B, dtype=torch.int64)
     ahead = blocks > 1 and B * blocks <= 2 * card_of(logits.device).multiprocessors
     with torch.cuda.device_of(logits):
         cuts = find_cuts(logits, temperature, **filters) if filters else None
         shared = (logits, logits.stride(0), V, blocks, pack(temperature), cuts, sums)
-        warps = cdiv(block * WEIGH_WARPS, BLOCK)
-        _weigh_blocks[(B * blocks,)](*shared, block, num_warps=warps, **options)
-        _draw[B, blocks if ahead else 1](
-            *shared, *source, ids, logprobs, power_of_2(blocks), block, ahead,
-            num_warps=cdiv(block * DRAW_WARPS, BLOCK), **options,
-        )  # fmt: skip
+        _weigh_blocks[(B * blocks,)](*shared, block, **options)
+        sizes = (power_of_2(blocks), block)
+        _draw[B, blocks if ahead else 1](*shared, *source, ids, logprobs, *sizes, ahead, **options)
         if probs is not None:
-            _normalize[(B * blocks,)](*shared, ids, probs, block, num_warps=warps, **options)
+            _normalize[(B * blocks,)](*shared, ids, probs, block, **options)
     return ids

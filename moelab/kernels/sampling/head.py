@@ -51,7 +51,7 @@ def list_heads(
     floors: tl.tensor,
     lists: tl.tensor,
     list_stride: tl.tensor,
-    parts: tl.tensor,  # [B, 3, PARTS]: a part's top logit, its mass in units of that token's, whether its list fits
+    parts: tl.tensor,  # [B, 3, PARTS]: a part's top logit, its mass, and whether its list fits
     BY_MASS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:

@@ -16,8 +16,8 @@ SLACK = tl.constexpr(16)  # floats after a list's end, which the deepest tile ma
 def read_tile(
     logits: tl.tensor, V: tl.tensor, tokens: tl.tensor, APART: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tuple:
-    tile, left = (), V - tokens
-    logits += tokens
+    logits, left = logits + tokens, V - tokens
+    tile: tl.tuple = ()
     for i in tl.static_range(DEPTH):
         tile += (tl.load(logits + i * APART, left > i * APART, other=-INF),)
     return tile

@@ -15,7 +15,7 @@ from moelab.kernels.sampling.head import SAMPLE, read_sample
 from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
 from moelab.kernels.sampling.parameters import INF, weigh
 
-WARPS, DEPTH, LIST = tl.constexpr(16), tl.constexpr(8), tl.constexpr(8192)
+WARPS, DEPTH, LIST = tl.constexpr(32), tl.constexpr(8), tl.constexpr(8192)
 GUESSES = tl.constexpr(6)  # after these the range is halved, which ends in 32 sweeps whatever the row
 WHOLE = tl.constexpr(2.0**30)  # a whole mass, as the integer that `bisect` sums
 COUNT = tl.constexpr(2 * SAMPLE.value)  # above any count of the sample's points
@@ -61,7 +61,7 @@ def _guess(
     points: tl.tensor,
     BY_MASS: tl.constexpr,
 ) -> tl.tuple:
-    """A range of about `points` of the sample, around where it has `share` of its weight in [low, high) above."""
+    """Within [low, high), a range of about `points` of the sample, with `share` of its weight above."""
     sample = read_sample(row[0], row[1])
     inside = (sample >= low) & (sample < high)
     weights = tl.where(inside, _weights(sample, gauge, BY_MASS), 0.0)
