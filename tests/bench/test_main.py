@@ -171,7 +171,6 @@ def test_each_stored_run_is_found_and_shown(folder, monkeypatch, capsys):
     assert capsys.readouterr().out == "\n\n".join(map(results.report, runs)) + "\n"
 
 
-@pytest.mark.skipif(not results.STORED_SAMPLING.exists(), reason="no H100 run of the samplers is stored")
 def test_the_stored_run_of_the_samplers_is_a_whole_h100_run():
     run = load_results(suite="sampling")
     assert "H100" in run["device"] and run["complete"] and run["versions"]["flashinfer"]
