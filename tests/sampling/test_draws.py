@@ -149,6 +149,40 @@ def test_unchecked_calls_never_wait_and_a_graph_s_replays_draw_afresh(backend, d
     assert fresh[0] != fresh[1] and verified[0] != verified[1] and seeded[0] == seeded[1] != seeded[2]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("B", [1, 3, 40])
+@pytest.mark.parametrize("filters", [{}, {"top_k": 50}, {"top_p": 0.9}], ids=str)
+def test_kernels_that_overlap_in_a_graph_see_each_step_s_own_inputs(B, filters, device):
+    rows = torch.cat([zipf(24, 151936), KINDS["flat"](24, 151936)])[torch.randperm(48)].to(device)
+    logits, offset = rows[:B].clone(), torch.zeros((), dtype=torch.int64, device=device)
+
+    def decode(wait):
+        offset.zero_()
+        for step in range(8):
+            torch.mul(rows[step : step + B], 1.5, out=logits)
+            offset.add_(1)
+            wait()
+            yield moelab.sample(logits, seed=1, offset=offset, check=False, **filters)
+            wait()
+
+    expected, graph = torch.stack(list(decode(torch.cuda.synchronize))), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ids = torch.stack(list(decode(lambda: None)))
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(ids, expected)
+
+
+@backends
+def test_an_expanded_row_draws_as_its_copies_do(backend, device):
+    rows = zipf(1, 200).to(device).expand(3, -1)
+    for top_k in (30, torch.tensor([1, 30, 0], device=device)):
+        options = {"top_k": top_k, "seed": 2, "backend": backend, "return_logprobs": True}
+        assert all(
+            map(torch.equal, moelab.sample(rows, **options), moelab.sample(rows.contiguous(), **options))
+        )
+
+
 @backends
 def test_it_compiles_into_one_graph_for_all_offsets(backend, device):
     logits = zipf(2, 100).to(device)

@@ -16,7 +16,7 @@ from moelab.kernels.sampling import head as heads
 from moelab.kernels.sampling.bisect import after, bisect
 from moelab.kernels.sampling.head import PARTS, read_head
 from moelab.kernels.sampling.lists import SLACK
-from moelab.kernels.sampling.parameters import HUGE, INF, options_for, pack, read, scale_of, weigh
+from moelab.kernels.sampling.parameters import HUGE, INF, options_for, pack, read, scale_of, stride_of, weigh
 from moelab.kernels.sampling.search import LIST, WARPS, WHOLE, search, sweep, whole_weights
 from moelab.tiles import power_of_2
 
@@ -97,8 +97,10 @@ def find_cuts(
     logits: Tensor, temperature: Any, top_k: Any = None, top_p: Any = None, min_p: Any = None
 ) -> Tensor:
     """[B] fp32. A filter that is None is compiled out."""
-    (B, V), options = logits.shape, options_for(logits.device)
-    rows, filters = (logits, logits.stride(0), V), [pack(f) for f in (temperature, top_k, top_p, min_p)]
+    (B, V), options, given = logits.shape, options_for(logits.device), (temperature, top_k, top_p, min_p)
+    if B > 1 and logits.stride(0) == 0 and not any(map(stride_of, given)):  # one row, expanded
+        return find_cuts(logits[:1], *given).repeat(B)
+    rows, filters = (logits, logits.stride(0), V), [pack(f) for f in given]
     cuts, lists, parts = logits.new_empty(B, dtype=torch.float32), None, None
     head = min(heads.HEAD.value, max(power_of_2(V), 128))
     if head < V:

@@ -14,7 +14,17 @@ from torch import Tensor
 
 from moelab.kernels.launch import await_inputs, card_of
 from moelab.kernels.sampling.cut import find_cuts
-from moelab.kernels.sampling.parameters import HUGE, INF, LOG2_E, options_for, pack, read, scale_of, weigh
+from moelab.kernels.sampling.parameters import (
+    HUGE,
+    INF,
+    LOG2_E,
+    fetch,
+    options_for,
+    pack,
+    read,
+    scale_of,
+    weigh,
+)
 from moelab.kernels.sampling.philox import bits_at, seed_arguments
 from moelab.tiles import cdiv, power_of_2
 
@@ -25,12 +35,12 @@ WARPS = 4
 @triton.jit
 def _block(logits: tl.tensor, block: tl.tensor, V: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     token = block * BLOCK + tl.arange(0, BLOCK)
-    return tl.load(logits + token, token < V, other=-INF).to(tl.float32)
+    return fetch(logits + token, token < V, -INF).to(tl.float32)
 
 
 @triton.jit
 def _cut_of(cuts: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.full((), -INF, tl.float32) if cuts is None else tl.load(cuts + row)
+    return tl.full((), -INF, tl.float32) if cuts is None else fetch(cuts + row)
 
 
 @triton.jit
@@ -113,7 +123,7 @@ def _draw(
     # `_weigh_blocks` has waited for everything but `sums`, so this overlaps it.
     if AHEAD:
         z = _block(logits, block, V, BLOCK)
-    bits = tl.load(seed + row * offset) if layout is None else bits_at(seed, offset, layout, row, row * 0)
+    bits = fetch(seed + row * offset) if layout is None else bits_at(seed, offset, layout, row, row * 0)
     t, usable = read(temperature, row, 1.0, INF)
     scale, cut = scale_of(t), _cut_of(cuts, row)
     usable = usable & (bits >= 0) & (cut == cut)

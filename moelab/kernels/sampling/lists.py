@@ -7,7 +7,7 @@ for each thread: as one matrix, Triton would move it through shared memory to st
 import triton
 import triton.language as tl
 
-from moelab.kernels.sampling.parameters import INF
+from moelab.kernels.sampling.parameters import INF, fetch
 
 SLACK = tl.constexpr(16)  # floats after a list's end, which the deepest tile may overrun
 
@@ -19,7 +19,7 @@ def read_tile(
     logits, left = logits + tokens, V - tokens
     tile: tl.tuple = ()
     for i in tl.static_range(DEPTH):
-        tile += (tl.load(logits + i * APART, left > i * APART, other=-INF),)
+        tile += (fetch(logits + i * APART, left > i * APART, -INF),)
     return tile
 
 

@@ -19,7 +19,7 @@ def options_for(device: torch.device) -> dict[str, bool]:
     return launch_options(device) | {"enable_fp_fusion": False}
 
 
-def stride_of(value: float | Tensor) -> int:
+def stride_of(value: float | Tensor | None) -> int:
     return value.stride(0) if isinstance(value, Tensor) and value.ndim else 0
 
 
@@ -31,6 +31,12 @@ def pack(value: float | Tensor | None) -> tuple[float] | tuple[Tensor, int] | No
 
 
 @triton.jit
+def fetch(pointer: tl.tensor, mask: tl.tensor = None, other: tl.tensor = None) -> tl.tensor:
+    """A load that may come before `await_inputs`. It goes past L1, which only the wait is sure to refresh."""
+    return tl.load(pointer, mask, other, cache_modifier=".cg")
+
+
+@triton.jit
 def read(parameter: tl.tuple, row: tl.tensor, OFF: tl.constexpr, HIGHEST: tl.constexpr) -> tl.tuple:
     """The row's value in fp32, where what is positive stays so, and whether it is in [0, HIGHEST]."""
     if parameter is None:
@@ -38,11 +44,11 @@ def read(parameter: tl.tuple, row: tl.tensor, OFF: tl.constexpr, HIGHEST: tl.con
     elif len(parameter) == 1:
         value = tl.full((), parameter[0], tl.float32)
     else:
-        value = tl.load(parameter[0] + row * parameter[1])
+        value = fetch(parameter[0] + row * parameter[1])
         if value.dtype != tl.float64:
             value = value.to(tl.float32)
     usable = (value >= 0) & (value <= HIGHEST) & (value < INF)
-    return tl.where(value > 0, tl.maximum(value.to(tl.float32), TINY), 0.0), usable
+    return tl.where(value > 0, tl.minimum(tl.maximum(value.to(tl.float32), TINY), HUGE), 0.0), usable
 
 
 @triton.jit

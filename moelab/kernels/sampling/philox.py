@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.sampling.parameters import stride_of
+from moelab.kernels.sampling.parameters import fetch, stride_of
 from moelab.tiles import cdiv
 
 BLOCK = 256
@@ -22,9 +22,9 @@ def bits_at(
 ) -> tl.tensor:
     """53 random bits, or -1 for a negative offset. Only rows that share a seed count their own number."""
     if seed.dtype.is_ptr():
-        seed = tl.load(seed + row * layout[0])
+        seed = fetch(seed + row * layout[0])
     if offset.dtype.is_ptr():
-        offset = tl.load(offset + row * layout[1])
+        offset = fetch(offset + row * layout[1])
     offset, number = offset.to(tl.int64) + row * 0, row * (1 - layout[2])
     low, high = offset.to(tl.uint32), (offset >> 32).to(tl.uint32)
     upper, lower, _, _ = tl.philox(seed.to(tl.int64), low, high, number.to(tl.uint32), stream.to(tl.uint32))
