@@ -6,9 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from moelab.numerics.audit_report import UNSURE, AuditReport
+from moelab.plots.numerics import COLORS
 from moelab.plots.style import ACCENT, INK, WARNING, axes
 
-_COLORS = (ACCENT, WARNING, "#e08e0b", "#1b9e77", "#7b52ab", INK)
+_COLORS = (ACCENT, WARNING, "#e08214", "#1b9e77", "#762a83", INK)
 _TOP = 2.5
 
 
@@ -28,8 +29,9 @@ def plot_audit(reports: AuditReport | Mapping[str, AuditReport], *, ax: Axes | N
 
     ax = axes(ax, (9, 3.4))
     legend = []
+    spare = (color for color in _COLORS if color not in map(COLORS.get, named))
     for index, (name, report) in enumerate(named.items()):
-        color, shift = _COLORS[index], 0.12 * (index - (len(named) - 1) / 2)
+        color, shift = COLORS.get(name) or next(spare), 0.12 * (index - (len(named) - 1) / 2)
         legend.append((Line2D([], [], color=color, marker="o"), f"{name!s:.40}"))
         for check in report.checks:
             if check.gap and check.interval and check.expected and check.observed is not None:

@@ -16,14 +16,14 @@ from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
 COLORS = {
     "gumbel_fp32": "#e08214",
     "gumbel_fp16": "#8c510a",
-    "gumbel_bf16": "#c51b7d",
+    "gumbel_bf16": INK,
     "gumbel_fp64": "#7f7f00",
     "flashinfer_before": WARNING,
     "flashinfer_after": "#762a83",
     "exponential_race": "#1b9e77",
     "gumbel_log1p": "#00a5c4",
     "cdf_fp32": "#4d9221",
-    "cdf_fp16": "#5f6b7a",
+    "cdf_fp16": "#c51b7d",
     "moelab": ACCENT,
 }
 # The contender in the benchmark's `tail` suite whose arithmetic each sampler has.
@@ -31,6 +31,7 @@ CONTENDERS = {
     "gumbel_fp32": "textbook-gumbel",
     "flashinfer_after": "flashinfer-gumbel",
     "exponential_race": "torch.multinomial",
+    "gumbel_log1p": "vllm_samplers:gumbel",
     "moelab": "moelab",
 }
 MAX_LINES = 16
@@ -68,7 +69,9 @@ def plot_tail_ratios(
         scale_ratios(ax, min(max(highest * 1.5, 10), 1e6))
     else:
         ax.set_ylim(-0.04, max(1.3, highest * 1.05, ax.dataLim.y1 * 1.03))
-    title = "Predicted" if measured is None else f"Predicted (lines) and measured on {measured['device']}"
+    title = "Predicted: below 1 the tail is lost, and above 1 it is invented"
+    if measured is not None:
+        title = f"Predicted (lines) and measured on {measured['device']}"
     ax.set_title(title, loc="left", parse_math=False)
     ax.set(xlabel="gap between the top logit and the tail", ylabel="tail probability, sampled / true")
     _legend(ax, handles)
@@ -94,6 +97,9 @@ def plot_reply_cost(costs: Sequence[ReplyCost], *, ax: Axes | None = None) -> Ax
         ax.stairs(cost.sampled.tolist(), edges, color=COLORS[cost.name], linewidth=1.8, label=cost.name)
     seen = torch.stack([first.exact, *(cost.sampled for cost in costs)]).amax(0) > LEAST_TOKENS
     ax.set(ylim=(LEAST_TOKENS, 2 * first.tokens), yscale="log", xlim=(0, int(seen.nonzero().max()) + 2))
+    powers = range(round(math.log10(LEAST_TOKENS)), int(math.log10(first.tokens)) + 1, 3)
+    ax.set_yticks([10.0**n for n in powers], [f"{10**n:,}" if 0 <= n <= 6 else f"1e{n}" for n in powers])
+    ax.minorticks_off()  # these and typeset powers make a widget slow
     ax.set(xlabel="gap below the top logit, after the temperature", ylabel="expected tokens")
     ax.set_title(f"A reply of {first.tokens:,} tokens at temperature {first.temperature:g}", loc="left")
     _legend(ax, ax.get_legend_handles_labels()[0])
@@ -125,7 +131,7 @@ def _legend(ax: Axes, handles: list[Any]) -> None:
     """Labels are set afterwards, since matplotlib would hide one that starts with an underscore."""
     legend = ax.legend(handles, [""] * len(handles), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text, handle in zip(legend.get_texts(), handles, strict=True):
-        text.set(text=handle.get_label(), parse_math=False)
+        text.set(text=f"{handle.get_label():.40}", parse_math=False)
 
 
 def _check_named(name: str, value: Any) -> None:

@@ -62,7 +62,7 @@ def plot_sampling_times(
     ax.set(xlabel="batch size", ylabel="microseconds a call")
     ax.set_xticks(x, [str(cell["batch"]) for cell in cells])
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    ax.yaxis.set_major_formatter("{x:g}")
+    ax.yaxis.set_major_formatter("{x:,g}")
     ax.tick_params(which="minor", labelleft=False)
     below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 3}
     _legend(ax, ax.get_legend_handles_labels()[0], **below)

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.textpath import text_to_path
 from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_tensor
 from moelab.ops.sample import sampling_probs
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
 
-_BARS, _LONGEST = 12, 18  # tokens that get a bar of their own, and characters shown of each
+_BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave room for a legend
+_LABEL_SIZE, _LABEL_WIDTH, _LONGEST = 9, 112, 32  # in points, points and characters
 _RESAMPLED = "#e9a23b"
 
 
@@ -36,31 +38,43 @@ def plot_next_token(
     check_tensor("logits", logits, ("V",))
     check_tokens(tokens, len(logits))
     check_choice("view", view, ("tokens", "ranks"))
-    row = logits.detach().cpu().double()[None]
-    after = sampling_probs(row, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)[0]
-    order = row[0].argsort(descending=True, stable=True)
-    before, after = row[0].softmax(0)[order], after[order]
-    kept = int(after.count_nonzero())
+    order, before, after = ranked(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     ax = axes(ax, (6, 4))
     if view == "ranks":
-        _draw_ranks(ax, before, after, kept)
+        draw_ranks(ax, before, after)
     else:
-        places, sampled = _name_rows(ax, order, tokens), _lump(after)
-        ax.barh(places - 0.2, _lump(before), 0.4, color=MUTED, label="the model's own")
-        ax.barh(places + 0.2, sampled, 0.4, color=ACCENT, label="after the filters")
-        for place, share in zip(places, sampled, strict=True):
-            text = "cut" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
-            x = max(share, _lump(before)[place]) + 0.01
-            ax.text(x, place, text, va="center", size=8, color=ACCENT if share else WARNING).set_in_layout(
-                False
-            )
-        ax.set(xlim=(0, 1.13), xticks=np.linspace(0, 1, 5))
-        ax.legend(loc="center right", frameon=False, fontsize=9)
-    ax.set_title(f"{kept:,} of {len(before):,} tokens kept, {before[:kept].sum():.1%} of the mass", size=11)
+        draw_tokens(ax, before, after, order, tokens)
+    ax.set_title(summary(before, after), size=11)
     return ax
 
 
-def _draw_ranks(ax: Axes, before: Tensor, after: Tensor, kept: int) -> None:
+def ranked(logits: Tensor, **filters: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids from the likeliest down, and their probabilities before and after the filters."""
+    row = logits.detach().cpu().double()
+    after = sampling_probs(row[None], **filters)[0]
+    order = row.argsort(descending=True, stable=True)
+    return order, row.softmax(0)[order], after[order]
+
+
+def summary(before: Tensor, after: Tensor) -> str:
+    kept = int(after.count_nonzero())
+    return f"{kept:,} of {len(before):,} tokens kept, {before[:kept].sum():.1%} of the mass"
+
+
+def draw_tokens(ax: Axes, before: Tensor, after: Tensor, order: Tensor, tokens: Sequence[str] | None) -> None:
+    places, own, sampled = name_rows(ax, order, tokens), _lump(before), _lump(after)
+    ax.barh(places - 0.2, own, 0.4, color=MUTED, label="the model's own")
+    ax.barh(places + 0.2, sampled, 0.4, color=ACCENT, label="after the filters")
+    for place, share in zip(places, sampled, strict=True):
+        text = "cut" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
+        x, color = max(share, own[place]) + 0.01, ACCENT if share else WARNING
+        ax.text(x, place, text, va="center", size=8, color=color, in_layout=False)
+    ax.set(xlim=(0, 1.13), xticks=np.linspace(0, 1, 5))
+    ax.legend(loc="center right", frameon=False, fontsize=9)
+
+
+def draw_ranks(ax: Axes, before: Tensor, after: Tensor) -> None:
+    kept = int(after.count_nonzero())
     ranks = np.union1d(np.geomspace(1, len(before), 400).round().astype(int), [kept])
     ax.plot(ranks, before[ranks - 1], color=MUTED, linewidth=3, label="the model's own")
     ranks = ranks[ranks <= kept]
@@ -71,7 +85,7 @@ def _draw_ranks(ax: Axes, before: Tensor, after: Tensor, kept: int) -> None:
     ax.xaxis.set_major_formatter(lambda rank, _: f"{rank:,.0f}")
     ax.set_yticks([1, 1e-3, 1e-6, 1e-9, 1e-12], ["1", "1e-3", "1e-6", "1e-9", "1e-12"])
     ax.set(xlabel="rank of the token", ylabel="probability")
-    ax.legend(loc="upper right", frameon=False, fontsize=9)
+    ax.legend(loc="lower left", edgecolor="none", fontsize=9)
 
 
 def plot_speculation(
@@ -102,7 +116,7 @@ def plot_speculation(
     order, both = target.argsort(descending=True, stable=True), draft.minimum(target)
     accepted, resampled, rejected = (_lump(part[order]) for part in (both, target - both, draft - both))
     ax = axes(ax, (8, 4))
-    places = _name_rows(ax, order, tokens)
+    places = name_rows(ax, order, tokens)
     parts: list[Any] = [
         ax.barh(places, accepted, color=ACCENT, label="drafted and accepted"),
         ax.barh(places, resampled, left=accepted, color=_RESAMPLED, label="drawn after a rejection"),
@@ -134,22 +148,40 @@ def _lump(values: Tensor) -> np.ndarray:
     return torch.cat([values[:_BARS], values[_BARS:].sum()[None]])[: len(values)].numpy()
 
 
-def _name_rows(ax: Axes, order: Tensor, tokens: Sequence[str] | None) -> np.ndarray:
-    names = [_quote(tokens, token) for token in order[: _BARS + 1].tolist()]
+def name_rows(ax: Axes, order: Tensor, tokens: Sequence[str] | None) -> np.ndarray:
+    names = [_label(token, text) for token, text in _named(order, tokens).items()]
     if len(order) > len(names):
-        names[-1] = f"{len(order) - _BARS:,} others"
-    ax.set_yticks(range(len(names)), names, parse_math=False, size=9)
-    ax.set(ylim=(len(names) - 0.4, -0.6), xlabel="probability")
+        names.append(f"{len(order) - len(names):,} others")
+    ax.set_yticks(range(len(names)), names, parse_math=False, size=_LABEL_SIZE)
+    ax.set(ylim=(max(len(names), _FEWEST_ROWS) - 0.4, -0.6), xlabel="probability")
     ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     return np.arange(len(names))
 
 
-def _quote(tokens: Sequence[str] | None, token: int) -> str:
-    """As Python would write it, with an escape for each character that the font lacks."""
-    if tokens is None or token >= len(tokens) or tokens[token] is None:
-        return f"id {token}"
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    text = "".join(
-        c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in repr(str(tokens[token])[:50])
-    )
-    return text if len(text) <= _LONGEST else text[: _LONGEST - 1] + "…"
+def abridged(order: Tensor, tokens: Sequence[str] | None) -> dict[int, str]:
+    """By id, the quoted texts that `name_rows` cannot show as they are."""
+    return {i: text for i, text in _named(order, tokens).items() if text and _label(i, text) != text}
+
+
+def _named(order: Tensor, tokens: Sequence[str] | None) -> dict[int, str]:
+    """The ids that get a bar, and their texts as Python would write them, or "" if there is none."""
+    ids = (order if len(order) == _BARS + 1 else order[:_BARS]).tolist()
+    texts = () if tokens is None else tokens
+    return {i: repr(str(texts[i])[:100]) if i < len(texts) and texts[i] is not None else "" for i in ids}
+
+
+def _label(token: int, text: str) -> str:
+    """A text that is too wide, or has characters that no font has, is cut or escaped and gets its id."""
+    style = FontProperties(size=_LABEL_SIZE)
+    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in style.get_family()]
+    parts = [c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text]
+
+    def fits(label: str) -> bool:
+        measure = text_to_path.get_text_width_height_descent
+        return len(label) <= _LONGEST and measure(label, style, ismath=False)[0] <= _LABEL_WIDTH
+
+    if text and "".join(parts) == text and fits(text):
+        return text
+    ends = range(len(parts), 0, -1)
+    labels = (f"{''.join(parts[:end])}{'…' * (end < len(parts))} id {token}" for end in ends)
+    return next(filter(fits, labels), f"id {token}")

@@ -1,6 +1,7 @@
 """What each sampler's arithmetic does to the tail, with controls."""
 
 import functools
+import math
 
 import ipywidgets
 import torch
@@ -26,6 +27,7 @@ METHODS = {
 VOCABULARIES = (16, 256, 4096, 32_000, 65_536, 131_072, 262_144)
 TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2, 1.5)
 GAPS = torch.arange(31.0)
+COUNTED_GAP = 20  # the title gives counts there, since the ratio hides how the tail grows with the vocabulary
 
 
 def explore_tail() -> ipywidgets.Widget:
@@ -45,6 +47,10 @@ def _ratios(name: str, vocab: int, temperature: float) -> Tensor:
 @functools.cache
 def _cost(name: str, temperature: float) -> ReplyCost:
     return reply_cost(name, example_logits().logits[:1], temperature=temperature)
+
+
+def _count(tokens: float) -> str:
+    return f"{tokens:,.0f}" if tokens >= 10 else f"{tokens:.2g}"
 
 
 class TailExplorer(ipywidgets.VBox):
@@ -85,17 +91,22 @@ class TailExplorer(ipywidgets.VBox):
         vocab, temperature = self.vocabulary.value, self.temperature.value
         figure.set_layout_engine("none")  # fixed, so that only the lines move
         left, right = figure.subplots(
-            1, 2, gridspec_kw={"left": 0.1, "right": 0.99, "bottom": 0.14, "top": 0.85, "wspace": 0.24}
+            1, 2, gridspec_kw={"left": 0.1, "right": 0.98, "bottom": 0.14, "top": 0.85, "wspace": 0.24}
         )
 
-        plot_tail_ratios(GAPS, {name: _ratios(name, vocab, temperature)}, ax=left)
+        ratios = _ratios(name, vocab, temperature)
+        plot_tail_ratios(GAPS, {name: ratios}, ax=left)
         scale_ratios(left, 1e4)
         left.set(xlim=(0, 30), xlabel="logit gap, before the temperature")
-        left.set_title(f"Predicted for one top token\nand {vocab - 1:,} in the tail", loc="left")
-        left.legend(loc="upper left", frameon=False)
+        due = 1e6 / (1 + math.exp(COUNTED_GAP / temperature) / (vocab - 1))
+        counts = f"{_count(due * float(ratios[COUNTED_GAP]))} in a million, {_count(due)} if exact"
+        title = f"Predicted for a tail of {vocab - 1:,} tokens\nAt gap {COUNTED_GAP}: {counts}"
+        left.set_title(title, loc="left", size=10.5, y=1)  # to place a title is slow
+        left.legend_ = None  # the line can pass anywhere, and the other legend names it
 
         cost = _cost(name, temperature)
         plot_reply_cost([cost], ax=right)
         right.set_xlim(0, 50)
-        right.set_title(f"Predicted for 1,000 draws from a real row:\n{cost.lost:.2g} go astray", loc="left")
+        title = f"Predicted for 1,000 draws from a real row\n{_count(cost.lost)} go astray"
+        right.set_title(title, loc="left", size=10.5, y=1)
         right.legend(loc="upper right", frameon=False)

@@ -12,7 +12,8 @@ from moelab.checks import check_int, check_tensor
 from moelab.numerics.example import example_logits
 from moelab.ops.sample import sample, sampling_probs
 from moelab.ops.speculate import verify_draft
-from moelab.plots.strategies import check_tokens, plot_next_token, plot_speculation
+from moelab.plots import strategies
+from moelab.plots.style import axes
 from moelab.widgets.controls import connect, row
 from moelab.widgets.figure import FigureImage
 from moelab.widgets.text import printable
@@ -58,7 +59,7 @@ class _Explorer(ipywidgets.VBox):
             logits, tokens, prompts = example.logits, example.tokens, example.prompts
             start = example.labels.index("choice")
         self._logits, self._tokens = _rows(logits), tokens
-        check_tokens(tokens, self._logits.shape[1])
+        strategies.check_tokens(tokens, self._logits.shape[1])
         self._prompts = _prompts(prompts, len(self._logits))
         names = [f"{i}: {printable(text[:40])}".replace("\n", "↵") for i, text in enumerate(self._prompts)]
         names = [f"row {i}" for i in range(len(names))] if prompts is None else names
@@ -66,10 +67,11 @@ class _Explorer(ipywidgets.VBox):
             options=[(name, i) for i, name in enumerate(names)], index=start, description="prompt"
         )
         self.text, self.image = ipywidgets.HTML(), FigureImage(self._draw, (10, 3.8))
+        self.key = ipywidgets.HTML()
         lines = [[self.prompt, self.text], *(sliders[i : i + 2] for i in range(0, len(sliders), 2))]
         for control in (self.prompt, *sliders):
             control.style.description_width, control.layout.width = "140px", "400px"
-        super().__init__([*map(row, lines), self.image])
+        super().__init__([*map(row, lines), self.image, self.key])
         connect([self.prompt, *sliders], self._update)
 
     def __repr__(self) -> str:
@@ -80,6 +82,14 @@ class _Explorer(ipywidgets.VBox):
         shown = html.escape("…" * (len(text) > 80) + printable(text[-80:])).replace("\n", "↵")
         self.text.value = f'<code style="white-space:pre-wrap;margin-left:1em">{shown}</code>'
         self.image.redraw()
+
+    def _spell_out(self, order: Tensor) -> None:
+        """The browser has the room and the fonts that the figure lacks."""
+        self.key.value = "".join(
+            f'<span style="display:inline-block;margin-right:2em">id {token}: '
+            f'<code style="white-space:pre-wrap">{html.escape(text)}</code></span>'
+            for token, text in strategies.abridged(order, self._tokens).items()
+        )
 
     def _draw(self, figure: Figure) -> None:
         raise NotImplementedError
@@ -95,10 +105,14 @@ class SamplingExplorer(_Explorer):
     def _draw(self, figure: Figure) -> None:
         figure.set_layout_engine("none")  # fixed places, so that a long token moves nothing
         filters = {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "min_p")}
-        logits = self._logits[self.prompt.value]
-        plot_next_token(logits, self._tokens, **filters, ax=figure.add_axes((0.14, 0.13, 0.42, 0.78)))
-        ranks = plot_next_token(logits, **filters, view="ranks", ax=figure.add_axes((0.66, 0.13, 0.33, 0.78)))
-        ranks.set_title("The whole vocabulary", size=11)
+        order, before, after = strategies.ranked(self._logits[self.prompt.value], **filters)
+        bars = axes(figure.add_axes((0.17, 0.13, 0.4, 0.78)))
+        strategies.draw_tokens(bars, before, after, order, self._tokens)
+        bars.set_title(strategies.summary(before, after), size=11, y=1)  # to place a title is slow
+        ranks = axes(figure.add_axes((0.66, 0.13, 0.32, 0.78)))
+        strategies.draw_ranks(ranks, before, after)
+        ranks.set_title("The whole vocabulary", size=11, y=1)
+        self._spell_out(order)
 
 
 class SpeculationExplorer(_Explorer):
@@ -119,12 +133,12 @@ class SpeculationExplorer(_Explorer):
         drafted = sample(guess.expand(_DRAFTS, -1), temperature=heat, seed=0)[:, None]
         result = verify_draft(drafted, draft.expand(_DRAFTS, 1, -1), target.expand(_DRAFTS, 2, -1), seed=0)
 
-        tokens = () if self._tokens is None else self._tokens
-        names = [tokens[i] if i < len(tokens) and tokens[i] is not None else f"id {i}" for i in ids.tolist()]
-        place = figure.add_axes((0.14, 0.13, 0.84, 0.78))
-        ax = plot_speculation(draft, target, names, drawn=result.ids[:, 0], ax=place)
-        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=11)
-        ax.set_xlim(0, 1.02)
+        ax = figure.add_axes((0.17, 0.13, 0.81, 0.78))
+        strategies.plot_speculation(draft, target, drawn=result.ids[:, 0], ax=ax)
+        strategies.name_rows(ax, ids, self._tokens)  # by their ids in the whole vocabulary
+        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=11, y=1)
+        ax.set(xlim=(0, 1.02), xlabel=f"probability among the {len(ids)} likeliest tokens")
+        self._spell_out(ids)
 
 
 def _slider(description: str, low: float, high: float, step: float, value: float) -> ipywidgets.FloatSlider:

@@ -33,8 +33,19 @@ def test_bars_are_the_probabilities_before_and_after(ax):
     before, after = widths(ax)
     assert before == pytest.approx([8 / 16, 4 / 16, 2 / 16, 1 / 16, 1 / 16])
     assert after == pytest.approx([8 / 14, 4 / 14, 2 / 14, 0, 0])
-    assert names(ax) == ["' \\u732b\\n'", "'$\\\\bad{$'", "'" + "x" * 16 + "…", "'a'", "id 4"]
+    escaped, dollars, long, *rest = names(ax)
+    assert [escaped, dollars, *rest] == ["' \\u732b\\n' id 2", "'$\\\\bad{$'", "'a'", "id 4"]
+    assert long.startswith("'xxxxxxxx") and long.endswith("x… id 3")
     assert ax.get_title() == "3 of 5 tokens kept, 87.5% of the mass"
+
+
+def test_a_character_is_escaped_only_if_every_chosen_font_lacks_it(ax):
+    text = (
+        "\N{SCRIPT SMALL G}"  # of the fonts that come with matplotlib, STIX has it and the default does not
+    )
+    assert names(plots.plot_next_token(FIVE[:1], [text], ax=ax)) == ["'\\u210a' id 0"]
+    with pytest.importorskip("matplotlib").rc_context({"font.family": ["DejaVu Sans", "STIXGeneral"]}):
+        assert names(plots.plot_next_token(FIVE[:1], [text], ax=Figure().add_subplot())) == [repr(text)]
 
 
 def test_the_last_bar_holds_all_the_others(ax):
@@ -64,6 +75,14 @@ def test_an_audit_gets_a_dot_only_where_it_has_a_verdict(ax):
     assert [(line.get_marker(), line.get_ydata()[0]) for line in ax.lines[:-1]] == [("o", 0.9), ("^", 2.5)]
     assert [tuple(bar.get_segments()[0][:, 1]) for bar in ax.collections] == [row[3] for row in found]
     assert ax.get_legend().get_texts()[0].get_text() == "_$\\bad{$"
+
+
+def test_an_audit_keeps_a_known_samplers_colour_and_gives_it_to_no_other(ax):
+    report = AuditReport("", "", (Check("", "pass", "", observed=9, expected=9, gap=4, interval=(0, 2)),))
+    plots.plot_audit(dict.fromkeys(["a", "b", "c", "d", "gumbel_fp32", "moelab"], report), ax=ax)
+    colors = [line.get_color() for line in ax.lines[:-1]]
+    known = plots.plot_tail_ratios([1], {"gumbel_fp32": [1], "moelab": [1]}, ax=Figure().add_subplot())
+    assert len(set(colors)) == 6 and colors[4:] == [line.get_color() for line in known.lines[1:]]
 
 
 @pytest.mark.parametrize(

@@ -32,3 +32,12 @@ def test_each_control_moves_the_lines_and_not_the_scales():
         assert label == name and curve != before[1] and scales == before[3]
         assert (cost == before[2]) == (control is widget.vocabulary)
     assert widget.precision.disabled
+
+
+def test_the_titles_give_plain_counts():
+    widget = numerics.explore_tail()
+    widget.method.value = "FlashInfer, before its fix"
+    widget.vocabulary.value = 32_000  # 31,999 / 2**25 draw the spike, and 31,999 / e**20 are due
+    assert widget.image.figure.axes[0].get_title("left").endswith("953 in a million, 66 if exact")
+    widget.method.index, widget.temperature.value, widget.precision.value = 0, 1.5, "bf16"
+    assert widget.image.figure.axes[1].get_title("left").endswith("\n324 go astray")

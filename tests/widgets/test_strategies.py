@@ -39,6 +39,17 @@ def test_the_draft_changes_the_acceptance_but_not_the_result():
 
 
 @pytest.mark.parametrize("explore", ["explore_sampling", "explore_speculation"])
+def test_awkward_tokens_stay_in_the_figure_and_can_be_told_apart(explore):
+    tokens = [None, "$x$", "<b>" + "W" * 40, "東京都の天気", "東京都の人口"]
+    explorer = getattr(widgets, explore)(torch.arange(5.0), tokens)
+    labels = explorer.image.figure.axes[0].get_yticklabels()
+    assert all(label.get_window_extent().x0 >= 0 for label in labels)
+    assert [label.get_text()[-5:] for label in labels] == [" id 4", " id 3", " id 2", "'$x$'", "id 0"]
+    key = explorer.key.value
+    assert "東京都の天気" in key and "&lt;b&gt;" + "W" * 40 in key and "$x$" not in key
+
+
+@pytest.mark.parametrize("explore", ["explore_sampling", "explore_speculation"])
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
