@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import reprlib
 import sys
 from collections.abc import Collection
 from numbers import Integral
@@ -54,7 +55,7 @@ def check_flags(**flags: object) -> None:
     """None leaves a flag at its default."""
     for name, value in flags.items():
         if value is not None and not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+            raise TypeError(f"{name} must be True or False, got {type(value).__name__} {reprlib.repr(value)}")
 
 
 def transforming() -> bool:

@@ -39,7 +39,7 @@ def check_parameter(name: str, value: Any, rows: int, device: torch.device) -> A
     """The value as a Python number or a tensor. A tensor's entries are not read, which would need a sync."""
     rule = RULES[name]
     if isinstance(value, Tensor):
-        if value.dtype not in (INTEGERS if rule.integer else FLOATS + INTEGERS):
+        if value.dtype not in (*INTEGERS, torch.uint64, *(() if rule.integer else FLOATS)):
             raise TypeError(
                 f"{name} must hold {'integers' if rule.integer else 'numbers'}, got {value.dtype}"
             )
@@ -69,9 +69,9 @@ def as_tensor(value: Any, device: torch.device) -> Tensor:
     """A parameter in the one form that an op's schema can hold."""
     if isinstance(value, Tensor):
         return value
-    return torch.full(
-        (), value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device=device
-    )
+    if isinstance(value, float):  # `torch.full` would make each new value a new graph
+        return torch.ones((), dtype=torch.float64, device=device) * value
+    return torch.full((), value, dtype=torch.int64, device=device)
 
 
 def raise_for(unusable: Tensor, explain: Callable[[int], str], parameters: dict[str, Any]) -> None:

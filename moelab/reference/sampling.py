@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-ELEMENTS_AT_ONCE = 2**21  # bounds the float64 temporaries
+CPU_LOGITS, GPU_LOGITS = 2**18, 2**24  # at a time, which bounds the float64 temporaries
 
 
 def sampling_probs(
@@ -25,12 +25,12 @@ def sampling_probs(
     top, first = z.max(-1, keepdim=True)
     weights = ((z.double() - top) / t).exp()  # 1 at the top
 
-    if isinstance(top_k, Tensor):
-        weights = weights * ((z >= cut(z, torch.ones_like(weights), k)) | (k == 0))
-    elif 0 < top_k < V:
+    if not isinstance(top_k, Tensor) and 0 < top_k < V:
         weights = weights * (z >= z.topk(top_k).values[:, -1:])
-    if isinstance(top_p, Tensor) or top_p < 1:
-        weights = weights * ((z >= cut(z, weights, p * weights.sum(-1, keepdim=True))) | (p == 1))
+    elif isinstance(top_k, Tensor) and _maybe(k > 0):
+        weights = weights * (under(z, torch.ones_like(weights), k) | (k == 0))
+    if _maybe(p < 1) if isinstance(top_p, Tensor) else top_p < 1:
+        weights = weights * (under(z, weights, p * weights.sum(-1, keepdim=True)) | (p == 1))
     weights = weights * (weights >= m)
 
     weights = torch.where(t == 0, torch.arange(V, device=z.device) == first, weights)
@@ -38,26 +38,26 @@ def sampling_probs(
     return weights / torch.where(usable, weights.sum(-1, keepdim=True), nan)
 
 
-def cut(logits: Tensor, weights: Tensor, target: Tensor) -> Tensor:
-    """Each row's highest value at or above which the weights reach `target`, or -inf. [B,1].
+def under(logits: Tensor, weights: Tensor, limit: Tensor) -> Tensor:
+    """[B,V]: whether the weight of the tokens strictly above each token is under the row's limit.
 
-    So a token is at or above the cut just when the weight strictly above it is under the target.
-    Nothing is sorted: the answer is built bit by bit, in an integer that orders as the floats do.
+    Nothing is sorted. The logits are read as integers, a digit at a time from the highest. A histogram of that
+    digit settles every token but those in the one bin where the limit falls.
     """
-    integer = torch.int64 if logits.dtype == torch.float64 else torch.int32
-    limits = torch.iinfo(integer)
-
-    def value(key: Tensor) -> Tensor:
-        return torch.where(key < 0, -key | limits.min, key).view(logits.dtype)
-
-    def reaches(key: Tensor) -> Tensor:
-        return (weights * (logits >= value(key))).sum(-1, keepdim=True) >= target
-
-    key = logits.new_zeros(len(logits), 1, dtype=integer)
-    key = torch.where(reaches(key), key, limits.min)
-    for bit in reversed(range(limits.bits - 1)):
-        key = torch.where(reaches(key + (1 << bit)), key + (1 << bit), key)
-    return torch.where(key == limits.min, -inf, value(key))
+    (B, V), size = logits.shape, 8 * logits.element_size()
+    bits = (logits + 0.0).view(torch.int32 if size == 32 else torch.int64)  # adding 0 turns -0 into 0
+    keys = torch.where(bits < 0, ~bits, bits | -(2 ** (size - 1))).long()  # unsigned, in the floats' order
+    width = min(V.bit_length(), 11)
+    kept, open_ = torch.zeros_like(keys, dtype=torch.bool), torch.ones_like(keys, dtype=torch.bool)
+    for shift in reversed(range(0, size, width)):
+        bins = 2 ** min(width, size - shift)
+        digit = (keys >> shift) & (bins - 1)
+        histogram = weights.new_zeros(B, bins + 1).scatter_add_(1, digit, torch.where(open_, weights, 0))
+        above = histogram[:, 1:].flip(1).cumsum(1).flip(1)
+        edge = (above[:, :-1] >= limit).sum(1, keepdim=True)  # the lowest bin with less than the limit above
+        kept, open_ = kept | (open_ & (digit > edge)), open_ & (digit == edge)
+        limit = limit - above.gather(1, edge)
+    return kept | open_
 
 
 def inverse_cdf(probs: Tensor, bits: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def in_parts(logits: Tensor, filters: dict[str, Any]) -> Iterator[tuple[slice, T
     B, V = logits.shape
     per_row = {name: value.expand(B) for name, value in filters.items() if isinstance(value, Tensor)}
     same = B > 0 and all(tensor.stride(0) == 0 for tensor in (logits, *per_row.values()))
-    step = B if same else max(1, ELEMENTS_AT_ONCE // V)
+    step = B if same else max(1, (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // V)
     for start in range(0, B, step):
         part = slice(start, start + step)
         rows = slice(1) if same else part
@@ -109,3 +109,8 @@ def _column(value: float | Tensor, z: Tensor) -> Tensor:
     return torch.where((exact > 0) & (exact < inf) & ((rounded != 1) | (exact < 1)), rounded, exact).view(
         -1, 1
     )
+
+
+def _maybe(on: Tensor) -> bool:
+    """Whether a filter may be on in some row. Asking a GPU would make the host wait."""
+    return not on.is_cpu or bool(on.any())

@@ -24,6 +24,7 @@ KINDS = {
     "zipf": zipf,
     "flat": lambda B, V: 0.1 * torch.randn(B, V),
     "broad": lambda B, V: 2.5 * torch.randn(B, V),
+    "one peak": lambda B, V: (0.05 * torch.randn(B, V) - 16.8).index_fill(1, torch.tensor(0), 0),
     "sorted": lambda B, V: zipf(B, V).sort(descending=True).values,
     "heavy ties": lambda B, V: (10 + 0.1 * torch.randn(B, V)).bfloat16(),
     "light ties": lambda B, V: (2.5 * torch.randn(B, V)).half(),

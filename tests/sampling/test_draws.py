@@ -112,7 +112,9 @@ def test_torch_s_generator_governs_only_when_there_is_no_seed(backend, device):
     assert (
         first
         == second
-        == moelab.sample(logits, seed=torch.tensor(-1, device=device), backend=backend).tolist()
+        == moelab.sample(
+            logits, seed=torch.tensor(2**64 - 1, dtype=torch.uint64, device=device), backend=backend
+        ).tolist()
     )
     after = torch.rand(3, device=device)
     torch.manual_seed(4)
@@ -184,11 +186,11 @@ def test_an_expanded_row_draws_as_its_copies_do(backend, device):
 
 
 @backends
-def test_it_compiles_into_one_graph_for_all_offsets(backend, device):
+def test_it_compiles_into_one_graph_for_all_values(backend, device):
     logits = zipf(2, 100).to(device)
 
-    def step(logits, offset):
-        options = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "backend": backend}
+    def step(logits, offset, share):
+        options = {"temperature": share, "top_k": offset + 20, "top_p": share, "backend": backend}
         probs = moelab.sampling_probs(logits, **options)[:, None].expand(-1, 2, -1)
         ids, logprobs = moelab.sample(logits, seed=3, offset=offset, return_logprobs=True, **options)
         return probs, ids, logprobs, *moelab.verify_draft(ids[:, None], None, probs, seed=3, backend=backend)
@@ -196,10 +198,10 @@ def test_it_compiles_into_one_graph_for_all_offsets(backend, device):
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend="inductor" if logits.is_cuda else "aot_eager")
     with torch._dynamo.config.patch(recompile_limit=2):
-        for offset in (2, 3, 4):
-            assert all(map(torch.equal, compiled(logits, offset), step(logits, offset)))
+        for values in ((2, 0.9), (3, 0.8), (4, 0.7), (5, 0.6)):
+            assert all(map(torch.equal, compiled(logits, *values), step(logits, *values)))
     with pytest.raises(ValueError, match="row 0 has NaN"):
-        compiled(logits * torch.nan, 5)
+        compiled(logits * torch.nan, 5, 0.5)
 
 
 @backends

@@ -162,3 +162,10 @@ def test_random_shapes_and_filters(kind, backend, device):
             assert_filtered(
                 moelab.sampling_probs(logits.to(device), backend=backend, **each), logits, **filters
             )
+
+
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+@pytest.mark.parametrize(("V", "top_p"), [(151936, 0.997), (151936, 0.9999), (2**20, 0.97)])
+def test_top_p_weighs_a_tail_that_fp32_would_lose_beside_the_peak(V, top_p, backend, device):
+    logits = KINDS["one peak"](1, V).to(device)
+    assert_filtered(moelab.sampling_probs(logits, top_p=top_p, backend=backend), logits, top_p=top_p)

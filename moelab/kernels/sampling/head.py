@@ -69,7 +69,7 @@ def list_heads(
     scale = scale_of(read(temperature, row, 1.0, INF)[0])
     await_inputs(CHAINED)
     floor = tl.load(floors + row)
-    tops, masses = tl.full((LANES,), -HUGE, tl.float32), tl.zeros((LANES,), tl.float32)
+    tops, masses = tl.full((LANES,), -HUGE, tl.float32), tl.zeros((LANES,), tl.float64)
     for end in range(DEPTH * PARTS * LANES, V + DEPTH * PARTS * LANES, DEPTH * PARTS * LANES):
         tile, before = [z.to(tl.float32) for z in ahead], tops
         ahead = read_tile(logits, V, end + tokens, PARTS * LANES, DEPTH)
@@ -79,12 +79,12 @@ def list_heads(
             more = weigh(tile[0], tops, scale)
             for i in tl.static_range(1, DEPTH):
                 more += weigh(tile[i], tops, scale)
-            masses = tl.fma(masses, weigh(before, tops, scale), more)
+            masses = masses * weigh(before, tops, scale) + more  # fp32 would lose a tail beside a peak
         counts = append(listed, counts, tile, [z > floor for z in tile], ROOM)
     top = tl.max(tops)
     parts += row * 3 * PARTS + part
     tl.store(parts, top)
-    tl.store(parts + PARTS, tl.sum(masses * weigh(tops, top, scale)) if BY_MASS else 1.0)
+    tl.store(parts + PARTS, tl.sum(masses.to(tl.float32) * weigh(tops, top, scale)) if BY_MASS else 1.0)
     tl.store(parts + 2 * PARTS, fits(counts, ROOM).to(tl.float32))
 
 

@@ -37,18 +37,21 @@ def sweep(row: tl.tuple, gauge: tl.tuple, low: tl.tensor, high: tl.tensor, BY_MA
     LANES: tl.constexpr = 32 * WARPS
     logits, V, listed = row
     lane = tl.arange(0, LANES)
-    from_low, from_high = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    from_low, from_high = tl.zeros((LANES,), tl.float64), tl.zeros((LANES,), tl.float64)
     ahead, counts = read_tile(logits, V, lane, LANES, DEPTH), new_list(listed, WARPS, LIST // WARPS)
     for end in range(DEPTH * LANES, V + DEPTH * LANES, DEPTH * LANES):
         tile = [z.to(tl.float32) for z in ahead]
         ahead = read_tile(logits, V, end + lane, LANES, DEPTH)
+        more_low, more_high = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
         for i in tl.static_range(DEPTH):
             weights = _weights(tile[i], gauge, BY_MASS)
-            from_low = tl.where(tile[i] >= low, from_low + weights, from_low)
-            from_high = tl.where(tile[i] >= high, from_high + weights, from_high)
+            more_low = tl.where(tile[i] >= low, more_low + weights, more_low)
+            more_high = tl.where(tile[i] >= high, more_high + weights, more_high)
+        from_low, from_high = from_low + more_low, from_high + more_high
         counts = append(listed, counts, tile, [(z >= low) & ~(z >= high) for z in tile], LIST // WARPS)
     tl.debug_barrier()
-    return tl.sum(from_low) * gauge[2], tl.sum(from_high) * gauge[2], fits(counts, LIST // WARPS)
+    from_low, from_high = tl.sum(from_low.to(tl.float32)), tl.sum(from_high.to(tl.float32))
+    return from_low * gauge[2], from_high * gauge[2], fits(counts, LIST // WARPS)
 
 
 @triton.jit
