@@ -41,8 +41,8 @@ def sampling_probs(
 def under(logits: Tensor, weights: Tensor, limit: Tensor) -> Tensor:
     """[B,V]: whether the weight of the tokens strictly above each token is under the row's limit.
 
-    Nothing is sorted. The logits are read as integers, a digit at a time from the highest. A histogram of that
-    digit settles every token but those in the one bin where the limit falls.
+    Nothing is sorted. The logits are read as integers, a digit at a time from the highest. A histogram of
+    that digit settles every token but those in the one bin where the limit falls.
     """
     (B, V), size = logits.shape, 8 * logits.element_size()
     bits = (logits + 0.0).view(torch.int32 if size == 32 else torch.int64)  # adding 0 turns -0 into 0
