@@ -2,13 +2,15 @@
 
 A sampler's cost is the logits that it reads, so each row is shaped for evidence per logit. Fit grows with the
 number of draws, so its rows are short. A rare token is as rare in a row of any width, so rows for the tail
-are one likely token and nothing else but rare ones.
+are one likely token and nothing else but rare ones. Faults that only a wide row shows are gross where they
+strike, so the wide row puts its mass there and needs few draws.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from torch import Tensor
 from moelab.numerics import audit_stats as stats
 
 SHORT, MEDIUM, WIDE = 8, 1024, 50_257  # WIDE is GPT-2's vocabulary, which no block size divides
+WIDEST = 131_101  # odd too, and its last ids need more than 17 bits
 STRAY = 2**-25  # how often 32 random bits round to an fp32 uniform of exactly 1
 _CELLS, _LEAST_EXPECTED = 40, 100  # a row's most cells in a fit, and a cell's fewest expected draws
 _SPREAD = 300  # tail draws examined for repeats
@@ -48,6 +51,7 @@ def make_probes(vocab: int | None, gaps: Sequence[float], dtype: torch.dtype) ->
     return [
         fit("fit, few tokens", few.to(dtype), 0.005),
         fit("fit, many tokens", zipf.to(dtype), 0.05),
+        wide_fit(vocab or WIDEST, dtype),
         *(tail(gap, vocab or _tail_width(gap), dtype) for gap in gaps),
         far_tail(vocab or WIDE, dtype),
         masked(vocab or WIDE, dtype),
@@ -97,6 +101,38 @@ def _cell_ends(mass: Tensor, least: float) -> list[int]:
     return [*ends, len(mass) - 1]
 
 
+def wide_fit(width: int, dtype: torch.dtype) -> Probe:
+    """Five cells of about equal mass: the first token, the last, and those between in three groups by rank.
+
+    The ends show blocks that are dropped, shifted or weighed alike, and ids that wrap. The logits between
+    them all differ, if the dtype allows, so a cap on candidates cuts some even if it keeps every tie.
+    """
+    between = torch.linspace(0, -1, width - 2, dtype=torch.float64)
+    mass = between.exp().cumsum(0)
+    groups = (3 * (mass - between.exp() / 2) / mass[-1]).long()
+    end = (mass[-1:] / 3).log()
+    row = torch.cat([end, between, end + 0.02]).to(dtype)
+    cells = torch.cat([torch.tensor([3]), groups, torch.tensor([4])])
+    shares = cells.bincount(row.double().softmax(0)).tolist()
+    order = torch.arange(width).repeat(2, 1)  # sorted between the ends, and shuffled
+    order[1, 1:-1] = 1 + torch.from_numpy(np.random.RandomState(0).permutation(width - 2))
+    ranks = [2, *(2 + groups.bincount().cumsum(0)).tolist()]
+    names = [f"Tokens ranked {a + 1:,} to {b:,}" for a, b in itertools.pairwise(ranks)]
+    names += ["The first token", f"The last token, id {width - 1:,}"]
+
+    def judge(counts: Tensor) -> Evidence:
+        hits = cells[order].flatten().bincount(counts.flatten().double()).long().tolist()
+        draws = sum(hits)
+        p_value, worst = stats.cells_test(hits, [draws] * len(hits), shares)
+        detail = f"No part of {width:,} tokens is out of line."
+        if p_value < stats.LEVEL:
+            detail = f"{names[worst]}: {hits[worst]:,} drawn, {_number(draws * shares[worst])} expected."
+        return {"detail": detail, "p_value": p_value}
+
+    flaw = "a lost end, or a cap at half of the tokens"
+    return Probe("fit, wide row", row[order], stats.draws_to_miss(shares), flaw, judge)
+
+
 def _tail_width(gap: float) -> int:
     """Wide, while the top token keeps most of the mass.
 
@@ -128,7 +164,7 @@ def tail(gap: float, width: int, dtype: torch.dtype) -> Probe:
         p_value = stats.binomial_test(hits, draws, p)
         some = np.random.RandomState(0).binomial(by_token, _SPREAD / max(hits, _SPREAD))
         distinct, examined = int(np.count_nonzero(some)), int(some.sum())
-        p_spread = stats.distinct_test(distinct, examined, width - 1)
+        p_spread = 2 * stats.distinct_test(distinct, examined, width - 1)  # a test at half of LEVEL
         if p_spread < stats.LEVEL:
             detail += f" Uneven: {examined} of them fell on only {distinct} of {width - 1:,} equal tokens."
         found = {"observed": hits, "expected": draws * p, "gap": gap, "interval": (low, high)}
@@ -144,11 +180,28 @@ def far_tail(width: int, dtype: torch.dtype) -> Probe:
 
 
 def masked(width: int, dtype: torch.dtype) -> Probe:
-    """Both ends of a row are masked, since that is where a search that finds nothing stops."""
+    """Whether masked tokens are drawn, and whether the live ones, which lie far apart, get their shares.
+
+    Both ends of a row are masked, since that is where a search that finds nothing stops.
+    """
     rows = torch.full((2, width), -math.inf, dtype=dtype)
     rows[0, [1, width // 2, width - 2]] = torch.tensor([0.3, -0.4, 1.1], dtype=dtype)
     rows[1, [2, width // 2 + 1, width - 2]] = torch.tensor([-21.0, -20.2, -22.7], dtype=dtype)
-    return _strays("masked tokens", rows, rows.isinf(), 0.0, "at -inf")
+    probe, live = _strays("masked tokens", rows, rows.isinf(), 0.0, "at -inf"), rows.isfinite()
+    (kinds, ids), shares = live.nonzero().T, rows.double().softmax(1)[live].tolist()
+
+    def judge(counts: Tensor) -> Evidence:
+        found = probe.judge(counts)  # never a false alarm, so the split may have all of LEVEL
+        hits, draws = counts[live].tolist(), counts.sum(1)[kinds].tolist()
+        p_value, worst = stats.cells_test(hits, draws, shares)
+        if p_value < stats.LEVEL:
+            due = _number(draws[worst] * shares[worst])
+            found["detail"] += (
+                f" Live token {ids[worst]:,} of {width:,}: {hits[worst]:,} drawn, {due} expected."
+            )
+        return {**found, "p_value": min(found["p_value"], p_value)}
+
+    return replace(probe, judge=judge)
 
 
 def _strays(name: str, rows: Tensor, stray: Tensor, p: float, which: str) -> Probe:

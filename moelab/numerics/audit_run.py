@@ -3,9 +3,8 @@
 import contextlib
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from numbers import Real
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from moelab.checks import FLOATS, INTEGERS, check_flags, check_int
+from moelab.numerics.arguments import Gaps, as_gaps, check_number, short
 from moelab.numerics.audit_probes import SHORT, Probe, make_probes
 from moelab.numerics.audit_report import FAIL, PASS, SKIPPED, UNSURE, AuditReport, Check
 from moelab.numerics.audit_stats import LEVEL
 
 BUDGETS = {"cpu": 5.5e8, "cuda": 1e11}
 _PER_CALL, _MOST_ROWS = {"cpu": 2**20, "cuda": 2**26}, 2**15  # logits and rows in a batch, by default
-_MOST_GAPS = 8  # at two tests each and four more, that is 20 tests at LEVEL: one false alarm in 1000
+_MOST_GAPS = 8  # each risks 1.5 LEVEL and the six other checks one: under one false alarm in 1000
 _FLOOR = 0.01  # of the budget, for a probe that cannot have what it needs: it may still fail
 _BAD_ROWS = {"NaN row": math.nan, "+inf row": math.inf, "all -inf row": -math.inf}
 
@@ -29,7 +29,7 @@ def audit(
     *,
     budget: float | None = None,
     vocab: int | None = None,
-    gaps: Sequence[float] = (10, 14, 18, 20),
+    gaps: Gaps = (10, 14, 18, 20),
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
     batch: int | None = None,
@@ -49,11 +49,13 @@ def audit(
         `torch.multinomial` answers them with an assertion that leaves the process without its GPU.
     seed: for torch's generators on the CPU and on `device`, which are afterwards put back as they were.
     """
-    device = _check(fn, budget, vocab, gaps, device, dtype, batch, seed)
+    device = _check(fn, budget, vocab, device, dtype, batch, seed)
+    gaps = as_gaps(gaps, _MOST_GAPS, 1, 30)
+    check_int("the number of gaps", len(gaps), 1, _MOST_GAPS)
     check_flags(bad_rows=bad_rows, progress=progress)
     budget = BUDGETS[device.type] if budget is None else float(budget)
     with torch.device("cpu"):
-        probes = make_probes(vocab, sorted(set(map(float, gaps))), dtype)
+        probes = make_probes(vocab and int(vocab), sorted(set(gaps)), dtype)
     plan = share(budget, [probe.cost for probe in probes])
     sampler, checks = _Sampler(fn, device, batch), []
     style: dict[str, Any] = dict(unit=" logits", unit_scale=True, delay=2, leave=False)
@@ -69,7 +71,7 @@ def audit(
             why = " On CUDA it can trip an assertion that ends the process's use of the GPU."
             checks.append(Check(name, SKIPPED, "Needs bad_rows=True." + why * (device.type == "cuda")))
     notes = ["The sampler changes its input in place. Each call got its own copy."] * sampler.mutates
-    settings = f"Budget {_short(budget)} logits, {str(dtype).removeprefix('torch.')} on {device}, seed {seed}"
+    settings = f"Budget {short(budget)} logits, {str(dtype).removeprefix('torch.')} on {device}, seed {seed}"
     name = _one_line(str(getattr(fn, "__name__", fn)))
     return AuditReport(name, settings, tuple(checks), tuple(notes))
 
@@ -157,7 +159,7 @@ def _run(
         evidence["detail"] += f" Would catch {probe.flaw}."
     else:
         verdict = UNSURE
-        evidence["detail"] += f" Needs {probe.draws:,} draws: budget={_short(needs)}."
+        evidence["detail"] += f" Needs {probe.draws:,} draws: budget={short(needs)}."
     return Check(probe.name, verdict, draws=draws, needs=needs, **evidence)
 
 
@@ -208,20 +210,13 @@ def _seeded(device: torch.device, seed: int, name: str) -> Iterator[None]:
                 generator.set_state(state)
 
 
-def _check(
-    fn: Any, budget: Any, vocab: Any, gaps: Any, device: Any, dtype: Any, batch: Any, seed: Any
-) -> torch.device:
+def _check(fn: Any, budget: Any, vocab: Any, device: Any, dtype: Any, batch: Any, seed: Any) -> torch.device:
     if not callable(fn):
         raise TypeError(f"fn must be a function from logits to ids, got {type(fn).__name__}")
     if budget is not None:
-        _check_number("budget", budget, 1e5, 1e14)
+        check_number("budget", budget, 1e5, 1e14)
     if vocab is not None:
         check_int("vocab", vocab, SHORT, 2**20)
-    if isinstance(gaps, str) or not isinstance(gaps, Sequence):
-        raise TypeError(f"gaps must be a list of numbers, got {type(gaps).__name__}")
-    check_int("the number of gaps", len(gaps), 1, _MOST_GAPS)
-    for gap in gaps:
-        _check_number("each of gaps", gap, 1, 30)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
     if batch is not None:
@@ -234,18 +229,6 @@ def _check(
     if kind != "cuda" or (index or "0") not in map(str, range(gpus)):
         raise ValueError(f"device must be 'cpu' or one of this machine's {gpus} CUDA GPUs, got {device!r}")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
-
-
-def _check_number(name: str, value: Any, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    if not low <= cast(float, value) <= high:
-        raise ValueError(f"{name} must be between {_short(low)} and {_short(high)}, got {value}")
-
-
-def _short(number: float) -> str:
-    """As one would type it: 5.5e8."""
-    return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
 def _one_line(text: str) -> str:

@@ -29,6 +29,17 @@ def binomial_test(hits: int, draws: int, p: float) -> float:
     return min(1.0, 2 * min(binomial_tails(hits, draws, p)))
 
 
+def cells_test(hits: list[int], draws: list[int], shares: list[float]) -> tuple[float, int]:
+    """Bonferroni's p-value for several binomial counts, and the worst one's index. Any few draws will do."""
+    p_values = list(map(binomial_test, hits, draws, shares))
+    return min(1.0, len(hits) * min(p_values)), p_values.index(min(p_values))
+
+
+def draws_to_miss(shares: list[float]) -> int:
+    """Draws with which `cells_test` is sure to fail if any one cell stays empty."""
+    return math.ceil(math.log(LEVEL / 2 / len(shares)) / math.log1p(-min(shares)))
+
+
 def binomial_interval(hits: int, draws: int) -> tuple[float, float]:
     """Clopper and Pearson's interval for p, at a confidence of 1 - LEVEL."""
     low = _least(lambda p: binomial_tails(hits, draws, p)[1] > LEVEL / 2, 1e-30, 1) if hits else 0.0

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from numbers import Real
 
 import torch
 from torch import Tensor
 
-from moelab.checks import FLOATS, INTEGERS, check_choice, check_int, check_tensor
+from moelab.checks import check_choice, check_int, check_tensor
 from moelab.numerics import counting
+from moelab.numerics.arguments import Gaps, as_gaps, check_number
 from moelab.numerics.exhibits import EXHIBITS, FAST_MATH, Race, RunningSum, exhibit
 
 OURS = "moelab"
@@ -50,12 +49,13 @@ def sampled_probs(name: str, logits: Tensor) -> Tensor:
     check_choice("name", name, (*EXHIBITS, OURS))
     check_tensor("logits", logits, ("V",))
     _check_rows(name, logits[None])
-    return _runs(name, logits.detach().cpu(), torch.ones(len(logits), dtype=torch.int64))
+    with torch.device("cpu"):
+        return _runs(name, logits.detach().cpu(), torch.ones(len(logits), dtype=torch.int64))
 
 
 def tail_ratio(
     name: str,
-    gaps: Sequence[float] | Tensor,
+    gaps: Gaps,
     *,
     vocab: int = 131_072,
     top: int | None = None,
@@ -77,17 +77,18 @@ def tail_ratio(
     check_int("vocab", vocab, 2, MAX_VOCAB)
     top = min(777, vocab - 1) if top is None else top
     check_int("top", top, 0, vocab - 1)
-    _check_number("log_error", log_error, -0.999 * 2**-24, 0.999 * 2**-24)
+    check_number("log_error", log_error, -0.999 * 2**-24, 0.999 * 2**-24)
     if log_error and name not in FAST_MATH:
         raise ValueError(f"log_error must be 0 except for {', '.join(FAST_MATH)}, got {log_error} for {name}")
-    counts = torch.tensor([top, 1, vocab - 1 - top])
-    tail = torch.tensor([True, False, True])[counts > 0]
-    ratios = []
-    for gap in _as_gaps(gaps):
-        probs = _runs(name, torch.where(tail, -gap, 0), counts[counts > 0], float(log_error))
-        mass = (vocab - 1) * math.exp(-gap)
-        ratios.append(float(probs[tail].sum()) * (1 + mass) / mass)
-    return torch.tensor(ratios, dtype=torch.float64)
+    with torch.device("cpu"):
+        counts = torch.tensor([top, 1, vocab - 1 - top])
+        tail = torch.tensor([True, False, True])[counts > 0]
+        ratios = []
+        for gap in torch.tensor(as_gaps(gaps, MAX_GAPS, 0, MAX_GAP), dtype=torch.float32):
+            probs = _runs(name, torch.where(tail, -gap, 0), counts[counts > 0], float(log_error))
+            mass = (vocab - 1) * math.exp(-gap)
+            ratios.append(float(probs[tail].sum()) * (1 + mass) / mass)
+        return torch.tensor(ratios, dtype=torch.float64)
 
 
 def reply_cost(name: str, logits: Tensor, *, temperature: float = 1.0, tokens: int = 1000) -> ReplyCost:
@@ -100,14 +101,15 @@ def reply_cost(name: str, logits: Tensor, *, temperature: float = 1.0, tokens: i
     check_choice("name", name, (*EXHIBITS, OURS))
     check_tensor("logits", logits, ("B", "V"))
     check_int("tokens", tokens, 1, 2**53)
-    _check_number("temperature", temperature, 1e-3, 1e3)
+    check_number("temperature", temperature, 1e-3, 1e3)
     if not 1 <= len(logits) <= MAX_ROWS:
         raise ValueError(f"logits must have 1 to {MAX_ROWS} rows, got {len(logits)}")
     _check_rows(OURS, logits)
     rows = logits.detach().cpu().to(torch.promote_types(logits.dtype, torch.float32)) / float(temperature)
     _check_rows(name, rows)
 
-    exact, sampled, lost = torch.zeros(MAX_GAP + 1).double(), torch.zeros(MAX_GAP + 1).double(), 0.0
+    exact = torch.zeros(MAX_GAP + 1, dtype=torch.float64, device="cpu")
+    sampled, lost = torch.zeros_like(exact), 0.0
     for row in rows:
         true, drawn = row.double().softmax(0), sampled_probs(name, row)
         gap = (row.max() - row.double()).clamp(max=MAX_GAP).long()
@@ -127,13 +129,6 @@ def _runs(name: str, logits: Tensor, counts: Tensor, log_error: float = 0.0) -> 
     return counting.race(sampler.with_log_error(log_error) if log_error else sampler, logits, counts)
 
 
-def _check_number(name: str, value: object, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    if value < low or not value <= high:
-        raise ValueError(f"{name} must be between {low:.3g} and {high:.4g}, got {value}")
-
-
 def _check_rows(name: str, logits: Tensor) -> None:
     if not 1 <= logits.shape[1] <= MAX_VOCAB:
         raise ValueError(f"logits must have 1 to {MAX_VOCAB:,} tokens a row, got {logits.shape[1]:,}")
@@ -145,17 +140,3 @@ def _check_rows(name: str, logits: Tensor) -> None:
                 f"logits must have no NaN and a top logit that is finite in {dtype}, "
                 f"got {float(top)} in row {row}"
             )
-
-
-def _as_gaps(gaps: Sequence[float] | Tensor) -> Tensor:
-    try:
-        values = torch.as_tensor(gaps)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"gaps must be a sequence of numbers, got {gaps!r:.80}") from error
-    check_tensor("gaps", values, ("G",), FLOATS + INTEGERS)
-    if len(values) > MAX_GAPS:
-        raise ValueError(f"gaps must have at most {MAX_GAPS:,} entries, got {len(values):,}")
-    values = values.detach().to("cpu", torch.float32)
-    if len(bad := values[~((values >= 0) & (values <= MAX_GAP))]):
-        raise ValueError(f"gaps must be between 0 and {MAX_GAP}, got {float(bad[0])}")
-    return values

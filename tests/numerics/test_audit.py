@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.numerics import EXHIBITS, audit, exhibit
+from moelab.numerics import EXHIBITS, audit, exhibit, tail_ratio
 from moelab.numerics.audit_run import BUDGETS, share
 
 BAD_ROWS = ("NaN row", "+inf row", "all -inf row")
@@ -60,7 +60,7 @@ def test_a_temperature_one_percent_off_fails_where_the_right_one_passes():
             sums = (logits[0].double() / temperature).softmax(0).cumsum(0)
             return torch.searchsorted(sums, torch.rand(len(logits), dtype=torch.float64))
 
-        return audit(by_kind(sampler), budget=2.5e7, gaps=[20])["fit, few tokens"].verdict
+        return audit(by_kind(sampler), budget=3.3e7, gaps=[20])["fit, few tokens"].verdict
 
     assert (verdict(1.0), verdict(1.01)) == ("pass", "fail")
 
@@ -100,6 +100,39 @@ def one_uniform_for_all(logits):
 def test_each_fault_fails_its_check(fn, check):
     report = tiny(fn)
     assert check in report.failed and report.verdict == "fail" and not report
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: moelab.sample(x[:, : x.shape[1] // 128 * 128] if x.shape[1] > 128 else x),
+        lambda x: moelab.sample(x, top_k=1024),
+    ],
+)
+def test_a_fault_that_needs_a_wide_row_fails_on_a_small_budget(fault):
+    assert "fit, wide row" in audit(by_kind(fault), budget=8e6, gaps=[20]).failed
+
+
+@pytest.mark.parametrize(
+    "gaps",
+    [
+        np.array([3, 4]),
+        np.array([4.0, 3.0])[::-1],
+        torch.tensor([3, 4]),
+        list(torch.tensor([3.0, 4.0])),
+        range(3, 5),
+    ],
+)
+def test_gaps_come_in_any_container(gaps):
+    report = tiny(multinomial, gaps=gaps, vocab=np.int16(8), budget=np.float32(1e5), seed=np.int64(0))
+    assert [check.gap for check in report.checks if check.gap] == [3, 4] and not report.failed
+    assert torch.equal(tail_ratio("cdf_fp16", gaps, vocab=8), tail_ratio("cdf_fp16", [3, 4], vocab=8))
+
+
+def test_the_default_device_changes_nothing():
+    with torch.device("meta"):
+        report = tiny(exhibit("gumbel_fp32"))
+    assert report == tiny(exhibit("gumbel_fp32"))
 
 
 @pytest.mark.parametrize(
@@ -219,7 +252,7 @@ def test_a_samplers_words_stay_text():
     [
         *(("budget", value, ValueError) for value in (10, 1e15, 10**400, math.nan)),
         *(("vocab", value, ValueError) for value in (7, 2**20 + 1)),
-        *(("gaps", value, ValueError) for value in ([], [0], [31], range(1, 10))),
+        *(("gaps", value, ValueError) for value in ([], [0], [31], range(1, 10), np.ones((2, 2)))),
         *(("device", value, ValueError) for value in ("meta", "cuda:99", "gpu", None)),
         *((name, "18", TypeError) for name in ("fn", "budget", "gaps", "dtype", "bad_rows", "progress")),
         ("batch", 0, ValueError),

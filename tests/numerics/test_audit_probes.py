@@ -1,11 +1,14 @@
 """Each probe's judge, on counts that numpy draws at once, so that any number of draws is cheap."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 
+import moelab
 from moelab.numerics import sampled_probs
-from moelab.numerics.audit_probes import STRAY, make_probes, tail
+from moelab.numerics.audit_probes import STRAY, make_probes, masked, tail, wide_fit
 from moelab.numerics.audit_stats import LEVEL
 
 PROBES = {probe.name: probe for probe in make_probes(None, (10, 14, 18, 20), torch.float32)}
@@ -57,6 +60,68 @@ def test_one_stray_fails_and_there_are_draws_enough_to_meet_one(name):
     counts[1, -1] += 1
     assert probe.judge(counts)["p_value"] < LEVEL
     assert 0.009 < (1 - STRAY) ** (probe.draws * int((exact(probe)[0] < 1e-15).sum())) <= 0.01
+
+
+def without(probs, ids):
+    return probs.index_fill(1, torch.arange(probs.shape[1])[ids], 0)
+
+
+def wrapped(probs, bits):
+    return torch.zeros_like(probs).index_add(1, torch.arange(probs.shape[1]) % 2**bits, probs)
+
+
+def by_blocks(probs):
+    """Each block of 128 is normalised alone, so all get the same mass."""
+    block = torch.arange(probs.shape[1]) // 128
+    return (probs / torch.zeros_like(probs).index_add(1, block, probs)[:, block]).nan_to_num(0)
+
+
+# What a faulty sampler makes of the true probabilities.
+FAULTS = {
+    "last block dropped": lambda p: without(p, slice(p.shape[1] // 128 * 128, None)),
+    "first block dropped": lambda p: without(p, slice(128)),
+    "blocks weighed alike": by_blocks,
+    "ids one too high": lambda p: p.roll(1, 1),
+    "ids one too low": lambda p: p.roll(-1, 1),
+    "ids a block too high": lambda p: p.roll(128, 1),
+    "last token dropped": lambda p: without(p, slice(-1, None)),
+    "16-bit ids": lambda p: wrapped(p, 16),
+    "17-bit ids": lambda p: wrapped(p, 17),
+    "top-k 1000": lambda p: moelab.sampling_probs(p.log(), top_k=1000),
+    "top-k 65536": lambda p: moelab.sampling_probs(p.log(), top_k=2**16),
+    "min-p 3e-5": lambda p: moelab.sampling_probs(p.log(), min_p=3e-5),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_wide_row_shows_faults_of_position_and_hidden_caps(fault):
+    probe = PROBES["fit, wide row"]
+    assert p_values(probe, FAULTS[fault](exact(probe)), 2, probe.draws + 1).max() < LEVEL
+
+
+@pytest.mark.parametrize("fault", list(FAULTS)[:6])
+def test_the_mask_check_shows_a_wrong_split_among_its_live_tokens(fault):
+    probe = PROBES["masked tokens"]
+    assert p_values(probe, FAULTS[fault](exact(probe)), 2).max() < LEVEL
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [8, 129, 2001])
+def test_the_wide_fit_keeps_its_word_at_any_width(width, dtype):
+    probe = wide_fit(width, dtype)
+    for probs in (
+        without(exact(probe), slice(1)),
+        moelab.sampling_probs(probe.rows.double(), top_k=width // 2),
+    ):
+        assert p_values(probe, probs, 3, probe.draws + 1).max() < LEVEL
+
+
+@pytest.mark.parametrize(
+    "probe", [wide_fit(99, torch.float32), masked(99, torch.float32)], ids=lambda p: p.name
+)
+def test_a_test_of_several_cells_raises_no_more_alarms_than_it_says(probe):
+    values = p_values(probe, exact(probe), 300, 60)
+    assert 0 < (values < 0.1).mean() < 0.1 + 3 * math.sqrt(0.09 / 300)
 
 
 def test_a_tail_with_the_right_mass_on_too_few_tokens_fails():

@@ -94,6 +94,19 @@ def test_flashinfer_against_figures_derived_separately():
     assert spike == pytest.approx(1 - (1 - 2**-25) ** 128_255, rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gumbel_bf16", "exponential_race", "cdf_fp32", "moelab"])
+def test_the_default_device_changes_nothing(name):
+    def results():
+        cost = reply_cost(name, row[None])
+        return torch.cat([tail_ratio(name, [3], vocab=9), sampled_probs(name, row), cost.exact, cost.sampled])
+
+    row = torch.linspace(0, -3, 40)
+    counting._atoms.cache_clear()
+    with torch.device("meta"):
+        elsewhere = results()
+    assert torch.equal(elsewhere, results())
+
+
 # Sampled over true at gaps 14, 18 and 20, from 1,024,000 draws each on an H100.
 H100 = {
     "gumbel_fp32": [0.962, 0.076, 0],
@@ -216,7 +229,8 @@ def test_reply_cost_counts_tokens_after_the_temperature():
     ("call", "error", "message"),
     [
         (lambda: tail_ratio("gumbel", [1]), ValueError, "name must be one of"),
-        (lambda: tail_ratio("moelab", 18), ValueError, r"gaps must have shape \[G\]"),
+        (lambda: tail_ratio("moelab", torch.tensor(18)), ValueError, r"gaps must have shape \[G\]"),
+        (lambda: tail_ratio("moelab", 18), TypeError, "gaps must be a sequence"),
         (lambda: tail_ratio("moelab", "18"), TypeError, "gaps must be a sequence"),
         (lambda: tail_ratio("moelab", [math.nan]), ValueError, "gaps must be between"),
         (lambda: tail_ratio("moelab", [-1]), ValueError, "gaps must be between"),

@@ -1,0 +1,36 @@
+"""The arguments that the audit and the predictions share."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+from torch import Tensor
+
+Gaps: TypeAlias = Sequence[float] | np.ndarray | Tensor
+
+
+def as_gaps(gaps: Gaps, most: int, low: float, high: float) -> list[float]:
+    """At most `most` numbers from `low` to `high`, out of a sequence, an array or a tensor."""
+    if isinstance(gaps, str | bytes) or not isinstance(gaps, Sequence | np.ndarray | Tensor):
+        raise TypeError(f"gaps must be a sequence, array or tensor of numbers, got {type(gaps).__name__}")
+    if isinstance(gaps, np.ndarray | Tensor) and gaps.ndim != 1:
+        raise ValueError(f"gaps must have shape [G], got {list(gaps.shape)}")
+    if len(gaps) > most:
+        raise ValueError(f"gaps must have at most {most:,} entries, got {len(gaps):,}")
+    values: list[Any] = [gap.tolist() if isinstance(gap, np.ndarray | Tensor) else gap for gap in gaps]
+    for value in values:
+        check_number("each of gaps", value, low, high)
+    return [float(value) for value in values]
+
+
+def check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}")
+    if not low <= cast(float, value) <= high:
+        raise ValueError(f"{name} must be between {short(low)} and {short(high)}, got {value}")
+
+
+def short(number: float) -> str:
+    """As one would type it: 5.5e8."""
+    return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")
