@@ -40,20 +40,37 @@ def split(low: tl.tensor, high: tl.tensor, steps: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bisect(
-    values: tl.tensor, weights: tl.tensor, target: tl.tensor, low: tl.tensor, high: tl.tensor, slack: tl.tuple
+    values: tl.tensor,
+    weights: tl.tensor,
+    target: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    slack: tl.tuple,
+    total: tl.tensor = None,
 ) -> tl.tensor:
     """A cut in [low, high), at or above which the int32 weights reach `target`; `low` if there is none.
 
     It is the highest, or one that overshoots by less than the slack there, `unit * 2**((cut - top) * scale)`.
-    With a token's own weight as the slack, the two keep the same tokens.
+    With a token's own weight as the slack, the two keep the same tokens. Give the weights' `total` if they
+    are spread about evenly: the first steps then interpolate, which needs far fewer.
     """
     top, scale, unit = slack
     steps = 0
     middle = split(low, high, steps)
+    if total is not None:
+        at_low, at_high, even = total - target, -target.to(tl.float32), total > 0
     while middle > low:
+        if total is not None and even:
+            aim = low + (high - low) * (at_low - 0.5 * unit * tl.exp2((low - top) * scale)) / (
+                at_low - at_high
+            )
+            middle = tl.where((low < aim) & (aim < high), aim, middle)
         excess = tl.sum(tl.where(values >= middle, weights, 0)) - target
         low = tl.where(excess >= 0, middle, low)
         high = tl.where(excess + 1 > unit * tl.exp2((middle - top) * scale), high, middle)
+        if total is not None:
+            even &= (steps < 6) & (excess != at_low) & (excess != at_high)  # no change is a sign of ties
+            at_low, at_high = tl.where(excess >= 0, excess, at_low), tl.where(excess >= 0, at_high, excess)
         steps += 1
         middle = split(low, high, steps)
     return low

@@ -15,7 +15,7 @@ from moelab.kernels.sampling.head import SAMPLE, read_sample
 from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
 from moelab.kernels.sampling.parameters import INF, weigh
 
-WARPS, DEPTH, LIST = tl.constexpr(32), tl.constexpr(8), tl.constexpr(8192)
+WARPS, DEPTH, LIST = tl.constexpr(16), tl.constexpr(12), tl.constexpr(8192)
 GUESSES = tl.constexpr(6)  # after these the range is halved, which ends in 32 sweeps whatever the row
 WHOLE = tl.constexpr(2.0**30)  # a whole mass, as the integer that `bisect` sums
 COUNT = tl.constexpr(2 * SAMPLE.value)  # above any count of the sample's points
@@ -115,7 +115,8 @@ def search(
             points = (points + 1) // 2
         else:
             z, wanted = tl.load(row[2] + tl.arange(0, LIST)), tl.ceil(target - from_upper).to(tl.int32)
-            low = bisect(z, whole_weights(z, lower, gauge, BY_MASS), wanted, lower, upper, gauge)
+            weights = whole_weights(z, lower, gauge, BY_MASS)
+            low = bisect(z, weights, wanted, lower, upper, gauge, from_lower - from_upper)
             high = low
         sweeps += 1
     return low
