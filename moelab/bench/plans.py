@@ -13,6 +13,7 @@ from moelab.bench.contenders import Contender
 from moelab.bench.problems import Shape
 from moelab.bench.results import Cell
 from moelab.checks import check_choice, check_int, why_not_triton
+from moelab.ops.parameters import MAX_VOCABULARY
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 GPU_GRIDS = {
@@ -22,7 +23,7 @@ GPU_GRIDS = {
 }
 CPU_GRID = (["tiny"], [1, 32, 512])
 MAX_TOKENS, MAX_DRAWS, MAX_GAP = 2**20, 10**9, 80
-MIN_VOCAB, MAX_VOCAB = 2**10, 2**20
+MIN_VOCAB = 2**10
 
 
 class Plan(NamedTuple):
@@ -41,7 +42,7 @@ def make_plans(args: argparse.Namespace, device: torch.device) -> dict[str, Plan
     for count in args.tokens:
         check_int("--tokens", count, high=MAX_TOKENS)
     if args.vocab is not None:
-        check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCAB)
+        check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
     if args.peer and "experts" in args.suite and results.SAMPLER_SUITES.keys() & args.suite:
         raise ValueError("--peer is either an expert kernel or a sampler: run --suite experts on its own")
     peers = {spec: contenders.load_peer(spec) for spec in args.peer}

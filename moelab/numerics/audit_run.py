@@ -16,6 +16,7 @@ from moelab.numerics.arguments import Gaps, as_gaps, check_number, short
 from moelab.numerics.audit_probes import SHORT, Probe, make_probes
 from moelab.numerics.audit_report import FAIL, PASS, SKIPPED, UNSURE, AuditReport, Check
 from moelab.numerics.audit_stats import LEVEL
+from moelab.ops.parameters import MAX_VOCABULARY
 
 BUDGETS = {"cpu": 5.5e8, "cuda": 1e11}
 _PER_CALL, _MOST_ROWS = {"cpu": 2**20, "cuda": 2**26}, 2**15  # logits and rows in a batch, by default
@@ -216,7 +217,7 @@ def _check(fn: Any, budget: Any, vocab: Any, device: Any, dtype: Any, batch: Any
     if budget is not None:
         check_number("budget", budget, 1e5, 1e14)
     if vocab is not None:
-        check_int("vocab", vocab, SHORT, 2**20)
+        check_int("vocab", vocab, SHORT, MAX_VOCABULARY)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
     if batch is not None:

@@ -10,9 +10,10 @@ from moelab.checks import check_choice, check_int, check_tensor
 from moelab.numerics import counting
 from moelab.numerics.arguments import Gaps, as_gaps, check_number
 from moelab.numerics.exhibits import EXHIBITS, FAST_MATH, Race, RunningSum, exhibit
+from moelab.ops.parameters import MAX_VOCABULARY
 
 OURS = "moelab"
-MAX_VOCAB, MAX_GAPS, MAX_GAP, MAX_ROWS = 2**20, 1024, 100, 256
+MAX_GAPS, MAX_GAP, MAX_ROWS = 1024, 100, 256
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -74,7 +75,7 @@ def tail_ratio(
             0.85 * 2**-24 an H100.
     """
     check_choice("name", name, (*EXHIBITS, OURS))
-    check_int("vocab", vocab, 2, MAX_VOCAB)
+    check_int("vocab", vocab, 2, MAX_VOCABULARY)
     top = min(777, vocab - 1) if top is None else top
     check_int("top", top, 0, vocab - 1)
     check_number("log_error", log_error, -0.999 * 2**-24, 0.999 * 2**-24)
@@ -130,8 +131,8 @@ def _runs(name: str, logits: Tensor, counts: Tensor, log_error: float = 0.0) -> 
 
 
 def _check_rows(name: str, logits: Tensor) -> None:
-    if not 1 <= logits.shape[1] <= MAX_VOCAB:
-        raise ValueError(f"logits must have 1 to {MAX_VOCAB:,} tokens a row, got {logits.shape[1]:,}")
+    if not 1 <= logits.shape[1] <= MAX_VOCABULARY:
+        raise ValueError(f"logits must have 1 to {MAX_VOCABULARY:,} tokens a row, got {logits.shape[1]:,}")
     sampler = None if name == OURS else exhibit(name)
     dtype = sampler.dtype if isinstance(sampler, Race) and not sampler.divides else logits.dtype
     for row, top in enumerate(logits.detach().amax(1).cpu()):

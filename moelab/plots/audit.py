@@ -7,7 +7,7 @@ from matplotlib.lines import Line2D
 
 from moelab.numerics.audit_report import UNSURE, AuditReport
 from moelab.plots.numerics import COLORS
-from moelab.plots.style import ACCENT, INK, WARNING, axes
+from moelab.plots.style import ACCENT, INK, WARNING, axes, side_legend
 
 _COLORS = (ACCENT, WARNING, "#e08214", "#1b9e77", "#762a83", INK)
 _TOP = 2.5
@@ -32,20 +32,16 @@ def plot_audit(reports: AuditReport | Mapping[str, AuditReport], *, ax: Axes | N
     spare = (color for color in _COLORS if color not in map(COLORS.get, named))
     for index, (name, report) in enumerate(named.items()):
         color, shift = COLORS.get(name) or next(spare), 0.12 * (index - (len(named) - 1) / 2)
-        legend.append((Line2D([], [], color=color, marker="o"), f"{name!s:.40}"))
+        legend.append(Line2D([], [], color=color, marker="o", label=str(name)))
         for check in report.checks:
             if check.gap and check.interval and check.expected and check.observed is not None:
                 x, ratio = gaps.index(check.gap) + shift, check.observed / check.expected
                 ax.vlines(x, *check.interval, color, "dotted" if check.verdict == UNSURE else "solid")
                 if check.verdict != UNSURE:
                     ax.plot(x, min(ratio, _TOP), "^" if ratio > _TOP else "o", color=color, clip_on=False)
-    legend.append((Line2D([], [], color=INK, linestyle="dotted"), UNSURE))
-    legend.append((ax.axhline(1, color=INK, linewidth=0.8, zorder=0), "exact"))
-    handles, labels = zip(*legend, strict=True)
-    for text in ax.legend(
-        handles, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-    ).get_texts():
-        text.set_parse_math(False)
+    legend.append(Line2D([], [], color=INK, linestyle="dotted", label=UNSURE))
+    legend.append(ax.axhline(1, color=INK, linewidth=0.8, zorder=0, label="exact"))
+    side_legend(ax, legend)
     ax.set_xticks(range(len(gaps)), [f"{gap:g}" for gap in gaps])
     ax.set(xlim=(-0.5, len(gaps) - 0.5), ylim=(-0.08, _TOP), title="Tail mass, with exact 99.995% intervals")
     ax.set(xlabel="gap below the top logit", ylabel="drawn / expected")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moelab.bench.results import Results
 from moelab.numerics.predict import ReplyCost
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend
 
 # A sampler keeps its colour in every figure.
 COLORS = {
@@ -74,7 +74,7 @@ def plot_tail_ratios(
         title = f"Predicted (lines) and measured on {measured['device']}"
     ax.set_title(title, loc="left", parse_math=False)
     ax.set(xlabel="gap between the top logit and the tail", ylabel="tail probability, sampled / true")
-    _legend(ax, handles)
+    side_legend(ax, handles)
     return ax
 
 
@@ -102,7 +102,7 @@ def plot_reply_cost(costs: Sequence[ReplyCost], *, ax: Axes | None = None) -> Ax
     ax.minorticks_off()  # these and typeset powers make a widget slow
     ax.set(xlabel="gap below the top logit, after the temperature", ylabel="expected tokens")
     ax.set_title(f"A reply of {first.tokens:,} tokens at temperature {first.temperature:g}", loc="left")
-    _legend(ax, ax.get_legend_handles_labels()[0])
+    side_legend(ax, ax.get_legend_handles_labels()[0])
     return ax
 
 
@@ -125,13 +125,6 @@ def _draw_counts(ax: Axes, name: str, run: Results) -> list[Any]:
     x, y, errors = zip(*points, strict=True)
     label = f"{CONTENDERS[name]}, measured"
     return [ax.errorbar(x, y, errors, fmt="o", color=COLORS[name], mec="white", label=label, zorder=4)]
-
-
-def _legend(ax: Axes, handles: list[Any]) -> None:
-    """Labels are set afterwards, since matplotlib would hide one that starts with an underscore."""
-    legend = ax.legend(handles, [""] * len(handles), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for text, handle in zip(legend.get_texts(), handles, strict=True):
-        text.set(text=f"{handle.get_label():.40}", parse_math=False)
 
 
 def _check_named(name: str, value: Any) -> None:

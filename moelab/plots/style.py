@@ -1,4 +1,4 @@
-"""What every figure shares: the Axes it is drawn on, and each expert's colour."""
+"""What every figure shares: the Axes it is drawn on, a legend, and each expert's colour."""
 
 from typing import Any
 
@@ -30,6 +30,13 @@ def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
         raise TypeError(f"ax must be a matplotlib Axes or None, got {type(ax).__name__}")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def side_legend(ax: Axes, handles: list[Any]) -> None:
+    """Labels are set afterwards, since matplotlib would hide one that starts with an underscore."""
+    legend = ax.legend(handles, [""] * len(handles), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for text, handle in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=f"{handle.get_label():.40}", parse_math=False)
 
 
 def expert_colors(num_experts: int) -> list[str]:

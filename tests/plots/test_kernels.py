@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -7,17 +5,10 @@ import torch
 import moelab
 from moelab.bench import problems, results, suites
 
-Figure = pytest.importorskip("matplotlib.figure").Figure
+pytest.importorskip("matplotlib")
 plots = pytest.importorskip("moelab.plots.kernels")
 
 NAME = r"$\broken{$"  # raises if it is ever parsed as mathtext
-
-
-@pytest.fixture
-def ax():
-    figure = Figure()
-    yield figure.subplots()
-    figure.savefig(io.BytesIO(), dpi=20)
 
 
 @pytest.fixture

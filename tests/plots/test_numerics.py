@@ -1,21 +1,12 @@
-import io
-
 import pytest
 import torch
 
 from moelab.numerics.predict import reply_cost
 
-Figure = pytest.importorskip("matplotlib.figure").Figure
+pytest.importorskip("matplotlib")
 plots = pytest.importorskip("moelab.plots.numerics")
 
 NAME = r"$\broken{$"  # raises if it is ever parsed as mathtext
-
-
-@pytest.fixture
-def ax():
-    figure = Figure()
-    yield figure.subplots()
-    figure.savefig(io.BytesIO(), dpi=20)
 
 
 def labels(ax):

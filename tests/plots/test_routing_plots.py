@@ -12,13 +12,6 @@ style = pytest.importorskip("moelab.plots.style")
 
 
 @pytest.fixture
-def ax():
-    figure = Figure()
-    yield figure.add_subplot()
-    figure.savefig(io.BytesIO())  # some faults show only when a figure is drawn
-
-
-@pytest.fixture
 def trace():
     ids = [[[0, 1], [3, -1]], [[0, 2], [1, 3]]]
     weights = [[[0.25, 0.75], [1.0, 9.0]], [[0.5, 0.5], [0.5, 0.5]]]

@@ -1,4 +1,3 @@
-import io
 import math
 
 import pytest
@@ -11,13 +10,6 @@ Figure = pytest.importorskip("matplotlib.figure").Figure
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as a glyph that the font lacks
 
 FIVE = torch.tensor([1.0, 4, 8, 2, 1]).log()
-
-
-@pytest.fixture
-def ax():
-    figure = Figure()
-    yield figure.add_subplot()
-    figure.savefig(io.BytesIO(), dpi=30)  # some faults show only when a figure is drawn
 
 
 def widths(ax):
