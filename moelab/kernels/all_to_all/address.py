@@ -1,0 +1,43 @@
+"""Finding a rank's regions, its tokens, and the slots that a token took."""
+
+import triton
+import triton.language as tl
+
+from moelab.step import Step
+
+
+@triton.jit
+def region(addresses: tl.tensor, rank: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return (tl.multiple_of(tl.load(addresses + rank), 128) + offset).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def tokens_of(starts: tl.tensor, most: tl.tensor, held: tl.tensor) -> tl.tuple:
+    """A held rank's first token, and its number of tokens."""
+    start, count = held.to(tl.int64) * most, most
+    if starts is not None:
+        start = tl.load(starts + held)
+        count = (tl.load(starts + held + 1) - start).to(tl.int32)
+    return start, count
+
+
+@triton.jit
+def destinations(
+    addresses: tl.tensor,
+    me: tl.tensor,
+    token: tl.tensor,
+    targets_at: tl.tensor,
+    slots_at: tl.tensor,
+    T: tl.tensor,
+    K: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> tl.tuple:
+    """For each of a token's choices: its target rank, its row of a payload there, and whether it has one."""
+    k = tl.arange(0, SLOTS)
+    target = tl.load(region(addresses, me, targets_at, tl.int32) + token * K + k, k < K, -1)
+    slot = tl.load(region(addresses, me, slots_at, tl.int32) + token * K + k, k < K, -1)
+    return tl.maximum(target, 0), me.to(tl.int64) * T + slot, target >= 0
+
+
+def offsets(step: Step, *names: str) -> list[int]:
+    return [step.regions[name].offset for name in names]

@@ -1,0 +1,100 @@
+"""Combine: each token pulls its partial results from its targets, and adds them in a fixed order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moelab.kernels.all_to_all.address import destinations, offsets, region, tokens_of
+from moelab.kernels.launch import await_inputs, launch_options
+from moelab.step import Step
+from moelab.tiles import power_of_2
+
+WARPS, TILE_BYTES = 8, 32768  # a token's block, and what it loads at a time from all its targets
+
+
+@triton.jit(do_not_specialize=["me"])
+def _stage(
+    partial: tl.tensor,  # [R*T,H]
+    addresses: tl.tensor,
+    me: tl.tensor,
+    received_at: tl.tensor,
+    combine_at: tl.tensor,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FP8: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program owns one slot."""
+    await_inputs(CHAINED)
+    slot, source = tl.program_id(0), tl.program_id(1)
+    if slot < tl.load(region(addresses, me, received_at, tl.int32) + source):
+        row = source.to(tl.int64) * tl.num_programs(0) + slot
+        outbox = region(addresses, me, combine_at, partial.dtype.element_ty) + row * H
+        if FP8:
+            outbox = outbox.to(tl.pointer_type(tl.float8e4nv))
+        for base in range(0, H, BLOCK):
+            column = base + tl.arange(0, BLOCK)
+            values = tl.load(partial + row * H + column, column < H, eviction_policy="evict_first")
+            if FP8:
+                values = values.to(tl.float32).to(tl.float8e4nv)  # the conversion saturates
+                tl.debug_barrier()  # in place, these bytes land on values that other warps read
+            tl.store(outbox + column, values, column < H)
+
+
+def stage(step: Step, me: int, partial: Tensor, fp8: bool) -> None:
+    ranks, tokens, hidden = step.regions["combine"].shape
+    _stage[tokens, ranks](
+        partial, step.addresses, me, *offsets(step, "recv_counters", "combine"), hidden,
+        min(power_of_2(hidden), 8192), fp8, num_warps=WARPS,
+        **launch_options(partial.device),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["first", "most", "T"])
+def _pull(
+    out: tl.tensor,  # [tokens,H]
+    addresses: tl.tensor,
+    missing: tl.tensor,
+    starts: tl.tensor,
+    first: tl.tensor,
+    most: tl.tensor,
+    targets_at: tl.tensor,
+    slots_at: tl.tensor,
+    combine_at: tl.tensor,
+    T: tl.tensor,
+    K: tl.constexpr,
+    LEVELS: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FP8: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program owns one token. After a wait that ran out, the result is NaN."""
+    await_inputs(CHAINED)
+    me, local = first + tl.program_id(1), tl.program_id(0)
+    start, count = tokens_of(starts, most, tl.program_id(1))
+    if local < count:
+        failed = tl.load(missing) != 0
+        target, row, live = destinations(addresses, me, local, targets_at, slots_at, T, K, 1 << LEVELS)
+        live = tl.where(failed, 0, live.to(tl.int32)) != 0  # a peer that is gone may have no memory
+        rows = region(addresses, target, combine_at, out.dtype.element_ty) + row * H
+        if FP8:
+            rows = rows.to(tl.pointer_type(tl.float8e4nv))
+        for base in range(0, H, BLOCK):
+            column = base + tl.arange(0, BLOCK)[None, :]
+            mask = live[:, None] & (column < H)
+            terms = tl.load(rows[:, None] + column, mask, 0.0, cache_modifier=".cg").to(tl.float32)
+            for _ in tl.static_range(LEVELS):
+                terms = tl.sum(tl.reshape(terms, [terms.shape[0] // 2, 2, BLOCK]), 1)
+            tl.store(out + (start + local) * H + column, tl.where(failed, float("nan"), terms), column < H)
+
+
+def pull(step: Step, out: Tensor, fp8: bool) -> None:
+    most, (_, tokens, top_k), hidden = max(step.counts), step.regions["expert_ids"].shape, out.shape[1]
+    levels = (top_k - 1).bit_length()
+    block = min(power_of_2(hidden), (TILE_BYTES >> levels) // out.itemsize)
+    _pull[most, len(step.held)](
+        out, step.addresses, step.missing, step.starts, step.held.start, most,
+        *offsets(step, "topk_target_ranks", "topk_send_indices", "combine"), tokens, top_k, levels, hidden,
+        block, fp8, num_warps=WARPS, **launch_options(out.device),
+    )  # fmt: skip

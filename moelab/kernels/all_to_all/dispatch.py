@@ -1,0 +1,178 @@
+"""Dispatch: each token is pushed once to every rank that holds one of its experts.
+
+Slots are handed out by a running sum and not by atomics, so tokens lie in the same order on every run.
+With experts 0 and 1 on rank 0 and 2 and 3 on rank 1:
+
+    ids [[2, 3], [0, 2]]    topk_target_ranks [[1, -1], [0, 1]]    topk_send_indices [[0, -1], [0, 1]]
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moelab.kernels.all_to_all.address import destinations, offsets, region, tokens_of
+from moelab.kernels.launch import await_inputs, launch_options
+from moelab.step import Step
+from moelab.tiles import power_of_2
+
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # payloads are copied as integers
+WARPS, TILE_BYTES = 8, 65536  # a token's block, and what it stores at a time over all its targets
+
+
+@triton.jit(do_not_specialize=["first", "most", "E"])
+def _take_slots(
+    ids: tl.tensor,  # [tokens,K]
+    addresses: tl.tensor,
+    starts: tl.tensor,
+    first: tl.tensor,
+    most: tl.tensor,
+    tokens_at: tl.tensor,
+    sent_at: tl.tensor,
+    received_at: tl.tensor,
+    targets_at: tl.tensor,
+    slots_at: tl.tensor,
+    E: tl.tensor,
+    K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program owns one source and one target."""
+    await_inputs(CHAINED)
+    target, R, me = tl.program_id(0), tl.num_programs(0), first + tl.program_id(1)
+    start, count = tokens_of(starts, most, tl.program_id(1))
+    low = target * (E // R) + tl.minimum(target, E % R)
+    high = (target + 1) * (E // R) + tl.minimum(target + 1, E % R)
+    targets, slots = region(addresses, me, targets_at, tl.int32), region(addresses, me, slots_at, tl.int32)
+    k, sent = tl.arange(0, SLOTS)[None, :], 0
+    for base in range(0, count, CHUNK):
+        token = base + tl.arange(0, CHUNK)[:, None]
+        inside = (token < count) & (k < K)
+        expert = tl.load(ids + start * K + (token * K + k), inside, 0).to(tl.int64)
+        there = inside & (expert >= low) & (expert < high)
+        leader = tl.min(tl.where(there, k, SLOTS), 1)
+        goes = (leader < SLOTS).to(tl.int32)
+        slot = sent + tl.cumsum(goes) - 1
+        nowhere = inside & ((expert < 0) | (expert >= E))
+        mine = there | (tl.where(nowhere, 0, -1) == target)  # target 0 answers for "no expert"
+        tl.store(targets + token * K + k, tl.where(k == leader[:, None], target, -1), mine)
+        tl.store(slots + token * K + k, tl.where(k == leader[:, None], slot[:, None], -1), mine)
+        sent += tl.sum(goes)
+    tl.store(region(addresses, me, sent_at, tl.int32) + target, sent)
+    tl.store(region(addresses, target, received_at, tl.int32) + me, sent)
+    if target == 0:
+        tl.store(region(addresses, me, tokens_at, tl.int32), count)
+
+
+def take_slots(step: Step, ids: Tensor) -> None:
+    most, top_k = max(step.counts), ids.shape[1]
+    pairs, warps = (1024, 4) if most * power_of_2(top_k) <= 1024 else (8192, 16)
+    names = "local_token_counter", "send_counters", "recv_counters", "topk_target_ranks", "topk_send_indices"
+    _take_slots[len(step.workspaces), len(step.held)](
+        ids, step.addresses, step.starts, step.held.start, most, *offsets(step, *names), step.num_experts,
+        top_k, power_of_2(top_k), pairs // power_of_2(top_k), num_warps=warps, **launch_options(ids.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _push(
+    source: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Read a row once, and write it to each live one of `rows`."""
+    for base in range(0, WIDTH, BLOCK):
+        column = base + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(source + column, column < WIDTH, eviction_policy="evict_first")
+        tl.store(rows[:, None] + column, values, live[:, None] & (column < WIDTH))
+
+
+@triton.jit(do_not_specialize=["first", "most", "T", "E"])
+def _send(
+    x: tl.tensor,  # [tokens,WIDTH]
+    scales: tl.tensor,  # [tokens,SCALES] or None
+    ids: tl.tensor,  # [tokens,K]
+    weights: tl.tensor,  # [tokens,K]
+    addresses: tl.tensor,
+    starts: tl.tensor,
+    first: tl.tensor,
+    most: tl.tensor,
+    targets_at: tl.tensor,
+    slots_at: tl.tensor,
+    x_at: tl.tensor,
+    ids_at: tl.tensor,
+    weights_at: tl.tensor,
+    scales_at: tl.tensor,
+    T: tl.tensor,
+    E: tl.tensor,
+    K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCALES: tl.constexpr,
+    SCALES_BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program owns one token."""
+    await_inputs(CHAINED)
+    me, local = first + tl.program_id(1), tl.program_id(0)
+    start, count = tokens_of(starts, most, tl.program_id(1))
+    if local < count:
+        token, k = start + local, tl.arange(0, SLOTS)[None, :]
+        expert = tl.load(ids + token * K + k, k < K, 0).to(tl.int64)
+        share = tl.load(weights + token * K + k, k < K)
+        target, row, live = destinations(addresses, me, local, targets_at, slots_at, T, K, SLOTS)
+        rows = region(addresses, target, x_at, x.dtype.element_ty) + row * WIDTH
+        _push(x + token * WIDTH, rows, live, WIDTH, BLOCK)
+        if scales is not None:
+            rows_of_scales = region(addresses, target, scales_at, scales.dtype.element_ty) + row * SCALES
+            _push(scales + token * SCALES, rows_of_scales, live, SCALES, SCALES_BLOCK)
+        entry, filled = row[:, None] * K + k, live[:, None] & (k < K)
+        expert = tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32)
+        tl.store(region(addresses, target, ids_at, tl.int32)[:, None] + entry, expert, filled)
+        tl.store(region(addresses, target, weights_at, share.dtype)[:, None] + entry, share, filled)
+
+
+def send(step: Step, x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor) -> None:
+    most, top_k = max(step.counts), ids.shape[1]
+
+    def sizes(payload: Tensor) -> tuple[int, int]:
+        width = payload.shape[1]
+        return width, min(power_of_2(width), TILE_BYTES // (power_of_2(top_k) * payload.itemsize))
+
+    names = "topk_target_ranks", "topk_send_indices", "activations", "expert_ids", "weights"
+    _send[most, len(step.held)](
+        x.view(WORDS[x.itemsize]), None if scales is None else scales.view(WORDS[scales.itemsize]), ids,
+        weights, step.addresses, step.starts, step.held.start, most, *offsets(step, *names),
+        0 if scales is None else step.regions["scales"].offset, step.regions["combine"].shape[1],
+        step.num_experts, top_k, power_of_2(top_k), *sizes(x), *((0, 0) if scales is None else sizes(scales)),
+        num_warps=WARPS, **launch_options(x.device),
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["first", "T", "K"])
+def _clear_unused(
+    addresses: tl.tensor,
+    first: tl.tensor,
+    received_at: tl.tensor,
+    ids_at: tl.tensor,
+    T: tl.tensor,
+    K: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """A program owns one source's slots on one target."""
+    await_inputs(CHAINED)
+    source, me = tl.program_id(0), first + tl.program_id(1)
+    taken = tl.load(region(addresses, me, received_at, tl.int32) + source, cache_modifier=".cg")
+    ids = region(addresses, me, ids_at, tl.int32) + source.to(tl.int64) * T * K
+    for base in range(taken * K, T * K, BLOCK):
+        entry = base + tl.arange(0, BLOCK)
+        tl.store(ids + entry, -1, entry < T * K)
+
+
+def clear_unused(step: Step) -> None:
+    ranks, tokens, top_k = step.regions["expert_ids"].shape
+    _clear_unused[ranks, len(step.held)](
+        step.addresses, step.held.start, *offsets(step, "recv_counters", "expert_ids"), tokens, top_k, 1024,
+        **launch_options(step.addresses.device),
+    )  # fmt: skip

@@ -1,0 +1,77 @@
+"""The barrier: a rank stores its epoch in every peer's flags, then polls its own.
+
+The stores release and the polls acquire, at system scope, so whatever a rank wrote in earlier launches is
+visible to a peer that has seen its flag. One program does this for all the ranks that the process holds,
+so that no program ever waits for another in its own launch.
+"""
+
+import time
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import globaltimer
+
+from moelab.checks import interpreting
+from moelab.kernels.all_to_all.address import offsets, region
+from moelab.kernels.launch import await_inputs, launch_options
+from moelab.step import Step
+from moelab.tiles import power_of_2
+
+nanoseconds = time.monotonic_ns if interpreting() else globaltimer
+
+
+@triton.jit(do_not_specialize=["first", "held", "R", "patience", "combine_at"])
+def _meet(
+    addresses: tl.tensor,
+    missing: tl.tensor,
+    last_combine: tl.tensor,  # if given, meet only when the combine region has moved up
+    first: tl.tensor,
+    held: tl.tensor,
+    R: tl.tensor,
+    epoch_at: tl.tensor,
+    flags_at: tl.tensor,
+    combine_at: tl.tensor,
+    patience: tl.tensor,  # in units of 2^20 ns
+    PAIRS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    needed = tl.load(missing) == 0
+    if last_combine is not None:
+        needed &= tl.load(last_combine) < combine_at
+    pair = tl.arange(0, PAIRS)
+    live = pair < held * R
+    me, peer = first + tl.where(live, pair // R, 0), pair % R
+    epochs = region(addresses, me, epoch_at, tl.int32)
+    epoch = tl.load(epochs) + 1
+    tl.debug_barrier()  # every warp has read what is stored next
+    if last_combine is not None:
+        tl.store(last_combine, combine_at)
+    if needed:
+        tl.store(epochs, epoch, live & (peer == 0))
+        tl.atomic_xchg(region(addresses, peer, flags_at, tl.int32) + me, epoch, live, "release", "sys")
+        flags, late = region(addresses, me, flags_at, tl.int32) + peer, live
+        began, waiting = nanoseconds(), 1
+        while waiting != 0:
+            # A difference, because the epoch wraps round.
+            late &= tl.atomic_add(flags, 0, late, "acquire", "sys") - epoch < 0
+            # Each warp reads the clock for itself, so they agree on the deadline through the reduction.
+            in_time = ((nanoseconds() - began) >> 20) + tl.zeros([PAIRS], tl.int64) < patience
+            waiting = tl.max((late & in_time).to(tl.int32))
+        bit = tl.full([PAIRS], 1, tl.int64) << peer.to(tl.int64)
+        tl.atomic_or(missing + tl.zeros([PAIRS], tl.int32), bit, late, "relaxed")
+
+
+def meet(step: Step, flags: str, only_to_make_room: bool = False) -> None:
+    ranks, held = len(step.workspaces), len(step.held)
+    pairs = max(power_of_2(ranks * held), 32)
+    _meet[1,](
+        step.addresses, step.missing, step.last_combine if only_to_make_room else None, step.held.start, held,
+        ranks, *offsets(step, "epoch", flags, "combine"), int(step.timeout * 1e9 / 2**20) + 1, pairs,
+        num_warps=min(pairs // 32, 16), **launch_options(step.addresses.device),
+    )  # fmt: skip
+
+
+def make_room(step: Step) -> None:
+    """Decided on the device, because the host cannot know which CUDA graph was replayed last."""
+    meet(step, "dispatch_flags", only_to_make_room=True)

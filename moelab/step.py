@@ -1,0 +1,28 @@
+"""What every phase of the one-sided all-to-all is told, in the reference and in the kernels alike."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moelab.layout import Region
+
+
+class Step(NamedTuple):
+    """One dispatch and its combine. A process holds one real rank, or all the virtual ones.
+
+    Its ranks' tokens lie one rank after another in each tensor that a phase takes or returns.
+    """
+
+    workspaces: list[Tensor]  # every rank's bytes
+    addresses: Tensor  # [R] int64: where those start
+    missing: Tensor  # int64: bit r is set, for good, once a wait for rank r has run out
+    last_combine: Tensor  # int64: the combine region's offset in the step before
+    held: range  # this process's ranks
+    counts: tuple[int, ...]  # their tokens
+    starts: Tensor | None  # [held + 1] int64: the running sum of `counts`, or None where they are all equal
+    regions: dict[str, Region]
+    num_experts: int
+    timeout: float
+
+    def view(self, rank: int, name: str) -> Tensor:
+        return self.regions[name].view(self.workspaces[rank])
