@@ -1,14 +1,14 @@
 """See, check and run mixture-of-experts models.
 
 Shape letters, here and in every module: T tokens, E experts, K experts per token, H hidden width,
-I expert width, L layers, B rows of logits, V tokens in the vocabulary.
+I expert width, L layers, R ranks, B rows of logits, V tokens in the vocabulary.
 """
 
 import importlib
 import os
 from typing import Any
 
-from moelab import reference
+from moelab import parallel, reference
 from moelab.experts import Backend, run_experts, tile_schedule
 from moelab.hf.experts import accelerate
 from moelab.hf.recording import record
@@ -30,6 +30,7 @@ __all__ = [
     "example_trace",
     "explore",
     "load_trace",
+    "parallel",
     "record",
     "reference",
     "route",

@@ -58,6 +58,17 @@ def check_flags(**flags: object) -> None:
             raise TypeError(f"{name} must be True or False, got {type(value).__name__} {reprlib.repr(value)}")
 
 
+def check_fits(what: str, needed: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise ValueError(
+            f"{what} needs at least {needed >> 30} GiB, and the {device.type} device has {memory >> 30} GiB"
+        )
+
+
 def transforming() -> bool:
     """Whether forward-mode differentiation or a `torch.func` transform is on. Neither sees into an op."""
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from moelab.bench import contenders, problems, results, samplers, sampling, suit
 from moelab.bench.contenders import Contender
 from moelab.bench.problems import Shape
 from moelab.bench.results import Cell
-from moelab.checks import check_choice, check_int, why_not_triton
+from moelab.checks import check_choice, check_fits, check_int, why_not_triton
 from moelab.ops.parameters import MAX_VOCABULARY
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -79,7 +78,7 @@ def _plan_experts(
     shapes, tokens = list(dict.fromkeys(map(problems.parse_shape, names))), args.tokens or tokens
     for shape in shapes:
         needed = _least_bytes(shape, max(tokens), DTYPES[args.dtype])
-        _check_fits(f"shape {shape.name} at {max(tokens)} tokens", needed, device)
+        check_fits(f"shape {shape.name} at {max(tokens)} tokens", needed, device)
     cells = len(shapes) * len(tokens)
     if suite == "dense":
         return Plan(cells, lambda setting: suites.dense_suite(setting, shapes, tokens))
@@ -95,7 +94,7 @@ def _plan_sampling(args: argparse.Namespace, device: torch.device, entrants: Map
     vocab, batches = (151_936, [1, 32, 256]) if device.type == "cuda" else (2048, [1, 8])
     vocab, batches, rounds = args.vocab or vocab, args.tokens or batches, args.rounds or 9
     # The logits, and the four float64 copies that finding the allowed tokens takes.
-    _check_fits(f"a batch of {max(batches)} rows of {vocab} logits", 36 * max(batches) * vocab, device)
+    check_fits(f"a batch of {max(batches)} rows of {vocab} logits", 36 * max(batches) * vocab, device)
     return Plan(
         len(args.rows) * len(batches) * len(args.filters),
         lambda setting: sampling.sampling_suite(
@@ -118,14 +117,3 @@ def _least_bytes(shape: Shape, tokens: int, dtype: torch.dtype) -> int:
     scratch = tokens * shape.top_k * (shape.hidden + 2 * shape.width)
     needed = dtype.itemsize * (shape.experts * shape.expert_size + scratch)
     return needed + 8 * tokens * (2 * shape.hidden + shape.experts)
-
-
-def _check_fits(what: str, needed: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory:
-        raise ValueError(
-            f"{what} needs at least {needed >> 30} GiB, and the {device.type} device has {memory >> 30} GiB"
-        )

@@ -48,23 +48,22 @@ def run_experts(
         get theirs by running the reference again in the backward pass.
     """
     weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
+    x, weights = prepare(x, routing, weights)
+    check_flags(interleaved=interleaved, weight_input=weight_input, batch_invariant=batch_invariant)
+    if max_tokens is not None:
+        check_int("max_tokens", max_tokens)
+    chosen = choose_backend(backend, x, weights, batch_invariant)
+    return scheduler.forward([(x, routing)], [weights], chosen, max_tokens, weight_input)[0]
+
+
+def prepare(x: Tensor, routing: Routing, weights: ExpertWeights) -> tuple[Tensor, ExpertWeights]:
+    """One rank's operands, cast if autocast is on, and checked."""
     check_tensor("x", x, ("T", "H"))
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         x, weights = _autocast(x, weights)
     _check_weights(x, weights)
     check_routing(routing, x.shape[0], x.device)
-    check_flags(interleaved=interleaved, weight_input=weight_input, batch_invariant=batch_invariant)
-    if max_tokens is not None:
-        check_int("max_tokens", max_tokens)
-    chosen = choose_backend(backend, x, weights, batch_invariant)
-    if not weight_input:
-        return scheduler.forward(x, routing, weights, chosen, max_tokens)
-
-    # Each of a token's experts sees its own scaled copy, so each (token, expert) pair becomes a token.
-    pairs = (x[:, None] * routing.weights[..., None]).to(x.dtype)
-    unweighted = Routing(routing.ids.reshape(-1, 1), torch.ones_like(routing.weights).reshape(-1, 1))
-    y = scheduler.forward(pairs.flatten(0, 1), unweighted, weights, chosen, max_tokens)
-    return y.view(pairs.shape).sum(dim=1, dtype=x.dtype)
+    return x, weights
 
 
 def check_routing(routing: Routing, tokens: int | str = "T", device: torch.device | None = None) -> None:

@@ -1,5 +1,6 @@
-"""The one forward path: given a routing, drive a backend chunk by chunk."""
+"""The one forward path: given a routing, quantise, dispatch, run the backend and combine, chunk by chunk."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,41 +8,99 @@ from torch import Tensor
 
 from moelab.checks import check_tensor, transforming
 from moelab.experts.backends import Backend, Reference
+from moelab.experts.communication import Batch, Communication
 from moelab.ops.experts import experts, needing_grad
-from moelab.routing import Routing, in_chunks
+from moelab.routing import Routing
 from moelab.weights import ExpertWeights
+
+ALONE = Communication()
 
 
 def forward(
-    x: Tensor, routing: Routing, weights: ExpertWeights, backend: Backend, max_tokens: int | None
-) -> Tensor:
-    """[T,H] -> [T,H], in chunks of at most `max_tokens`."""
-    if max_tokens and isinstance(backend, Reference) and torch.compiler.is_compiling() and not transforming():
+    inputs: list[tuple[Tensor, Routing]],
+    shards: list[ExpertWeights],
+    backend: Backend,
+    max_tokens: int | None,
+    weight_input: bool,
+    comm: Communication = ALONE,
+    counts: Sequence[int] = (),
+) -> list[Tensor]:
+    """[T,H] -> [T,H] for each rank that this process holds. `counts` has every rank's T."""
+    counts = counts or [inputs[0][0].shape[0]]
+    if weight_input:
+        # Each of a token's experts sees its own scaled copy, so each (token, expert) pair becomes a token.
+        top_k = inputs[0][1].ids.shape[1]
+        pairs = [_as_pairs(x, routing) for x, routing in inputs]
+        ys = forward(pairs, shards, backend, max_tokens, False, comm, [n * top_k for n in counts])
+        return [
+            y.view(x.shape[0], top_k, x.shape[1]).sum(dim=1, dtype=x.dtype)
+            for y, (x, _) in zip(ys, inputs, strict=True)
+        ]
+    cap = comm.chunk_tokens(max_tokens)
+    traced = torch.compiler.is_compiling() and not transforming()
+    if cap and traced and comm is ALONE and isinstance(backend, Reference):
         # A traced loop needs a graph for each number of chunks, so built-in backends loop inside their op.
-        return experts(x, routing, weights, backend.method, backend.batch_invariant, max_tokens=max_tokens)
-    return in_chunks(lambda rows, part: _run_chunk(rows, part, weights, backend), x, routing, max_tokens)
+        return [experts(*inputs[0], shards[0], backend.method, backend.batch_invariant, max_tokens=cap)]
+    if cap is None or max(counts) <= cap:
+        return _run_chunk(inputs, shards, backend, comm, counts)
+
+    # Every rank takes part in every chunk, so each cuts its own tokens into the same number.
+    number = -(-max(counts) // cap)
+    cut = [[t.tensor_split(number) for t in (x, *routing)] for x, routing in inputs]
+    results = []
+    for c in range(number):
+        chunk = [(x[c], Routing(ids[c], shares[c])) for x, ids, shares in cut]
+        results.append(
+            _run_chunk(chunk, shards, backend, comm, [(n + number - 1 - c) // number for n in counts])
+        )
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def _run_chunk(x: Tensor, routing: Routing, weights: ExpertWeights, backend: Backend) -> Tensor:
-    values, scales = backend.quantize_input(x, weights)
-    y = backend.run_moe(values, scales, routing, weights)
-    check_tensor("the result of the backend's run_moe", y, tuple(x.shape), device=x.device)
-    if not y.requires_grad and (cut_off := needing_grad(x, routing, weights)) and routing.ids.numel():
-        y = _RefuseBackward.apply(type(backend).__name__, y, *cut_off)
-    return y.to(x.dtype)
+def _as_pairs(x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
+    scaled = (x[:, None] * routing.weights[..., None]).to(x.dtype).flatten(0, 1)
+    return scaled, Routing(routing.ids.reshape(-1, 1), torch.ones_like(routing.weights).reshape(-1, 1))
 
 
-class _RefuseBackward(torch.autograd.Function):
-    """A backend that autograd cannot see into would otherwise leave gradients missing, and say nothing."""
+def _run_chunk(
+    inputs: list[tuple[Tensor, Routing]],
+    shards: list[ExpertWeights],
+    backend: Backend,
+    comm: Communication,
+    counts: Sequence[int],
+) -> list[Tensor]:
+    batches = [
+        Batch(*backend.quantize_input(x, weights), routing)
+        for (x, routing), weights in zip(inputs, shards, strict=True)
+    ]
+    arrived, combine = comm.dispatch(batches, counts)
+    partials = []
+    for batch, weights, (x, routing) in zip(arrived, shards, inputs, strict=True):
+        if batch.out is not None and backend.supports_moe_output_in_alltoall_workspace():
+            y = backend.run_moe(batch.x, batch.scales, batch.routing, weights, out=batch.out)
+        else:
+            y = backend.run_moe(batch.x, batch.scales, batch.routing, weights)
+        shape = (batch.routing.ids.shape[0], x.shape[1])
+        check_tensor("the result of the backend's run_moe", y, shape, device=x.device)
+        if not y.requires_grad and (cut_off := needing_grad(x, routing, weights)) and routing.ids.numel():
+            y = RefuseBackward.apply(
+                f"backend {type(backend).__name__!r} has no gradients: its run_moe returned a tensor that "
+                "autograd does not track. Give it a backward, train with another backend, or run it under "
+                "torch.no_grad()",
+                y,
+                *cut_off,
+            )
+        partials.append(y.to(x.dtype))
+    return combine(partials)
+
+
+class RefuseBackward(torch.autograd.Function):
+    """Work that autograd cannot see into would otherwise leave gradients missing, and say nothing."""
 
     @staticmethod
-    def forward(ctx: Any, name: str, y: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.backend = name
+    def forward(ctx: Any, reason: str, y: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.reason = reason
         return y.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> None:
-        raise RuntimeError(
-            f"backend {ctx.backend!r} has no gradients: its run_moe returned a tensor that autograd does not "
-            "track. Give it a backward, train with another backend, or run it under torch.no_grad()"
-        )
+        raise RuntimeError(ctx.reason)

@@ -119,15 +119,7 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         """A given `routing` replaces the router's. It is [T,K] over x's flattened tokens, or [..., K]."""
-        leading = x.shape[:-1] if isinstance(x, Tensor) else ()
-        check_tensor("x", x, (*leading, self.hidden), device=self.down.device)
-        tokens = x.reshape(-1, self.hidden)
-        if routing is None:
-            routing = self.router(tokens)
-            if not isinstance(routing, Routing):
-                raise TypeError(f"router must return a moelab.Routing, got {type(routing).__name__}")
-        elif isinstance(routing, Routing):
-            routing = Routing(_flatten(routing.ids, leading), _flatten(routing.weights, leading))
+        tokens, routing = self._route(x, routing)
         y = run_experts(
             tokens,
             routing,
@@ -141,19 +133,34 @@ class MoE(nn.Module):
             batch_invariant=self.batch_invariant,
             max_tokens=self.max_tokens,
         )
-        if self.shared_gate_up is not None and self.shared_down is not None:
-            ids = tokens.new_zeros((tokens.shape[0], 1), dtype=torch.int64)
-            y = y + run_experts(
-                tokens,
-                Routing(ids, torch.ones_like(ids, dtype=torch.float32)),
-                self.shared_gate_up[None],
-                self.shared_down[None],
-                activation=self.activation,
-                backend=self.backend,
-                batch_invariant=self.batch_invariant,
-                max_tokens=self.max_tokens,
-            )
-        return y.reshape(x.shape)
+        return self._add_shared(tokens, y).reshape(x.shape)
+
+    def _route(self, x: Tensor, routing: Routing | None) -> tuple[Tensor, Routing]:
+        leading = x.shape[:-1] if isinstance(x, Tensor) else ()
+        check_tensor("x", x, (*leading, self.hidden), device=self.down.device)
+        tokens = x.reshape(-1, self.hidden)
+        if routing is None:
+            routing = self.router(tokens)
+            if not isinstance(routing, Routing):
+                raise TypeError(f"router must return a moelab.Routing, got {type(routing).__name__}")
+        elif isinstance(routing, Routing):
+            routing = Routing(_flatten(routing.ids, leading), _flatten(routing.weights, leading))
+        return tokens, routing
+
+    def _add_shared(self, tokens: Tensor, y: Tensor) -> Tensor:
+        if self.shared_gate_up is None or self.shared_down is None:
+            return y
+        ids = tokens.new_zeros((tokens.shape[0], 1), dtype=torch.int64)
+        return y + run_experts(
+            tokens,
+            Routing(ids, torch.ones_like(ids, dtype=torch.float32)),
+            self.shared_gate_up[None],
+            self.shared_down[None],
+            activation=self.activation,
+            backend=self.backend,
+            batch_invariant=self.batch_invariant,
+            max_tokens=self.max_tokens,
+        )
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden}, {self.width}, {self.num_experts}, {self.top_k}"

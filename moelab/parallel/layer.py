@@ -1,0 +1,185 @@
+"""`shard` and `simulate`: an `MoE` across real ranks, or virtual ones."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moelab.checks import check_flags, check_int
+from moelab.layer import MoE
+from moelab.layout import MAX_RANKS
+from moelab.parallel import modes
+from moelab.parallel.all_to_all import AllToAll, check_counts, check_timeout
+from moelab.parallel.plan import Plan, prepare_work
+from moelab.parallel.processes import Processes
+from moelab.parallel.virtual import Virtual
+from moelab.routing import Routing
+
+MAX_TOKENS = 2048
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Simulation:
+    outputs: list[Tensor]  # one a rank, each shaped as its input
+    mode: str
+    comm: str
+    reason: str  # why that strategy
+    all_to_all: AllToAll | None  # with "one_sided": the workspaces, as the last chunk left them
+
+    def __repr__(self) -> str:
+        return f"Simulation({len(self.outputs)} ranks, {self.mode}, {self.comm} because {self.reason})"
+
+
+def simulate(
+    layer: MoE,
+    inputs: Sequence[Tensor],
+    *,
+    mode: str = "DEP",
+    comm: str = "auto",
+    routings: Sequence[Routing] | None = None,
+    max_tokens: int | None = None,
+    fp8_combine: bool = False,
+) -> Simulation:
+    """Run `layer` on up to 64 virtual ranks in this process, with the code that real ranks run.
+
+    Args:
+        inputs: [..., H] for each rank. In modes TEP and TTP they are all equal.
+        routings: one a rank, in place of the router's.
+        max_tokens: by default the busiest rank's tokens, up to 2048. It and the rest are as in `shard`.
+    """
+    _check_options(layer, mode, comm, MAX_TOKENS if max_tokens is None else max_tokens, fp8_combine)
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs must be a list with one tensor for each rank, got {type(inputs).__name__}")
+    ranks = len(inputs)
+    check_int("the number of inputs", ranks, 1, MAX_RANKS)
+    modes.check_divisible(layer, mode, ranks)
+    given: Sequence[Routing | None] = [None] * ranks if routings is None else routings
+    if not isinstance(given, list | tuple) or isinstance(given, Routing) or len(given) != ranks:
+        raise ValueError(f"routings must be a list with one Routing for each of the {ranks} ranks")
+    whole = modes.weights_of(layer)
+    work = [prepare_work(layer, inputs[r], given[r], modes.cut(whole, mode, r, ranks)) for r in range(ranks)]
+    top_k = work[0].routing.ids.shape[1]
+    for rank, own in enumerate(work):
+        if own.routing.ids.shape[1] != top_k:
+            raise ValueError(f"rank {rank} must have rank 0's K, {top_k}, got {own.routing.ids.shape[1]}")
+        pairs = zip((own.x, *own.routing), (work[0].x, *work[0].routing), strict=True)
+        if not modes.MODES[mode].own_tokens and not all(_same(*pair) for pair in pairs):
+            raise ValueError(f"in mode {mode} all ranks must have the same tokens, and rank {rank}'s differ")
+    counts = [len(own.x) for own in work]
+    rows = max(*counts, 1) * (top_k if layer.weight_input else 1)
+    plan = Plan(Virtual(ranks), mode, comm, max_tokens or min(rows, MAX_TOKENS), fp8_combine)
+    outputs = [y.reshape(x.shape) for x, y in zip(inputs, plan.run(layer, work, counts), strict=True)]
+    return Simulation(outputs, mode, plan.comm, plan.reason, plan.exchange)
+
+
+def shard(
+    layer: MoE,
+    group: Any = None,
+    *,
+    mode: str = "DEP",
+    comm: str = "auto",
+    max_tokens: int = MAX_TOKENS,
+    fp8_combine: bool = False,
+    timeout: float = 60.0,
+    check: bool = True,
+) -> "ShardedMoE":
+    """This process's part of `layer`, as a module. Every rank of `group` calls it, with the same layer.
+
+    Args:
+        group: a torch.distributed group on NCCL or gloo; by default all processes.
+        mode: the first letter is D if each rank has its own tokens, T if all have the same. Then EP gives a
+            rank some of the experts, and TP a slice of every expert's width.
+        comm: "one_sided", "two_sided" or "allgather" for DEP; "allgather" for DTP; "allreduce" for TEP and
+            TTP; or "auto". The module's `.comm` and `.reason` tell which one runs, and why.
+        max_tokens: the most tokens that a rank sends at a time, which sizes the workspace. More go in chunks.
+        fp8_combine: with "one_sided", results travel back as unscaled e4m3.
+        timeout: the seconds that a rank waits for its peers, before it raises an error that names them.
+        check: as in `AllToAll`.
+    """
+    _check_options(layer, mode, comm, max_tokens, fp8_combine)
+    check_timeout(timeout)
+    check_flags(check=check)
+    peers = Processes(group, timeout)
+    sizes = (layer.hidden, layer.width, layer.num_experts, layer.top_k)
+    peers.agree(f"a layer of sizes {sizes} on {layer.down.device.type}, {mode=}, {comm=}, {fp8_combine=}")
+    modes.check_divisible(layer, mode, peers.size)
+    plan = Plan(peers, mode, comm, max_tokens, fp8_combine, timeout, check)
+    plan.choose(layer, layer.top_k)
+    return ShardedMoE(layer, plan, peers)
+
+
+class ShardedMoE(MoE):
+    """It has a copy of this rank's part of the experts, and the layer's own router and shared expert."""
+
+    def __init__(self, layer: MoE, plan: Plan, peers: Processes) -> None:
+        names = ("router", "shared_width", "backend", "activation", "weight_input", "batch_invariant")
+        options = {name: getattr(layer, name) for name in (*names, "max_tokens")}
+        super().__init__(layer.hidden, layer.width, layer.num_experts, layer.top_k, **options, device="meta")
+        own = modes.cut(modes.weights_of(layer), plan.mode, peers.held.start, peers.size)
+        for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
+            if (part := getattr(own, name)) is not None:
+                copy = part.detach().clone(memory_format=torch.contiguous_format)
+                part = nn.Parameter(copy, getattr(layer, name).requires_grad)
+            setattr(self, name, part)
+        self.shared_gate_up, self.shared_down = layer.shared_gate_up, layer.shared_down
+        self.training, self.mode, self._plan, self._peers = layer.training, plan.mode, plan, peers
+
+    @property
+    def comm(self) -> str:
+        return self._plan.comm
+
+    @property
+    def reason(self) -> str:
+        return self._plan.reason
+
+    @property
+    def all_to_all(self) -> AllToAll | None:
+        """The workspace that the last call used, if it was one-sided."""
+        return self._plan.exchange
+
+    def forward(
+        self, x: Tensor, routing: Routing | None = None, *, tokens_per_rank: Sequence[int] | None = None
+    ) -> Tensor:
+        """Every rank calls it, with no tokens if it has none.
+
+        The ranks first tell each other their token counts, on the host. If all pass the same
+        `tokens_per_rank`, they skip that.
+        """
+        run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
+        return run(x, routing, tokens_per_rank)
+
+    def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
+        try:
+            work = prepare_work(self, x, routing, modes.weights_of(self))
+        except Exception as error:
+            if tokens_per_rank is None:
+                self._peers.roll_call(failure=error)  # so that the others raise too, and at once
+            raise
+        if tokens_per_rank is None:
+            chunks = (self._plan.max_tokens, self.max_tokens)
+            kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}, max_tokens {chunks}"
+            tokens_per_rank = self._peers.agree(f"H {self.hidden}, {self.mode}, {kind}", len(work.x))
+        counts, me = check_counts(tokens_per_rank, self._peers.size), self._peers.held.start
+        if counts[me] != len(work.x):
+            raise ValueError(
+                f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"
+            )
+        return self._plan.run(self, [work], counts)[0].reshape(x.shape)
+
+    def extra_repr(self) -> str:
+        place = f"rank {self._peers.held.start} of {self._peers.size}"
+        return f"{super().extra_repr()}, {place}, mode={self.mode!r}, comm={self.comm!r}"
+
+
+def _check_options(layer: object, mode: str, comm: str, max_tokens: int, fp8_combine: bool) -> None:
+    if not isinstance(layer, MoE) or isinstance(layer, ShardedMoE):
+        raise TypeError(f"layer must be a whole moelab.MoE, got {type(layer).__name__}")
+    modes.check_mode(mode, comm)
+    check_int("max_tokens", max_tokens, 1, 2**24)
+    check_flags(fp8_combine=fp8_combine)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())

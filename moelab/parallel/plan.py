@@ -1,0 +1,126 @@
+"""A layer's parallel forward pass, the same for virtual ranks and real ones."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moelab import checks
+from moelab.experts import Backend, scheduler
+from moelab.experts.backends import choose_backend
+from moelab.experts.run import prepare
+from moelab.layer import MoE
+from moelab.layout import MAX_RANKS, MAX_TOP_K
+from moelab.ops.experts import needing_grad
+from moelab.parallel import modes, strategies
+from moelab.parallel.all_to_all import AllToAll
+from moelab.parallel.processes import Processes
+from moelab.parallel.virtual import Virtual
+from moelab.routing import Routing
+from moelab.weights import ExpertWeights
+
+NO_GRADIENTS = "a parallel layer has no backward pass: train the layer on one rank"
+
+
+class Work(NamedTuple):
+    """One held rank's operands, checked."""
+
+    tokens: Tensor  # as they came, for the shared expert
+    x: Tensor
+    routing: Routing
+    weights: ExpertWeights
+    backend: Backend
+
+
+def prepare_work(layer: MoE, x: Tensor, routing: Routing | None, weights: ExpertWeights) -> Work:
+    if checks.transforming():
+        raise ValueError("a parallel layer has no forward-mode derivative or torch.func rule")
+    tokens, routing = layer._route(x, routing)
+    x, weights = prepare(tokens, routing, weights)
+    checks.check_int("the routing's K", routing.ids.shape[1])
+    return Work(tokens, x, routing, weights, choose_backend(layer.backend, x, weights, layer.batch_invariant))
+
+
+@dataclasses.dataclass
+class Plan:
+    """The options of `shard` or `simulate`, and the strategy that they came to."""
+
+    peers: Virtual | Processes
+    mode: str
+    asked: str
+    max_tokens: int
+    fp8_combine: bool
+    timeout: float = 60.0
+    check: bool = True
+    comm: str = dataclasses.field(init=False)
+    reason: str = dataclasses.field(init=False)
+    exchange: AllToAll | None = None
+
+    def choose(self, layer: MoE, top_k: int) -> None:
+        """Set `comm` and `reason`, or refuse. On real ranks every one must call it."""
+        mode = modes.MODES[self.mode]
+        if self.asked != "auto":
+            self.comm, self.reason = self.asked, "it was asked for"
+            if self.comm == "one_sided" and (obstacle := self._why_not_one_sided(layer, top_k)):
+                raise ValueError(f"comm 'one_sided' cannot run: {obstacle}")
+        elif len(mode.strategies) == 1:
+            self.comm, self.reason = mode.strategies[0], f"in mode {self.mode} {mode.situation}"
+        elif isinstance(self.peers, Processes) and not layer.down.is_cuda and not self.fp8_combine:
+            self.comm, self.reason = "two_sided", "on CPUs, one_sided would poll where gloo can sleep"
+        elif obstacle := self._why_not_one_sided(layer, top_k):
+            self.comm, self.reason = "two_sided", f"one_sided cannot run: {obstacle}"
+        else:
+            self.comm = "one_sided"
+            self.reason = "the ranks can address each other's memory, so nothing waits for a count"
+        if self.fp8_combine and self.comm != "one_sided":
+            raise ValueError(f"fp8_combine needs comm 'one_sided', got {self.comm!r} because {self.reason}")
+        if layer.batch_invariant and self.comm in ("allgather", "allreduce"):
+            raise ValueError(
+                f"comm {self.comm!r} cannot serve a batch_invariant layer: the order of its sum depends on a "
+                "token's place in the batch. Use mode DEP with 'one_sided' or 'two_sided'"
+            )
+
+    def _why_not_one_sided(self, layer: MoE, top_k: int) -> str | None:
+        if self.peers.size > MAX_RANKS:
+            return f"it takes up to {MAX_RANKS} ranks, and there are {self.peers.size}"
+        if top_k > MAX_TOP_K and not layer.weight_input:
+            return f"it takes up to {MAX_TOP_K} experts a token, and top_k is {top_k}"
+        return None if layer.down.is_meta else self.peers.why_no_shared_memory(layer.down.device)
+
+    def run(self, layer: MoE, work: list[Work], counts: Sequence[int]) -> list[Tensor]:
+        """[T,H] for each held rank."""
+        if not modes.MODES[self.mode].own_tokens and len(set(counts)) > 1:
+            raise ValueError(
+                f"in mode {self.mode} all ranks must have the same tokens, got counts {list(counts)}"
+            )
+        self.choose(layer, work[0].routing.ids.shape[1])
+        strategy = self._strategy(layer, work[0].x.dtype)
+        with torch.no_grad():
+            inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]
+            shards = [own.weights for own in work]
+            ys = scheduler.forward(
+                inputs, shards, work[0].backend, layer.max_tokens, layer.weight_input, strategy, counts
+            )
+        self.exchange = strategy.latest if isinstance(strategy, strategies.OneSided) else None
+        for i, own in enumerate(work):
+            if cut_off := needing_grad(own.x, own.routing, own.weights):
+                ys[i] = scheduler.RefuseBackward.apply(NO_GRADIENTS, ys[i], *cut_off)
+        return [layer._add_shared(own.tokens, y) for own, y in zip(work, ys, strict=True)]
+
+    def _strategy(self, layer: MoE, dtype: torch.dtype) -> strategies.Strategy:
+        common = self.peers, modes.experts_of(layer, self.mode, self.peers.size), self.max_tokens
+        if self.comm == "one_sided":
+            named = {"reference": "reference", "triton": "triton", "dense": "triton"}
+            backend = named.get(layer.backend, "auto") if isinstance(layer.backend, str) else "auto"
+            options = {"backend": backend, "timeout": self.timeout, "check": self.check}
+            return strategies.OneSided(*common, layer.hidden, dtype, self.fp8_combine, options)
+        kinds = {"two_sided": strategies.TwoSided, "allgather": strategies.AllGather}
+        return kinds.get(self.comm, strategies.AllReduce)(*common)
+
+
+def _portable(work: Work, num_experts: int) -> Routing:
+    """The routing in the types that every rank expects, whatever its own router gave."""
+    ids = work.routing.ids.long().clamp(-1, num_experts).int()
+    return Routing(ids, work.routing.weights.to(torch.promote_types(work.x.dtype, torch.float32)))

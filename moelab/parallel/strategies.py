@@ -1,0 +1,154 @@
+"""The four ways to bring tokens and experts together. Each plugs into the scheduler."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moelab.experts.communication import Batch, Combine, Communication
+from moelab.layout import ALIGNMENT, WorkspaceLayout
+from moelab.parallel.all_to_all import AllToAll
+from moelab.parallel.processes import Processes
+from moelab.parallel.virtual import Virtual
+from moelab.routing import Routing
+
+
+@dataclasses.dataclass
+class Strategy(Communication):
+    peers: Virtual | Processes
+    experts: list[range]  # each rank's
+    max_tokens: int  # a rank, in one exchange
+
+    def chunk_tokens(self, max_rows: int | None) -> int:
+        # Every rank's tokens may arrive at one.
+        return (
+            self.max_tokens if max_rows is None else min(self.max_tokens, max(max_rows // self.peers.size, 1))
+        )
+
+    def _localize(self, batches: list[Batch]) -> list[Batch]:
+        """Count ids from each rank's first expert. Other ranks' ids fall out of range: "no expert"."""
+        return [
+            batch._replace(
+                routing=Routing(batch.routing.ids - self.experts[rank].start, batch.routing.weights)
+            )
+            for rank, batch in zip(self.peers.held, batches, strict=True)
+        ]
+
+
+class AllReduce(Strategy):
+    """Every rank has every token already, and the partial results are added on all of them."""
+
+    def chunk_tokens(self, max_rows: int | None) -> int:
+        return min(self.max_tokens, max_rows or self.max_tokens)
+
+    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        return self._localize(batches), self.peers.all_reduce
+
+
+class AllGather(Strategy):
+    """Every token goes to every rank, padded to the busiest rank's count. A reduce-scatter brings it back."""
+
+    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        most = max(counts)
+
+        def gather(payloads: list[Tensor]) -> list[Tensor]:
+            return self.peers.all_gather([_pad(rows, most) for rows in payloads])
+
+        def combine(partials: list[Tensor]) -> list[Tensor]:
+            sums = self.peers.reduce_scatter(partials)
+            return [y[: counts[rank]] for rank, y in zip(self.peers.held, sums, strict=True)]
+
+        # Padding is zeros, which must read as "no expert": so ids travel one too high.
+        arrived = _move([_shift_ids(batch, 1) for batch in batches], gather)
+        return self._localize([_shift_ids(batch, -1) for batch in arrived]), combine
+
+
+class TwoSided(Strategy):
+    """Ranks exchange counts, and then exactly the rows that each needs, one copy of a token a target."""
+
+    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        device, ones = batches[0].x.device, [[1] * self.peers.size] * len(batches)
+        low, high = torch.tensor([(e.start, e.stop) for e in self.experts], device=device).T[..., None, None]
+        goes = [((b.routing.ids >= low) & (b.routing.ids < high)).any(dim=2) for b in batches]  # [R,T] each
+        order = [mask.nonzero()[:, 1] for mask in goes]
+        tallies = [mask.sum(dim=1, keepdim=True) for mask in goes]
+        sent = [tally.flatten().tolist() for tally in tallies]
+        received = [tally.flatten().tolist() for tally in self.peers.all_to_all(tallies, ones, ones)]
+
+        def exchange(payloads: list[Tensor]) -> list[Tensor]:
+            rows = [payload[tokens] for payload, tokens in zip(payloads, order, strict=True)]
+            return self.peers.all_to_all(rows, sent, received)
+
+        def combine(partials: list[Tensor]) -> list[Tensor]:
+            results = []
+            for i, rows in enumerate(self.peers.all_to_all(partials, received, sent)):
+                wide = torch.promote_types(rows.dtype, torch.float32)
+                y = rows.new_zeros(len(batches[i].x), rows.shape[1], dtype=wide)
+                # A target at a time: no token repeats, so the order of the sum is fixed.
+                for tokens, part in zip(order[i].split(sent[i]), rows.split(sent[i]), strict=True):
+                    y.index_add_(0, tokens, part.to(wide))
+                results.append(y.to(rows.dtype))
+            return results
+
+        return self._localize(_move(batches, exchange)), combine
+
+
+@dataclasses.dataclass
+class OneSided(Strategy):
+    """Ranks write into each other's workspaces. Layers that need the same workspace share it."""
+
+    hidden: int
+    dtype: torch.dtype
+    fp8: bool
+    options: dict[str, Any]  # of `AllToAll`
+    latest: AllToAll | None = None
+
+    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        exchange = self.latest = self._exchange_for(batches[0])
+        joined = _move(batches, lambda payloads: [torch.cat(payloads) if len(payloads) > 1 else payloads[0]])[
+            0
+        ]
+        arrived = exchange.dispatch(joined.x, joined.routing, counts, scales=joined.scales)
+
+        def combine(partials: list[Tensor]) -> list[Tensor]:
+            return list(exchange.combine(partials, fp8=self.fp8).split([len(batch.x) for batch in batches]))
+
+        return self._localize(arrived), combine
+
+    def _exchange_for(self, batch: Batch) -> AllToAll:
+        size = sum(p.shape[1] * p.itemsize for p in (batch.x, batch.scales) if p is not None)
+        extra = max(size + ALIGNMENT * (batch.scales is not None) - self.hidden * self.dtype.itemsize, 0)
+        layout = WorkspaceLayout(
+            ranks=self.peers.size,
+            max_tokens=self.max_tokens,
+            hidden=self.hidden,
+            top_k=batch.routing.ids.shape[1],
+            dtype=self.dtype,
+            extra_bytes=extra,
+        )
+        experts, device = self.experts[-1].stop, batch.x.device
+        key = (layout, experts, device, *self.options.values())
+        if key not in self.peers.exchanges:
+            group = self.peers.group if isinstance(self.peers, Processes) else None
+            self.peers.exchanges[key] = AllToAll(layout, experts, group=group, device=device, **self.options)
+        return self.peers.exchanges[key]
+
+
+def _move(batches: list[Batch], move: Callable[[list[Tensor]], list[Tensor]]) -> list[Batch]:
+    """Apply `move` to each kind of payload, across the held ranks."""
+    x = move([batch.x for batch in batches])
+    scales: Any = [batch.scales for batch in batches]
+    scales = [None] * len(x) if scales[0] is None else move(scales)
+    ids, weights = (move([batch.routing[part] for batch in batches]) for part in range(2))
+    return [Batch(x[i], scales[i], Routing(ids[i], weights[i])) for i in range(len(x))]
+
+
+def _shift_ids(batch: Batch, by: int) -> Batch:
+    return batch._replace(routing=Routing(batch.routing.ids + by, batch.routing.weights))
+
+
+def _pad(rows: Tensor, count: int) -> Tensor:
+    return rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows)))
