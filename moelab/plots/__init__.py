@@ -6,6 +6,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
 from moelab.plots.audit import plot_audit
+from moelab.plots.communication import plot_time_model, plot_traffic, plot_traffic_costs
 from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
 from moelab.plots.routers import plot_router_loads, plot_routing
@@ -29,4 +30,7 @@ __all__ = [
     "plot_speculation",
     "plot_speedups",
     "plot_tail_ratios",
+    "plot_time_model",
+    "plot_traffic",
+    "plot_traffic_costs",
 ]

@@ -6,6 +6,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
+from moelab.widgets.communication import explore_traffic
 from moelab.widgets.explorer import explore
 from moelab.widgets.numerics import explore_tail
 from moelab.widgets.routers import explore_routers
@@ -21,4 +22,5 @@ __all__ = [
     "explore_speculation",
     "explore_tail",
     "explore_tiles",
+    "explore_traffic",
 ]

@@ -1,0 +1,151 @@
+"""Pictures of what moves between ranks, and of the model that turns it into time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from moelab.checks import check_choice, check_flags
+from moelab.parallel.cost import TimeModel, fit_time_model
+from moelab.parallel.traffic import Traffic, byte_unit, format_bytes
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend, text_color
+
+PHASES = ("dispatch", "combine")
+COLORS = {"one_sided": ACCENT, "two_sided": "#5ab4d6", "allgather": WARNING, "allreduce": "#d2963c"}
+RANK_COLORS = {8: ACCENT, 16: "#3d9a50", 32: "#d2963c", 64: WARNING}
+COSTS = {
+    "bytes": ("Bytes between ranks", "all ranks, there and back"),
+    "memory": ("Buffer memory", "on the rank that needs most"),
+    "time": ("Time: a model of GB200, not measured", "modelled µs, there and back"),
+}
+
+
+def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None = None) -> Axes:
+    """The bytes from each rank to each rank. The outlined diagonal never leaves its rank.
+
+    `phase` is "dispatch" or "combine". By default it is the dispatch, unless the strategy has none.
+    """
+    if not isinstance(traffic, Traffic):
+        raise TypeError(f"traffic must be a result of count_traffic, got {type(traffic).__name__}")
+    phase = PHASES[traffic.comm == "allreduce"] if phase is None else phase
+    check_choice("phase", phase, PHASES)
+    ax = axes(ax, (5.2, 4.2))
+    matrix = getattr(traffic, phase).numpy()
+    size, unit = byte_unit(matrix.max())
+    top = max(matrix.max(), 1) / size
+    image = ax.imshow(matrix / size, cmap="Blues", vmin=0, vmax=top, interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, pad=0.03).set_label(f"{unit} (outlined: stays on its rank)")
+    for rank in range(traffic.ranks):
+        ax.add_patch(Rectangle((rank - 0.5, rank - 0.5), 1, 1, fill=False, edgecolor=WARNING, linewidth=1))
+    if traffic.ranks <= 8:
+        for (source, target), value in np.ndenumerate(matrix / size):
+            color = text_color(image.cmap(value / top))
+            text = f"{value:.{0 if top >= 100 or size == 1 else 1}f}"
+            ax.text(target, source, text, ha="center", va="center", size=8, color=color, in_layout=False)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 8, 10]))
+    ax.set(xlabel="to rank", ylabel="from rank", title=f"{_name(traffic)}: {phase}")
+    return ax
+
+
+def plot_traffic_costs(
+    traffics: Sequence[Traffic],
+    cost: str = "bytes",
+    *,
+    model: TimeModel | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Strategies side by side: a bar each, or a line each if `traffics` have several numbers of ranks.
+
+    `cost` is "bytes", "memory" or "time". Time comes from `model`, by default `fit_time_model()`, and is
+    hatched or dashed for a strategy that the model was not fitted on.
+    """
+    if not isinstance(traffics, list | tuple) or not all(isinstance(t, Traffic) for t in traffics):
+        raise TypeError(f"traffics must be a list of results of count_traffic, got {traffics!r:.80}")
+    if not traffics:
+        raise ValueError("traffics must hold at least one result of count_traffic, got none")
+    check_choice("cost", cost, COSTS)
+    values: list[float] = [t.nbytes if cost == "bytes" else t.buffer_bytes for t in traffics]
+    guessed = [False] * len(traffics)
+    if cost == "time":
+        model = fit_time_model() if model is None else _checked(model)
+        estimates = [model.estimate(t) for t in traffics]
+        values, guessed = [e.total_us for e in estimates], [not e.fitted for e in estimates]
+    show = (lambda value: f"{value:,.0f}") if cost == "time" else format_bytes
+    title, label = COSTS[cost]
+    counts = sorted({t.ranks for t in traffics})
+    ax = axes(ax)
+    if len(counts) == 1:
+        bars = ax.barh(
+            range(len(values)), values, color=[COLORS[t.comm] for t in traffics], edgecolor="white"
+        )
+        for bar, guess in zip(bars, guessed, strict=True):
+            bar.set_hatch("//" if guess else "")
+        ax.bar_label(bars, [show(value) for value in values], padding=3)
+        ax.set_yticks(range(len(values)), [_name(t) for t in traffics])
+        ax.set(xlim=(0, 1.3 * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[], title=title)
+        ax.set_xlabel(label + "\nhatched: not fitted on this strategy" * any(guessed))
+        return ax
+    lines = []
+    for number, name in enumerate(dict.fromkeys(map(_name, traffics))):
+        own = sorted((i for i, t in enumerate(traffics) if _name(t) == name), key=lambda i: traffics[i].ranks)
+        lines += ax.plot(
+            [traffics[i].ranks for i in own], [values[i] or np.nan for i in own], "--" if guessed[own[0]] else "-",
+            color=COLORS[traffics[own[0]].comm], marker="os^vDx"[number % 6], fillstyle="none", label=name,
+        )  # fmt: skip
+    if any(guessed):
+        lines.append(Line2D([], [], linestyle="--", color=MUTED, label="not fitted on it"))
+    ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label, title=title)
+    ax.set_xticks(counts, map(str, counts))
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
+    ax.minorticks_off()
+    side_legend(ax, lines)
+    return ax
+
+
+def plot_time_model(
+    model: TimeModel, phase: str = "dispatch", *, errors: bool = False, ax: Axes | None = None
+) -> Axes:
+    """The model's curve among the published timings, or with `errors` how far it is from each."""
+    check_choice("phase", phase, PHASES)
+    check_flags(errors=errors)
+    rows = [row for row in _checked(model).rows if row.phase == phase]
+    ax = axes(ax)
+    sizes = np.geomspace(min(row.nbytes for row in rows), max(row.nbytes for row in rows), 100)
+    curve = [0 if errors else getattr(model, phase).microseconds(size) for size in sizes]
+    lines = ax.plot(sizes, curve, color=INK, linewidth=1, label="no error" if errors else "model")
+    for ranks, plain in dict.fromkeys((row.ranks, row.format == "bf16") for row in rows):
+        own = [row for row in rows if (row.ranks, row.format == "bf16") == (ranks, plain)]
+        lines += ax.plot(
+            [row.nbytes for row in own], [100 * row.error if errors else row.published_us for row in own],
+            "o" if plain else "D", color=RANK_COLORS[ranks], markersize=5,
+            fillstyle="full" if own[0].fitted else "none",
+            label=f"{f'{ranks} ranks' if plain else 'quantised'}, {'fitted' if own[0].fitted else 'held out'}",
+        )  # fmt: skip
+    ax.set(xscale="log", xlabel="bytes that leave a rank")
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_bytes(value)))
+    if errors:
+        limit = 110 * max(abs(row.error) for row in model.rows)
+        ax.set(ylabel="error, % (below 0: model too fast)", ylim=(-limit, limit))
+        ax.set_title(f"{phase.capitalize()}: the model's error")
+    else:
+        ax.set(yscale="log", ylabel="µs", title=f"{phase.capitalize()}: model and NVIDIA's GB200 timings")
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(NullFormatter())
+    ax.legend(handles=lines, loc="upper left", frameon=False, fontsize=8, ncols=2 if errors else 1)
+    return ax
+
+
+def _name(traffic: Traffic) -> str:
+    return f"{traffic.mode} {traffic.comm}"
+
+
+def _checked(model: TimeModel) -> TimeModel:
+    if not isinstance(model, TimeModel):
+        raise TypeError(f"model must be a result of fit_time_model, got {type(model).__name__}")
+    return model
