@@ -36,6 +36,8 @@ def take_slots(step: Step, ids: Tensor) -> None:
 
 def send(step: Step, x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor) -> None:
     """Write each token's payloads, with all K of its ids and weights, to [source, slot] on each target."""
+    if step.missing.item():  # a peer that is late may still need the bytes that this would overwrite
+        return
     ids = ids.long()
     ids = torch.where((ids >= 0) & (ids < step.num_experts), ids, -1).int()
     payloads = {"activations": x, "scales": scales, "expert_ids": ids, "weights": weights}

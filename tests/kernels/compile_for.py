@@ -4,6 +4,7 @@ Prints a JSON line for each call. It needs a process of its own, in which the in
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -11,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import moelab
-from moelab import checks, tiles
+from moelab import checks, parallel, tiles
 from moelab.kernels import launch
 from moelab.ops import backend
 
@@ -42,6 +43,7 @@ def report(name):
             "fits": kernel.metadata.shared <= card.shared_bytes,
             "fused": kernel.metadata.enable_fp_fusion,
             "tensor_cores": "mma" in kernel.asm["ptx"],
+            "wide_stores": re.search(r"st\.global\S*\.v4", kernel.asm["ptx"]) is not None,
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
         }
         for kernel in compiled
@@ -87,3 +89,13 @@ for B, V, filters in [
 probs = moelab.sampling_probs(torch.empty(2, 99).bfloat16(), min_p=0.1, check=False, backend="triton")
 moelab.verify_draft(torch.zeros(1, 1, dtype=torch.int64), None, probs[None], check=False, backend="triton")
 report("sample and the rest")
+
+layout = parallel.WorkspaceLayout(ranks=8, max_tokens=256, hidden=7168, top_k=8, dtype=torch.bfloat16)
+exchange = parallel.AllToAll(layout, 256, backend="triton")
+exchange._why_not_fp8 = lambda: None
+exchange.held = range(1, 3)  # with peers, so that it makes room
+for T, fp8 in ((1, False), (16, False), (200, card.capability >= 89)):
+    x, ids = torch.empty(2 * T, 7168, dtype=torch.bfloat16), torch.empty(2 * T, 8, dtype=torch.int64)
+    arrived = exchange.dispatch(x, moelab.Routing(ids, ids.float()), [T] * 8)
+    exchange.combine([batch.x for batch in arrived], fp8=fp8)
+    report(f"exchange T={T}")

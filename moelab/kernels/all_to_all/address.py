@@ -4,11 +4,18 @@ import triton
 import triton.language as tl
 
 from moelab.step import Step
+from moelab.tiles import cdiv, power_of_2
 
 
 @triton.jit
 def region(addresses: tl.tensor, rank: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return (tl.multiple_of(tl.load(addresses + rank), 128) + offset).to(tl.pointer_type(dtype))
+    return (tl.load(addresses + rank) + offset).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def payload(addresses: tl.tensor, rank: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A region that starts on a cache line. Told so, the compiler moves 16 bytes at a time."""
+    return tl.multiple_of((tl.load(addresses + rank) + offset).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
@@ -37,6 +44,12 @@ def destinations(
     target = tl.load(region(addresses, me, targets_at, tl.int32) + token * K + k, k < K, -1)
     slot = tl.load(region(addresses, me, slots_at, tl.int32) + token * K + k, k < K, -1)
     return tl.maximum(target, 0), me.to(tl.int64) * T + slot, target >= 0
+
+
+def block_for(width: int, itemsize: int, most_warps: int) -> tuple[int, int]:
+    """The columns that a token's block moves at a time, 16 bytes a thread, and its warps."""
+    warps = min(power_of_2(cdiv(width * itemsize, 512)), most_warps)
+    return min(power_of_2(width), 512 * warps // itemsize), warps
 
 
 def offsets(step: Step, *names: str) -> list[int]:

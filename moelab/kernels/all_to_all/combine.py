@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.all_to_all.address import destinations, offsets, region, tokens_of
+from moelab.kernels.all_to_all.address import block_for, destinations, offsets, payload, region, tokens_of
 from moelab.kernels.launch import await_inputs, launch_options
 from moelab.step import Step
 from moelab.tiles import power_of_2
 
-WARPS, TILE_BYTES = 8, 32768  # a token's block, and what it loads at a time from all its targets
+WARPS = 8
 
 
 @triton.jit(do_not_specialize=["me"])
@@ -29,7 +29,7 @@ def _stage(
     slot, source = tl.program_id(0), tl.program_id(1)
     if slot < tl.load(region(addresses, me, received_at, tl.int32) + source):
         row = source.to(tl.int64) * tl.num_programs(0) + slot
-        outbox = region(addresses, me, combine_at, partial.dtype.element_ty) + row * H
+        outbox = payload(addresses, me, combine_at, partial.dtype.element_ty) + row * H
         if FP8:
             outbox = outbox.to(tl.pointer_type(tl.float8e4nv))
         for base in range(0, H, BLOCK):
@@ -45,7 +45,7 @@ def stage(step: Step, me: int, partial: Tensor, fp8: bool) -> None:
     ranks, tokens, hidden = step.regions["combine"].shape
     _stage[tokens, ranks](
         partial, step.addresses, me, *offsets(step, "recv_counters", "combine"), hidden,
-        min(power_of_2(hidden), 8192), fp8, num_warps=WARPS,
+        min(power_of_2(hidden), 8192), fp8, num_warps=8,
         **launch_options(partial.device),
     )  # fmt: skip
 
@@ -77,7 +77,7 @@ def _pull(
         failed = tl.load(missing) != 0
         target, row, live = destinations(addresses, me, local, targets_at, slots_at, T, K, 1 << LEVELS)
         live = tl.where(failed, 0, live.to(tl.int32)) != 0  # a peer that is gone may have no memory
-        rows = region(addresses, target, combine_at, out.dtype.element_ty) + row * H
+        rows = payload(addresses, target, combine_at, out.dtype.element_ty) + row * H
         if FP8:
             rows = rows.to(tl.pointer_type(tl.float8e4nv))
         for base in range(0, H, BLOCK):
@@ -92,9 +92,9 @@ def _pull(
 def pull(step: Step, out: Tensor, fp8: bool) -> None:
     most, (_, tokens, top_k), hidden = max(step.counts), step.regions["expert_ids"].shape, out.shape[1]
     levels = (top_k - 1).bit_length()
-    block = min(power_of_2(hidden), (TILE_BYTES >> levels) // out.itemsize)
+    block, warps = block_for(hidden, 1 if fp8 else out.itemsize, WARPS)
     _pull[most, len(step.held)](
         out, step.addresses, step.missing, step.starts, step.held.start, most,
         *offsets(step, "topk_target_ranks", "topk_send_indices", "combine"), tokens, top_k, levels, hidden,
-        block, fp8, num_warps=WARPS, **launch_options(out.device),
+        block, fp8, num_warps=warps, **launch_options(out.device),
     )  # fmt: skip

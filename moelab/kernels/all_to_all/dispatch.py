@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.all_to_all.address import destinations, offsets, region, tokens_of
+from moelab.kernels.all_to_all.address import block_for, destinations, offsets, payload, region, tokens_of
 from moelab.kernels.launch import await_inputs, launch_options
 from moelab.step import Step
 from moelab.tiles import power_of_2
 
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # payloads are copied as integers
-WARPS, TILE_BYTES = 8, 65536  # a token's block, and what it stores at a time over all its targets
+WARPS = 8
 
 
 @triton.jit(do_not_specialize=["first", "most", "E"])
@@ -93,6 +93,7 @@ def _send(
     ids: tl.tensor,  # [tokens,K]
     weights: tl.tensor,  # [tokens,K]
     addresses: tl.tensor,
+    missing: tl.tensor,
     starts: tl.tensor,
     first: tl.tensor,
     most: tl.tensor,
@@ -121,10 +122,11 @@ def _send(
         expert = tl.load(ids + token * K + k, k < K, 0).to(tl.int64)
         share = tl.load(weights + token * K + k, k < K)
         target, row, live = destinations(addresses, me, local, targets_at, slots_at, T, K, SLOTS)
-        rows = region(addresses, target, x_at, x.dtype.element_ty) + row * WIDTH
+        live &= tl.load(missing + tl.zeros([SLOTS], tl.int32)) == 0
+        rows = payload(addresses, target, x_at, x.dtype.element_ty) + row * WIDTH
         _push(x + token * WIDTH, rows, live, WIDTH, BLOCK)
         if scales is not None:
-            rows_of_scales = region(addresses, target, scales_at, scales.dtype.element_ty) + row * SCALES
+            rows_of_scales = payload(addresses, target, scales_at, scales.dtype.element_ty) + row * SCALES
             _push(scales + token * SCALES, rows_of_scales, live, SCALES, SCALES_BLOCK)
         entry, filled = row[:, None] * K + k, live[:, None] & (k < K)
         expert = tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32)
@@ -134,18 +136,15 @@ def _send(
 
 def send(step: Step, x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor) -> None:
     most, top_k = max(step.counts), ids.shape[1]
-
-    def sizes(payload: Tensor) -> tuple[int, int]:
-        width = payload.shape[1]
-        return width, min(power_of_2(width), TILE_BYTES // (power_of_2(top_k) * payload.itemsize))
-
+    block, warps = block_for(x.shape[1], x.itemsize, WARPS)
+    scale_sizes = (0, 0) if scales is None else (scales.shape[1], min(power_of_2(scales.shape[1]), 128))
     names = "topk_target_ranks", "topk_send_indices", "activations", "expert_ids", "weights"
     _send[most, len(step.held)](
         x.view(WORDS[x.itemsize]), None if scales is None else scales.view(WORDS[scales.itemsize]), ids,
-        weights, step.addresses, step.starts, step.held.start, most, *offsets(step, *names),
+        weights, step.addresses, step.missing, step.starts, step.held.start, most, *offsets(step, *names),
         0 if scales is None else step.regions["scales"].offset, step.regions["combine"].shape[1],
-        step.num_experts, top_k, power_of_2(top_k), *sizes(x), *((0, 0) if scales is None else sizes(scales)),
-        num_warps=WARPS, **launch_options(x.device),
+        step.num_experts, top_k, power_of_2(top_k), x.shape[1], block, *scale_sizes,
+        num_warps=warps, **launch_options(x.device),
     )  # fmt: skip
 
 

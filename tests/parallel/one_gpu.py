@@ -1,0 +1,62 @@
+"""Real ranks that share one GPU: `torchrun --nproc-per-node 2 -m tests.parallel.one_gpu STEPS`."""
+
+import os
+import random
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import moelab
+from tests.parallel.exchanges import assert_right, draw, make, round_trip
+
+os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+dist.init_process_group("gloo")
+rank, ranks, steps = dist.get_rank(), dist.get_world_size(), int(sys.argv[1])
+sizes = {"ranks": ranks, "tokens": 200, "hidden": 1024, "top_k": 4, "experts": 7, "dtype": torch.bfloat16}
+exchange = make("cuda", "triton", **sizes, group=dist.group.WORLD, check=False)
+torch.cuda.synchronize()
+dist.barrier()
+
+# Nothing here waits for the device, so only the flags keep the ranks in step. Rank 1 is slow to pull.
+pick, results = random.Random(0), []
+plan = [[pick.choice([0, 1, 3, pick.randint(0, 200)]) for _ in range(ranks)] for _ in range(steps)]
+inputs = [draw(exchange, counts[rank], step * ranks + rank) for step, counts in enumerate(plan)]
+if rank == 1:
+    exchange.watch = lambda phase: phase == "meet" and pick.random() < 0.2 and torch.cuda._sleep(10_000_000)
+for step, (counts, (x, routing)) in enumerate(zip(plan, inputs, strict=True)):
+    results.append(round_trip(exchange, x, routing, counts, in_place=step % 2 == 0))
+exchange.synchronize()
+for y, (x, routing) in zip(results, inputs, strict=True):
+    assert_right(y, exchange, x, routing)
+
+torch.manual_seed(0)
+layer = moelab.MoE(256, 128, 7, 3, shared_width=64, device="cuda", dtype=torch.float16).requires_grad_(False)
+sharded = moelab.parallel.shard(layer, max_tokens=64)
+assert sharded.comm == "one_sided", sharded.reason
+torch.manual_seed(rank)
+graphs = []
+for count in (2, 60):  # graphs of two sizes, replayed in any order
+    x, graph = torch.randn(count, 256, device="cuda").half(), torch.cuda.CUDAGraph()
+    sharded(x)
+    with torch.cuda.graph(graph):
+        y = sharded(x, tokens_per_rank=[count] * ranks)
+    graphs.append((graph, x, y))
+for which in (0, 1, 1, 0, 0, 1):
+    graph, x, y = graphs[which]
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, layer(x), rtol=2e-3, atol=5e-4)
+x = torch.randn(150 * rank, 256, device="cuda").half()
+for comm in ("one_sided", "two_sided", "allgather"):
+    y = moelab.parallel.shard(layer, comm=comm, max_tokens=64)(x)
+    torch.testing.assert_close(y, layer(x), rtol=2e-3, atol=5e-4)
+
+exchange.timeout, exchange.check, exchange.watch = 0.5, True, None
+if rank == 0:
+    with pytest.raises(RuntimeError, match="no flag came from rank 1"):
+        exchange.dispatch(*draw(exchange, 1), [1] * ranks)
+dist.barrier()
+print(f"rank {rank} is right after {steps} steps", flush=True)
+dist.destroy_process_group()
