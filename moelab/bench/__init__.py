@@ -1,4 +1,4 @@
-"""Timings of experts and samplers. `python -m moelab.bench` measures, and `load_results` reads a run."""
+"""Timings of moelab's kernels. `python -m moelab.bench` measures, and `load_results` reads a run."""
 
 from moelab.bench.results import load_results
 

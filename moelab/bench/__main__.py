@@ -1,21 +1,25 @@
-"""Time moelab's expert kernels and sampler beside torch, the hardware floor and anyone's kernel."""
+"""Time moelab's experts, sampler and all-to-all beside torch, the hardware floor and anyone's kernel."""
 
 import argparse
+import contextlib
 import datetime
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from tqdm import tqdm
 
 from moelab.bench import logits, problems, results, samplers, suites, timing
-from moelab.bench.plans import DTYPES, make_plans
+from moelab.bench.plans import DTYPES, Plan, make_plans
 from moelab.bench.results import Results
+from moelab.parallel.processes import Processes
 
-OWN = (results.OURS, results.UNSEEDED, "grouped", "dense")
+OWN = (results.OURS, results.UNSEEDED, results.STAGED, results.FP8, "grouped", "dense")
+TIMEOUT = 120  # seconds that a process waits for the others
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -31,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--vocab", type=int, metavar="V", help="sampling and tail; each has its default")
     add("--gaps", nargs="+", type=int, default=[14, 16, 18, 20, 30], help="tail; default: %(default)s")
     add("--draws", type=int, help="tail: draws for each gap (default on a GPU: 1,024,000)")
+    add("--ranks", type=int, metavar="R", help="all_to_all: virtual ranks (default: 8; on a CPU 4)")
     add("--only", nargs="+", metavar="NAME", help="sampling and tail: run these contenders and no others")
     add("--rounds", type=int, help="turns that each contender takes in a cell (default: 3; sampling: 9)")
     add(
@@ -53,20 +58,52 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     args.dtype = args.dtype or ("bf16" if device.type == "cuda" else "fp32")
-    try:
-        if args.show is not None:
-            files = sorted(results.STORED.parent.glob("h100*.json")) if args.show is True else [args.show]
-            print("\n\n".join(results.report(results.load_results(file)) for file in files))
-            return 0
-        plans = make_plans(args, device)
-        _check_out(args.out)
-    except (ValueError, OSError) as error:
-        parser.error(str(error))
+    with _join_torchrun(device) as job:
+        leader = job is None or 0 in job.held
+        try:
+            if args.show is not None:
+                stored = sorted(results.STORED.parent.glob("h100*.json"))
+                runs = map(results.load_results, stored if args.show is True else [args.show])
+                if leader:
+                    print("\n\n".join(map(results.report, runs)))
+                return 0
+            plans = make_plans(args, device, job)
+            if leader:
+                _check_out(args.out)
+        except (ValueError, OSError) as error:
+            parser.error(str(error))
 
-    dtype = DTYPES[args.dtype]
-    setting = suites.Setting(device, dtype, args.rounds or 3, timing.measure_rates(dtype, device))
+        dtype = DTYPES[args.dtype]
+        rates = timing.measure_rates(dtype, device) if leader else {}  # the others may share its device
+        setting = suites.Setting(device, dtype, args.rounds or 3, job.roll_call(rates)[0] if job else rates)
+        if leader:
+            return _measure(plans, setting, args)
+        with torch.no_grad():
+            list(plans["all_to_all"].run(setting))
+        return 0
+
+
+@contextlib.contextmanager
+def _join_torchrun(device: torch.device) -> Iterator[Processes | None]:
+    """The job's processes, on NCCL if each has a GPU of its own; None outside torchrun."""
+    if not (dist.is_available() and dist.is_torchelastic_launched()):
+        yield None
+        return
+    cards = torch.cuda.device_count()
+    if device.type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
+    dist.init_process_group("nccl" if cards >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    job = Processes(None, TIMEOUT)
+    yield job
+    job.roll_call()  # nobody frees a workspace that a peer still reads
+    dist.destroy_process_group()
+
+
+def _measure(plans: dict[str, Plan], setting: suites.Setting, args: argparse.Namespace) -> int:
     run = _new_run(setting, args.dtype)
-    if plans.keys() & results.SAMPLER_SUITES.keys() and (version := samplers.flashinfer_version(device)):
+    if plans.keys() & results.SAMPLER_SUITES.keys() and (
+        version := samplers.flashinfer_version(setting.device)
+    ):
         run["versions"]["flashinfer"] = version
     print(results.heading(run), flush=True)
 

@@ -7,18 +7,21 @@ from typing import NamedTuple
 
 import torch
 
-from moelab.bench import contenders, problems, results, samplers, sampling, suites
+from moelab.bench import all_to_all, contenders, exchanges, problems, results, samplers, sampling, suites
 from moelab.bench.contenders import Contender
 from moelab.bench.problems import Shape
 from moelab.bench.results import Cell
 from moelab.checks import check_choice, check_fits, check_int, why_not_triton
+from moelab.layout import MAX_RANKS, MAX_TOP_K
 from moelab.ops.parameters import MAX_VOCABULARY
+from moelab.parallel.processes import Processes
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 GPU_GRIDS = {
     "experts": (["qwen3-30b", "olmoe", "mixtral", "dsv3-tp8"], [1, 32, 512, 8192]),
     "dense": (["dsv3-tp8", "granite"], [2**power for power in range(10)]),
     "model": (["granite"], [1, 8192]),
+    "all_to_all": (["dsv3-tp8"], [1, 128, 2048]),
 }
 CPU_GRID = (["tiny"], [1, 32, 512])
 MAX_TOKENS, MAX_DRAWS, MAX_GAP = 2**20, 10**9, 80
@@ -32,8 +35,12 @@ class Plan(NamedTuple):
     run: Callable[[suites.Setting], Iterator[Cell]]
 
 
-def make_plans(args: argparse.Namespace, device: torch.device) -> dict[str, Plan]:
-    """What cannot run is refused before anything is timed."""
+def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | None) -> dict[str, Plan]:
+    """What cannot run is refused before anything is timed. `job` is torchrun's processes, if any."""
+    if job and (others := [suite for suite in args.suite if suite != "all_to_all"]):
+        raise ValueError(f"torchrun is for --suite all_to_all alone; run --suite {others[0]} with python")
+    if args.ranks is not None and "all_to_all" not in args.suite:
+        raise ValueError("--ranks needs --suite all_to_all")
     if args.rounds is not None:
         check_int("--rounds", args.rounds, high=100)
     for option in ("suite", "tokens", "routing", "rows", "filters", "gaps"):
@@ -44,6 +51,8 @@ def make_plans(args: argparse.Namespace, device: torch.device) -> dict[str, Plan
         check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
     if args.peer and "experts" in args.suite and results.SAMPLER_SUITES.keys() & args.suite:
         raise ValueError("--peer is either an expert kernel or a sampler: run --suite experts on its own")
+    if args.peer and args.suite == ["all_to_all"]:
+        raise ValueError("--peer is an expert kernel or a sampler, and --suite all_to_all times neither")
     peers = {spec: contenders.load_peer(spec) for spec in args.peer}
     own = {"sampling": samplers.timed(device), "tail": samplers.counted(device)}
     entrants = {suite: own[suite] | peers for suite in args.suite if suite in own}
@@ -60,6 +69,8 @@ def make_plans(args: argparse.Namespace, device: torch.device) -> dict[str, Plan
     return {
         suite: planners[suite](args, device, entrants[suite])
         if suite in planners
+        else _plan_all_to_all(args, device, job)
+        if suite == "all_to_all"
         else _plan_experts(suite, args, device, peers)
         for suite in args.suite
     }
@@ -110,6 +121,28 @@ def _plan_tail(args: argparse.Namespace, device: torch.device, entrants: Mapping
     for gap in args.gaps:
         check_int("--gaps", gap, 0, MAX_GAP)
     return Plan(len(args.gaps), lambda _: sampling.tail_suite(device, entrants, vocab, args.gaps, draws))
+
+
+def _plan_all_to_all(args: argparse.Namespace, device: torch.device, job: Processes | None) -> Plan:
+    names, tokens = GPU_GRIDS["all_to_all"] if device.type == "cuda" else (["tiny"], [1, 32])
+    shapes = list(dict.fromkeys(map(problems.parse_shape, args.shapes or names)))
+    tokens, ranks = args.tokens or tokens, args.ranks
+    if ranks is None:
+        ranks = job.size if job else 8 if device.type == "cuda" else 4
+    elif job and ranks != job.size:
+        raise ValueError(f"--ranks must be torchrun's {job.size} processes or be left out, got {ranks}")
+    check_int("--ranks", ranks, high=MAX_RANKS)
+    for shape in shapes:
+        check_int(f"E in shape {shape.name}, for {ranks} ranks,", shape.experts, ranks, 2**24)
+        check_int(f"K in shape {shape.name}", shape.top_k, high=MAX_TOP_K)
+        # Every contender has buffers of its own. Drawing the ids takes three tables of tokens by experts.
+        workspace = exchanges.make_layout(shape, max(tokens), ranks, DTYPES[args.dtype]).nbytes
+        needed = max(workspace * (3 if job else 5 * ranks), 24 * ranks * max(tokens) * shape.experts)
+        check_fits(f"shape {shape.name} at {max(tokens)} tokens on each of {ranks} ranks", needed, device)
+    cells = len(shapes) * len(tokens)
+    if job:
+        return Plan(cells, lambda setting: all_to_all.real_suite(setting, shapes, tokens, job))
+    return Plan(cells, lambda setting: all_to_all.virtual_suite(setting, shapes, tokens, ranks))
 
 
 def _least_bytes(shape: Shape, tokens: int, dtype: torch.dtype) -> int:

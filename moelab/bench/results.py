@@ -16,7 +16,8 @@ FORMAT, VERSION = "moelab-bench", 1
 MAX_FILE_BYTES = 64 * 2**20
 STORED = Path(__file__).with_name("h100.json")
 STORED_SAMPLING = STORED.with_name("h100_sampling.json")
-OURS, UNSEEDED = "moelab", "moelab-unseeded"
+STORED_ALL_TO_ALL = STORED.with_name("h100_all_to_all.json")
+OURS, UNSEEDED, STAGED, FP8 = "moelab", "moelab-unseeded", "moelab-staged", "moelab-fp8"
 EXPERT_SUITES = {
     "experts": "Experts: median us a call; speed-up over the fastest other contender",
     "dense": "Dense against grouped: median us a call; speed-up of grouped",
@@ -26,7 +27,16 @@ SAMPLER_SUITES = {
     "sampling": "Sampling: median us a call; speed-up over the fastest peer",
     "tail": "Tail: tokens drawn from the tail (over the number expected)",
 }
-SUITES = EXPERT_SUITES | SAMPLER_SUITES
+SUITES = EXPERT_SUITES | SAMPLER_SUITES | {"all_to_all": "All-to-all: median us"}
+# Of the all_to_all suite's table: an entry's key, its heading and its format.
+EXCHANGE_COLUMNS = (
+    ("dispatch_us", "dispatch", ".1f"),
+    ("dispatch_share", "of copy", ".1%"),
+    ("combine_us", "combine", ".1f"),
+    ("combine_share", "of copy", ".1%"),
+    ("us", "round trip", ".1f"),
+    ("eager_us", "no graph", ".1f"),
+)
 
 
 def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | None = None) -> Results:
@@ -34,7 +44,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
 
     Args:
         suite: A suite that the run must hold. Of the stored runs, "sampling" or "tail" picks that of the
-            samplers, and anything else that of the experts.
+            samplers, "all_to_all" its own, and anything else that of the experts.
 
     Returns:
         The file's JSON as a dict, which docs/benchmarks.md describes.
@@ -44,6 +54,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
     if suite is not None:
         check_choice("suite", suite, SUITES)
     stored = STORED_SAMPLING if suite in SAMPLER_SUITES else STORED
+    stored = STORED_ALL_TO_ALL if suite == "all_to_all" else stored
     file = stored if path is None else Path(path)
     with file.open("rb") as stream:
         data = stream.read(MAX_FILE_BYTES + 1)
@@ -58,7 +69,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
         raise ValueError(f'{expected} lacks "format": "{FORMAT}"')
     if results.get("version") != VERSION:
         raise ValueError(f"{expected} has version {results.get('version')!r}, where we read {VERSION}")
-    for name in SAMPLER_SUITES:
+    for name in SUITES.keys() - EXPERT_SUITES.keys():
         results.setdefault(name, [])
     try:
         report(results)
@@ -116,6 +127,12 @@ def heading(results: Results) -> str:
 
 
 def table_head(suite: str, cell: Cell) -> str:
+    if suite == "all_to_all":
+        ranks = f"{cell['ranks']} virtual ranks"
+        if cell["backend"] != "virtual":
+            ranks = f"{cell['ranks']} processes on {cell['backend']}, no graph, the slowest rank's time"
+        names = "".join(f"{name:>11}" for _, name, _ in EXCHANGE_COLUMNS)
+        return f"\n{SUITES[suite]}; {ranks}\n{'':<15}{names}"
     if suite == "tail":
         names = "".join(f"  {name:>17}" for name in cell["contenders"])
         title = f"{SUITES[suite]}; {cell['vocab']:,} tokens, {cell['draws']:,} draws"
@@ -128,8 +145,22 @@ def table_head(suite: str, cell: Cell) -> str:
 
 
 def table_row(cell: Cell, suite: str = "experts") -> str:
-    line = _tail_row(cell) if suite == "tail" else _timed_row(cell, suite)
+    own = {"tail": _tail_row, "all_to_all": _exchange_rows}
+    line = own[suite](cell) if suite in own else _timed_row(cell, suite)
     return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
+
+
+def _exchange_rows(cell: Cell) -> str:
+    lines = [f"{cell['shape']}, {cell['tokens']} token{'s' * (cell['tokens'] != 1)} a rank"]
+    if "rows_sent" in cell:
+        sizes = (f"{cell[f'{phase}_bytes'] / 1e6:.4g} MB" for phase in ("dispatch", "combine"))
+        lines[0] += ": dispatch must move {}, and combine {}".format(*sizes)
+    for name, entry in cell["contenders"].items():
+        texts = (format(entry[key], form) if key in entry else "-" for key, _, form in EXCHANGE_COLUMNS)
+        lines.append(f"  {name:<13}" + "".join(f"{text:>11}" for text in texts))
+        if name == OURS and cell["speedup"] is not None:
+            lines[-1] += f"  {_times(cell['speedup'])} over {cell['fastest_peer']}"
+    return "\n".join(lines)
 
 
 def _tail_row(cell: Cell) -> str:
@@ -162,6 +193,8 @@ def _notes(cell: Cell) -> Iterator[str]:
     for name, entry in (*cell["contenders"].items(), *no_graph.items()):
         if "failure" in entry:
             yield f"{name}: {entry['failure']}"
+        elif "reason" in entry:
+            yield f"{name} cannot run: {entry['reason']}"
         elif entry.get("graph") is False:
             yield f"{name} waits for the host, so it was timed without a graph"
         elif entry.get("invalid"):

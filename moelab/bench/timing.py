@@ -5,12 +5,15 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 REPEAT_MS = 60
+FLUSH_BYTES = 2**28  # as in triton.testing.do_bench
+
+Result = TypeVar("Result")
 
 
 def device_time(run: Callable[[], object], device: torch.device, ms: float | None = None) -> float:
@@ -39,6 +42,37 @@ def wall_time(run: Callable[[], object], device: torch.device, ms: float | None 
         wait()
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times)
+
+
+def device_times(runs: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """As `device_time`, for calls that must follow each other in a cycle: each one's median."""
+    calls = min(max(round(1e3 * REPEAT_MS / sum(wall_times(runs, device, 1))), 5), 500)
+    if device.type != "cuda":
+        return wall_times(runs, device, calls)
+    cache = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+    events = [[[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in runs] for _ in range(calls)]
+    for cycle in events:
+        for run, (start, end) in zip(runs, cycle, strict=True):
+            cache.zero_()
+            start.record()
+            run()
+            end.record()
+    torch.cuda.synchronize()
+    by_run = zip(*events, strict=True)
+    return [1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs) for pairs in by_run]
+
+
+def wall_times(runs: Sequence[Callable[[], object]], device: torch.device, calls: int) -> list[float]:
+    """As `wall_time`, for a cycle. It is run once and then exactly `calls` times, so ranks keep in step."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(1 + calls):
+        for run, own in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            own.append(time.perf_counter() - start)
+    return [1e6 * statistics.median(own[1:]) for own in times]
 
 
 def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
@@ -75,6 +109,17 @@ def capture(run: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]
 
     Where graphs share a memory `pool`, an output holds only until another of them is replayed.
     """
+    replay, out = _record(run, pool)
+    out.fill_(torch.nan if out.is_floating_point() else -1)
+    return replay
+
+
+def capture_any(run: Callable[[], Result]) -> Callable[[], Result]:
+    """As `capture`, for a result of any type, which is not poisoned."""
+    return _record(run, None)[0]
+
+
+def _record(run: Callable[[], Result], pool: Any) -> tuple[Callable[[], Result], Result]:
     graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
     stream = torch.cuda.current_stream()
     try:
@@ -86,13 +131,12 @@ def capture(run: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
         raise RuntimeError(f"cannot be captured in a CUDA graph: {error}") from error
-    out.fill_(torch.nan if out.is_floating_point() else -1)
 
-    def replay() -> Tensor:
+    def replay() -> Result:
         graph.replay()
         return out
 
-    return replay
+    return replay, out
 
 
 def measure_rates(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
