@@ -9,7 +9,7 @@ from moelab.kernels.launch import await_inputs, launch_options
 from moelab.step import Step
 from moelab.tiles import power_of_2
 
-WARPS = 8
+WARPS = 8  # for a token; on an H100, 16 are a fifth slower
 
 
 @triton.jit(do_not_specialize=["me"])

@@ -17,7 +17,7 @@ from moelab.step import Step
 from moelab.tiles import power_of_2
 
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # payloads are copied as integers
-WARPS = 8
+WARPS = 16  # for a token; on an H100, 3% faster than 8 or 32
 
 
 @triton.jit(do_not_specialize=["first", "most", "E"])
