@@ -1,8 +1,9 @@
 """`shard` and `simulate`: an `MoE` across real ranks, or virtual ones."""
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +71,7 @@ def simulate(
     counts = [len(own.x) for own in work]
     rows = max(*counts, 1) * (top_k if layer.weight_input else 1)
     plan = Plan(Virtual(ranks), mode, comm, max_tokens or min(rows, MAX_TOKENS), fp8_combine)
+    plan.choose(layer, top_k)
     outputs = [y.reshape(x.shape) for x, y in zip(inputs, plan.run(layer, work, counts), strict=True)]
     return Simulation(outputs, mode, plan.comm, plan.reason, plan.exchange)
 
@@ -96,35 +98,46 @@ def shard(
         max_tokens: the most tokens that a rank sends at a time, which sizes the workspace. More go in chunks.
         fp8_combine: with "one_sided", results travel back as unscaled e4m3.
         timeout: the seconds that a rank waits for its peers, before it raises an error that names them.
-        check: as in `AllToAll`.
+        check: compare a sample of the ranks' weights, and in modes TEP and TTP of their tokens; and as in
+            `AllToAll`. On a GPU, the last two make each call wait for the device.
     """
-    _check_options(layer, mode, comm, max_tokens, fp8_combine)
     check_timeout(timeout)
-    check_flags(check=check)
     peers = Processes(group, timeout)
-    sizes = (layer.hidden, layer.width, layer.num_experts, layer.top_k)
-    peers.agree(f"a layer of sizes {sizes} on {layer.down.device.type}, {mode=}, {comm=}, {fp8_combine=}")
+    with peers.before_roll_call():
+        _check_options(layer, mode, comm, max_tokens, fp8_combine)
+        check_flags(check=check)
+    options = f"{mode=}, {comm=}, max_tokens={max_tokens}, fp8_combine={bool(fp8_combine)}"
+    sizes = (layer.hidden, layer.width, layer.num_experts, layer.top_k, layer.shared_width)
+    peers.agree(
+        f"sizes {sizes}, {layer.activation}, {layer.down.dtype} on {layer.down.device.type}, {options}"
+    )
+    weights = _fingerprint(*layer.parameters(), *layer.buffers()) if check else "unchecked"
+    peers.agree(f"weights {weights} (build the layer from one seed or checkpoint)")
     modes.check_divisible(layer, mode, peers.size)
     plan = Plan(peers, mode, comm, max_tokens, fp8_combine, timeout, check)
     plan.choose(layer, layer.top_k)
-    return ShardedMoE(layer, plan, peers)
+    return ShardedMoE(layer, plan, f"layer {weights} ({options})")
 
 
 class ShardedMoE(MoE):
     """It has a copy of this rank's part of the experts, and the layer's own router and shared expert."""
 
-    def __init__(self, layer: MoE, plan: Plan, peers: Processes) -> None:
+    def __init__(self, layer: MoE, plan: Plan, label: str) -> None:
         names = ("router", "shared_width", "backend", "activation", "weight_input", "batch_invariant")
         options = {name: getattr(layer, name) for name in (*names, "max_tokens")}
         super().__init__(layer.hidden, layer.width, layer.num_experts, layer.top_k, **options, device="meta")
-        own = modes.cut(modes.weights_of(layer), plan.mode, peers.held.start, peers.size)
+        own = modes.cut(modes.weights_of(layer), plan.mode, plan.peers.held.start, plan.peers.size)
         for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
             if (part := getattr(own, name)) is not None:
                 copy = part.detach().clone(memory_format=torch.contiguous_format)
                 part = nn.Parameter(copy, getattr(layer, name).requires_grad)
             setattr(self, name, part)
         self.shared_gate_up, self.shared_down = layer.shared_gate_up, layer.shared_down
-        self.training, self.mode, self._plan, self._peers = layer.training, plan.mode, plan, peers
+        self.training, self.mode, self._plan, self._label = layer.training, plan.mode, plan, label
+
+    @property
+    def _peers(self) -> Processes:
+        return cast(Processes, self._plan.peers)
 
     @property
     def comm(self) -> str:
@@ -151,22 +164,29 @@ class ShardedMoE(MoE):
         return run(x, routing, tokens_per_rank)
 
     def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
-        try:
-            work = prepare_work(self, x, routing, modes.weights_of(self))
-        except Exception as error:
-            if tokens_per_rank is None:
-                self._peers.roll_call(failure=error)  # so that the others raise too, and at once
-            raise
+        peers, same_tokens = self._peers, not modes.MODES[self.mode].own_tokens
         if tokens_per_rank is None:
-            chunks = (self._plan.max_tokens, self.max_tokens)
-            kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}, max_tokens {chunks}"
-            tokens_per_rank = self._peers.agree(f"H {self.hidden}, {self.mode}, {kind}", len(work.x))
-        counts, me = check_counts(tokens_per_rank, self._peers.size), self._peers.held.start
-        if counts[me] != len(work.x):
-            raise ValueError(
-                f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"
-            )
-        return self._plan.run(self, [work], counts)[0].reshape(x.shape)
+            with peers.before_roll_call():
+                work = prepare_work(self, x, routing, modes.weights_of(self))
+            kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}"
+            setting = f"{self._label}, {kind}, weight_input {self.weight_input}, chunks of {self.max_tokens}"
+            if same_tokens:
+                which = _fingerprint(work.x, work.routing.ids.long()) if self._plan.check else "unchecked"
+                setting += f", {len(work.x)} tokens {which} (mode {self.mode} needs the same on all)"
+            counts = tuple(peers.agree(setting, len(work.x)))
+        else:
+            counts, me = check_counts(tokens_per_rank, peers.size), peers.held.start
+            if same_tokens and len(set(counts)) > 1:
+                raise ValueError(f"tokens_per_rank must be all equal in mode {self.mode}, got {list(counts)}")
+            with peers.in_step():  # the others are going ahead, whatever this rank finds
+                work = prepare_work(self, x, routing, modes.weights_of(self))
+                if counts[me] != len(work.x):
+                    raise ValueError(
+                        f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"
+                    )
+        self._plan.choose(self, work.routing.ids.shape[1])
+        with peers.in_step():
+            return self._plan.run(self, [work], counts)[0].reshape(x.shape)
 
     def extra_repr(self) -> str:
         place = f"rank {self._peers.held.start} of {self._peers.size}"
@@ -179,6 +199,16 @@ def _check_options(layer: object, mode: str, comm: str, max_tokens: int, fp8_com
     modes.check_mode(mode, comm)
     check_int("max_tokens", max_tokens, 1, 2**24)
     check_flags(fp8_combine=fp8_combine)
+
+
+def _fingerprint(*tensors: Tensor) -> str:
+    """A checksum of about a thousand elements from each, spread evenly."""
+    checksum = 0
+    for tensor in tensors:
+        if tensor.numel() and not tensor.is_meta:
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1024 | 1]
+            checksum = zlib.crc32(repr(sample.tolist()).encode(), checksum)
+    return f"#{checksum:08x}"
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A layer's parallel forward pass, the same for virtual ranks and real ones."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -58,6 +59,10 @@ class Plan:
     reason: str = dataclasses.field(init=False)
     exchange: AllToAll | None = None
 
+    def __deepcopy__(self, memo: object) -> "Plan":
+        """A copy of a layer uses the same connections and workspaces."""
+        return copy.copy(self)
+
     def choose(self, layer: MoE, top_k: int) -> None:
         """Set `comm` and `reason`, or refuse. On real ranks every one must call it."""
         mode = modes.MODES[self.mode]
@@ -76,10 +81,10 @@ class Plan:
             self.reason = "the ranks can address each other's memory, so nothing waits for a count"
         if self.fp8_combine and self.comm != "one_sided":
             raise ValueError(f"fp8_combine needs comm 'one_sided', got {self.comm!r} because {self.reason}")
-        if layer.batch_invariant and self.comm in ("allgather", "allreduce"):
+        if layer.batch_invariant and self.comm == "allreduce":
             raise ValueError(
-                f"comm {self.comm!r} cannot serve a batch_invariant layer: the order of its sum depends on a "
-                "token's place in the batch. Use mode DEP with 'one_sided' or 'two_sided'"
+                "comm 'allreduce' cannot serve a batch_invariant layer: the order of its sum depends on a "
+                "token's place in the batch. Use mode DEP or DTP"
             )
 
     def _why_not_one_sided(self, layer: MoE, top_k: int) -> str | None:
@@ -90,12 +95,7 @@ class Plan:
         return None if layer.down.is_meta else self.peers.why_no_shared_memory(layer.down.device)
 
     def run(self, layer: MoE, work: list[Work], counts: Sequence[int]) -> list[Tensor]:
-        """[T,H] for each held rank."""
-        if not modes.MODES[self.mode].own_tokens and len(set(counts)) > 1:
-            raise ValueError(
-                f"in mode {self.mode} all ranks must have the same tokens, got counts {list(counts)}"
-            )
-        self.choose(layer, work[0].routing.ids.shape[1])
+        """[T,H] for each held rank, by the strategy that `choose` came to."""
         strategy = self._strategy(layer, work[0].x.dtype)
         with torch.no_grad():
             inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]

@@ -1,9 +1,11 @@
 """Real ranks on torch.distributed. Every wait has a limit, and an error names the rank that is missing."""
 
+import contextlib
+import dataclasses
 import json
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,13 +14,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moelab.parallel import symmetric
+from moelab.parallel.virtual import add
 
 MESSAGE_BYTES = 4096
+GRACE = 3.0  # seconds that a rank goes on waiting once something looks wrong
+ROLL_CALL, PROBE = range(2)  # tags
 
-# For each group, what all its layers share: the roll call's connections, and the workspaces.
-_shared: "weakref.WeakKeyDictionary[Any, tuple[Any, dict[Any, Any], dict[Any, Any]]]" = (
-    weakref.WeakKeyDictionary()
-)
+
+class PeerError(RuntimeError):
+    """Another rank's fault."""
+
+
+@dataclasses.dataclass
+class Link:
+    """What all the layers on one group share."""
+
+    line: Any  # connections of our own, on the host: they work beside NCCL, and after a collective has failed
+    lost: str | None = None  # why the ranks are out of step, for good
+    posted: list[Any] = dataclasses.field(default_factory=list)  # a transfer lasts as long as its handle
+    obstacles: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
+    exchanges: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+
+_links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -39,9 +57,10 @@ class Processes:
             raise TypeError(f"group must be a ProcessGroup that this process belongs to, got {group!r}")
         self._group, self.timeout = weakref.ref(group), timeout
         self.size, self.held = group.size(), range(group.rank(), group.rank() + 1)
-        if group not in _shared:
-            _shared[group] = self._connect(dist.PrefixStore("moelab", group.get_group_store())), {}, {}
-        self._line, self._obstacles, self.exchanges = _shared[group]
+        if group not in _links:
+            _links[group] = Link(self._connect(group.get_group_store()))
+        self.link = _links[group]
+        self.exchanges = self.link.exchanges
 
     @property
     def group(self) -> Any:
@@ -50,7 +69,8 @@ class Processes:
         return group
 
     def _connect(self, store: Any) -> Any:
-        """Connections of our own, on the host: they work beside NCCL, and after a collective has failed."""
+        attempt = store.add(f"moelab/attempts{self.held.start}", 1)  # a store may outlive its group
+        store = dist.PrefixStore(f"moelab/{attempt}", store)
         keys, limit = [f"here{rank}" for rank in range(self.size)], timedelta(seconds=self.timeout)
         store.set(keys[self.held.start], "")
         try:
@@ -61,35 +81,55 @@ class Processes:
                 raise RuntimeError(f"{name_ranks(absent)} did not join within {self.timeout:g} s") from None
         return dist.ProcessGroupGloo(store, self.held.start, self.size, limit)
 
-    def roll_call(self, message: Any = None, failure: BaseException | None = None) -> list[Any]:
+    @contextlib.contextmanager
+    def before_roll_call(self) -> Iterator[None]:
+        """An error here answers the next roll call, so that all ranks raise at once and stay in step."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, PeerError):
+                self.roll_call(failure=error)
+            raise
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """An error here ends the group's work: our next transfer would be taken for the one that we owe."""
+        self._check_link()
+        try:
+            yield
+        except BaseException as error:
+            if self.link.lost is None:  # hanging up tells the others
+                self.link.lost, self.link.line, self.link.posted = _describe(error), None, []
+            raise
+
+    def roll_call(
+        self, message: Any = None, failure: BaseException | None = None, patience: float | None = None
+    ) -> list[Any]:
         """Every rank's short JSON `message`. One rank's `failure` is raised on the others."""
-        reason = failure and f"{type(failure).__name__}: {failure}"[:300]
-        text = json.dumps([message, reason]).encode().ljust(MESSAGE_BYTES)
-        inbox = [bytearray(text) for _ in range(self.size)]
+        text = json.dumps([message, None if failure is None else _describe(failure)])
+        inbox = [bytearray(text.encode().ljust(MESSAGE_BYTES)) for _ in range(self.size)]
         buffers = [torch.frombuffer(own, dtype=torch.uint8) for own in inbox]
-        me, posted, missing = self.held.start, [], set()
-        for peer in set(range(self.size)) - {me}:
-            try:
-                posted.append((peer, self._line.recv([buffers[peer]], peer, 0)))
-                posted.append((peer, self._line.send([buffers[me]], peer, 0)))
-            except RuntimeError:
-                missing.add(peer)
-        deadline = time.monotonic() + (1 if missing else self.timeout)
-        known = set(missing)  # those who wait for a rank that is gone are not to blame
-        for peer, work in posted:
-            try:
-                work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
-            except RuntimeError:
-                missing.add(peer)
-        if missing:
-            raise RuntimeError(
-                f"no answer from {name_ranks(known or missing)}, which exited or did not make the same call "
-                f"within {self.timeout:g} s"
-            )
+        me, link, missing = self.held.start, self.link, set()
+        with self.in_step():
+            link.posted = []
+            for peer in set(range(self.size)) - {me}:
+                try:
+                    link.posted.append((peer, link.line.recv([buffers[peer]], peer, ROLL_CALL)))
+                    link.posted.append((peer, link.line.send([buffers[me]], peer, ROLL_CALL)))
+                except RuntimeError:
+                    missing.add(peer)
+            self._blame(missing)  # now, or those who are waiting for that rank would be named too
+            deadline = time.monotonic() + (patience or self.timeout)
+            for peer, work in link.posted:
+                try:
+                    work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
+                except RuntimeError:
+                    missing.add(peer)
+            self._blame(missing)
         answers = [json.loads(own) for own in inbox]
         for rank, (_, reason) in enumerate(answers):
             if reason and failure is None:
-                raise RuntimeError(f"rank {rank} failed with {reason}")
+                raise PeerError(f"rank {rank} failed with {reason}")
         return [message for message, _ in answers]
 
     def agree(self, setting: str, message: Any = None) -> list[Any]:
@@ -103,9 +143,9 @@ class Processes:
         return list(messages)
 
     def why_no_shared_memory(self, device: torch.device) -> str | None:
-        if device not in self._obstacles:
-            self._obstacles[device] = symmetric.obstacle(self, device)
-        return self._obstacles[device]
+        if device not in self.link.obstacles:
+            self.link.obstacles[device] = symmetric.obstacle(self, device)
+        return self.link.obstacles[device]
 
     def allocate(self, nbytes: int, device: torch.device) -> list[Tensor]:
         return symmetric.allocate(self, nbytes, device)
@@ -114,36 +154,71 @@ class Processes:
         self, rows: list[Tensor], sent: Sequence[list[int]], received: Sequence[list[int]]
     ) -> list[Tensor]:
         out = rows[0].new_empty(sum(received[0]), rows[0].shape[1])
-        self._run(out, dist.all_to_all_single, _bytes(out), _bytes(rows[0]), received[0], sent[0])
+        self._run(out, self.group.alltoall_base, _bytes(out), _bytes(rows[0]), received[0], sent[0])
         return [out]
 
     def all_gather(self, rows: list[Tensor]) -> list[Tensor]:
         out = rows[0].new_empty(self.size * len(rows[0]), rows[0].shape[1])
-        self._run(out, dist.all_gather, list(_bytes(out).tensor_split(self.size)), _bytes(rows[0]))
+        self._run(out, self.group.allgather, list(_bytes(out).tensor_split(self.size)), _bytes(rows[0]))
         return [out]
 
     def reduce_scatter(self, partials: list[Tensor]) -> list[Tensor]:
-        parts = list(partials[0].contiguous().tensor_split(self.size))
-        out = torch.empty_like(parts[0])
-        self._run(out, dist.reduce_scatter, out, parts)
-        return [out]
+        """Added here, in fp32 and in order of rank. Gloo's own is an all-reduce for each rank."""
+        sizes = [[len(partials[0]) // self.size] * self.size]
+        return [add(self.all_to_all(partials, sizes, sizes)[0].tensor_split(self.size))]
 
     def all_reduce(self, partials: list[Tensor]) -> list[Tensor]:
         out = partials[0].clone(memory_format=torch.contiguous_format)  # the backend may own its result
-        self._run(out, dist.all_reduce, out)
+        self._run(out, self.group.allreduce, out)
         return [out]
 
     def _run(self, out: Tensor, collective: Callable[..., Any], *args: Any) -> None:
-        group = self.group
+        on_host = not out.is_cuda or "cuda:gloo" in dist.get_backend_config(self.group)
         try:
-            work = collective(*args, group=group, async_op=True)
-            if out.is_cuda and dist.get_backend(group) != "gloo":
-                work.wait()  # NCCL's watchdog keeps the time, and the host runs on
-            else:
-                work.wait(timedelta(seconds=self.timeout))
-        except RuntimeError as error:
-            self.roll_call(failure=error)  # torch's message has an address at most; this finds the rank
+            work = collective(*args, timeout=timedelta(seconds=self.timeout))
+            if on_host:  # or else NCCL's watchdog keeps the time, and the host runs on
+                self._watch(work)
+            work.wait()
+        except PeerError:
             raise
+        except RuntimeError as error:  # torch's message has an address at most; a roll call finds the rank
+            self.roll_call(failure=error, patience=min(self.timeout, GRACE))
+            raise
+
+    def _watch(self, work: Any) -> None:
+        """Wait for a collective, which notices a dead rank only where it reads from that rank directly."""
+        gone, seen = set[int](), 0.0
+        while not work.is_completed():
+            with contextlib.suppress(RuntimeError):
+                return work.wait(timedelta(seconds=0.25))
+            if not gone:
+                gone, seen = set(filter(self._hung_up, range(self.size))), time.monotonic()
+            elif time.monotonic() > seen + GRACE:  # it may have done its part, and left
+                self._blame(gone)
+
+    def _hung_up(self, peer: int) -> bool:
+        try:
+            if peer not in self.held:
+                self.link.line.recv([torch.empty(1)], peer, PROBE)  # which nobody sends
+        except RuntimeError:
+            return True
+        return False
+
+    def _blame(self, missing: set[int]) -> None:
+        if missing:
+            self.link.lost = (
+                f"no answer from {name_ranks(missing)}, which exited, failed, or did not make the same call "
+                f"within {self.timeout:g} s"
+            )
+            raise PeerError(self.link.lost)
+
+    def _check_link(self) -> None:
+        if self.link.lost is not None:
+            raise PeerError(f"this group's ranks are out of step since an earlier error: {self.link.lost}")
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:300]
 
 
 def _bytes(rows: Tensor) -> Tensor:

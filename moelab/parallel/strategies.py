@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moelab.experts.communication import Batch, Combine, Communication
@@ -27,6 +26,18 @@ class Strategy(Communication):
         return (
             self.max_tokens if max_rows is None else min(self.max_tokens, max(max_rows // self.peers.size, 1))
         )
+
+    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        """A backend's values and scales may have any shape after the token's axis. They travel as rows."""
+        arrived, combine = self._send([_as_rows(batch) for batch in batches], counts)
+        shaped = [
+            batch._replace(x=_shape_as(batch.x, own.x), scales=_shape_as(batch.scales, own.scales))
+            for batch, own in zip(arrived, batches, strict=True)
+        ]
+        return self._localize(shaped), combine
+
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        raise NotImplementedError
 
     def _localize(self, batches: list[Batch]) -> list[Batch]:
         """Count ids from each rank's first expert. Other ranks' ids fall out of range: "no expert"."""
@@ -51,7 +62,7 @@ class AllReduce(Strategy):
 class AllGather(Strategy):
     """Every token goes to every rank, padded to the busiest rank's count. A reduce-scatter brings it back."""
 
-    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         most = max(counts)
 
         def gather(payloads: list[Tensor]) -> list[Tensor]:
@@ -63,13 +74,13 @@ class AllGather(Strategy):
 
         # Padding is zeros, which must read as "no expert": so ids travel one too high.
         arrived = _move([_shift_ids(batch, 1) for batch in batches], gather)
-        return self._localize([_shift_ids(batch, -1) for batch in arrived]), combine
+        return [_shift_ids(batch, -1) for batch in arrived], combine
 
 
 class TwoSided(Strategy):
     """Ranks exchange counts, and then exactly the rows that each needs, one copy of a token a target."""
 
-    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         device, ones = batches[0].x.device, [[1] * self.peers.size] * len(batches)
         low, high = torch.tensor([(e.start, e.stop) for e in self.experts], device=device).T[..., None, None]
         goes = [((b.routing.ids >= low) & (b.routing.ids < high)).any(dim=2) for b in batches]  # [R,T] each
@@ -93,7 +104,7 @@ class TwoSided(Strategy):
                 results.append(y.to(rows.dtype))
             return results
 
-        return self._localize(_move(batches, exchange)), combine
+        return _move(batches, exchange), combine
 
 
 @dataclasses.dataclass
@@ -106,17 +117,15 @@ class OneSided(Strategy):
     options: dict[str, Any]  # of `AllToAll`
     latest: AllToAll | None = None
 
-    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         exchange = self.latest = self._exchange_for(batches[0])
-        joined = _move(batches, lambda payloads: [torch.cat(payloads) if len(payloads) > 1 else payloads[0]])[
-            0
-        ]
+        joined = batches[0] if len(batches) == 1 else _move(batches, lambda rows: [torch.cat(rows)])[0]
         arrived = exchange.dispatch(joined.x, joined.routing, counts, scales=joined.scales)
 
         def combine(partials: list[Tensor]) -> list[Tensor]:
             return list(exchange.combine(partials, fp8=self.fp8).split([len(batch.x) for batch in batches]))
 
-        return self._localize(arrived), combine
+        return arrived, combine
 
     def _exchange_for(self, batch: Batch) -> AllToAll:
         size = sum(p.shape[1] * p.itemsize for p in (batch.x, batch.scales) if p is not None)
@@ -146,9 +155,30 @@ def _move(batches: list[Batch], move: Callable[[list[Tensor]], list[Tensor]]) ->
     return [Batch(x[i], scales[i], Routing(ids[i], weights[i])) for i in range(len(x))]
 
 
+def _as_rows(batch: Batch) -> Batch:
+    def rows(name: str, payload: Any) -> Tensor:
+        if payload.shape[:1] != batch.routing.ids.shape[:1]:
+            raise ValueError(
+                f"the {name} from the backend's quantize_input travel with their tokens, so must have shape "
+                f"[{len(batch.routing.ids)}, ...], got {list(payload.shape)}"
+            )
+        return payload[..., None].flatten(1)
+
+    scales = None if batch.scales is None else rows("scales", batch.scales)
+    return batch._replace(x=rows("values", batch.x), scales=scales)
+
+
+def _shape_as(rows: Any, sent: Tensor | None) -> Any:
+    return None if sent is None else rows.view(len(rows), *sent.shape[1:])
+
+
 def _shift_ids(batch: Batch, by: int) -> Batch:
     return batch._replace(routing=Routing(batch.routing.ids + by, batch.routing.weights))
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:
-    return rows if len(rows) == count else F.pad(rows, (0, 0, 0, count - len(rows)))
+    if len(rows) == count:
+        return rows
+    padded = rows.new_zeros(count, rows.shape[1])
+    padded[: len(rows)] = rows
+    return padded

@@ -20,17 +20,19 @@ def obstacle(peers: "Processes", device: torch.device) -> str | None:
     overlap = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
     if device.type == "cuda" and len(set(cards)) < len(cards) and os.environ.get(overlap) != "1":
         return f"some ranks share a GPU, which torch allows only with {overlap}=1"
-    failure = None
     try:
         allocate(peers, 128, device)
     except (RuntimeError, OSError) as error:
-        failure = f"rank {peers.held.start} cannot map its peers' memory: {error}"[:200]
-    return next(filter(None, peers.roll_call(failure)), None)
+        if peers.link.lost:
+            raise
+        return f"the ranks cannot map each other's memory: {error}"
+    return None
 
 
 def allocate(peers: "Processes", nbytes: int, device: torch.device) -> list[Tensor]:
-    """Every rank's `nbytes`, zeroed. Every rank must call it."""
-    workspaces = _on_gpus(peers, nbytes, device) if device.type == "cuda" else _in_a_file(peers, nbytes)
+    """Every rank's `nbytes`, zeroed. Every rank must call it, and if one fails, all do."""
+    with peers.before_roll_call():
+        workspaces = _on_gpus(peers, nbytes, device) if device.type == "cuda" else _in_a_file(peers, nbytes)
     peers.roll_call()  # nobody writes to a peer that has yet to zero its bytes
     return workspaces
 
@@ -54,7 +56,7 @@ def _in_a_file(peers: "Processes", nbytes: int) -> list[Tensor]:
     with tempfile.NamedTemporaryFile(prefix="moelab-") as file:
         file.truncate(nbytes)
         paths = peers.roll_call(file.name)
-        if not all(peers.roll_call(all(map(os.path.exists, paths)))):
+        if not all(map(os.path.exists, paths)):
             raise OSError("the ranks do not share a temporary folder")
         workspaces = [torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8) for path in paths]
         peers.roll_call()

@@ -36,14 +36,14 @@ class Virtual:
         return [torch.cat(rows)] * self.size
 
     def reduce_scatter(self, partials: list[Tensor]) -> list[Tensor]:
-        return list(_add(partials).tensor_split(self.size))
+        return list(add(partials).tensor_split(self.size))
 
     def all_reduce(self, partials: list[Tensor]) -> list[Tensor]:
-        total = _add(partials)
+        total = add(partials)
         return [total.clone() for _ in self.held]
 
 
-def _add(partials: list[Tensor]) -> Tensor:
+def add(partials: Sequence[Tensor]) -> Tensor:
     total = torch.zeros_like(partials[0], dtype=torch.promote_types(partials[0].dtype, torch.float32))
     for partial in partials:
         total += partial
