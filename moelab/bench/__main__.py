@@ -93,9 +93,13 @@ def _join_torchrun(device: torch.device) -> Iterator[Processes | None]:
     if device.type == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
     dist.init_process_group("nccl" if cards >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
-    job = Processes(None, TIMEOUT)
-    yield job
-    job.roll_call()  # nobody frees a workspace that a peer still reads
+    try:
+        job = Processes(None, TIMEOUT)
+        yield job
+        job.roll_call()  # nobody frees a workspace that a peer still reads
+    except SystemExit:  # a refusal. After any other error NCCL could wait here for the other ranks.
+        dist.destroy_process_group()
+        raise
     dist.destroy_process_group()
 
 

@@ -106,7 +106,8 @@ def torch_indexing(tokens: Tokens, entry: Cell) -> Exchange:
     compute = functools.partial(tokens.run_experts, local_ids=False)
     dispatch = fastest(baseline.dispatch_by_scatter, baseline.dispatch_by_gather)
     compute(dispatch())
-    return Exchange(dispatch, compute, fastest(baseline.combine_by_bag, baseline.combine_by_gather))
+    bag = [baseline.combine_by_bag] if device.type == "cuda" or tokens.x.itemsize == 4 else []
+    return Exchange(dispatch, compute, fastest(*bag, baseline.combine_by_gather))
 
 
 def of_strategy(tokens: Tokens, strategy: Strategy) -> Exchange:

@@ -51,7 +51,7 @@ class Indexing:
         return self.batches
 
     def combine_by_bag(self) -> Tensor:
-        """One kernel gathers and adds, in fp32."""
+        """One kernel gathers and adds. It adds 16-bit floats in fp32 on a GPU, but not on every CPU."""
         return F.embedding_bag(self.rows.view(-1), self.outbox, self.bags, mode="sum")
 
     def combine_by_gather(self) -> Tensor:

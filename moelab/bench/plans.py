@@ -130,7 +130,7 @@ def _plan_all_to_all(args: argparse.Namespace, device: torch.device, job: Proces
     if ranks is None:
         ranks = job.size if job else 8 if device.type == "cuda" else 4
     elif job and ranks != job.size:
-        raise ValueError(f"--ranks must be torchrun's {job.size} processes or be left out, got {ranks}")
+        raise ValueError(f"--ranks must be torchrun's number of processes, {job.size}, got {ranks}")
     check_int("--ranks", ranks, high=MAX_RANKS)
     for shape in shapes:
         check_int(f"E in shape {shape.name}, for {ranks} ranks,", shape.experts, ranks, 2**24)
