@@ -88,9 +88,8 @@ class TimeModel:
         lines = [f"TimeModel of GB200 NVL72: dispatch {self.dispatch}, combine {self.combine}"]
         for name, fitted in (("fitted", True), ("held-out", False)):
             errors = [abs(row.error) for row in self.rows if row.fitted == fitted]
-            lines.append(
-                f"  error on {len(errors)} {name} timings: median {np.median(errors):.0%}, worst {max(errors):.0%}"
-            )
+            spread = f"median {np.median(errors):.0%}, worst {max(errors):.0%}"
+            lines.append(f"  error on {len(errors)} {name} timings: {spread}")
         return "\n".join(lines)
 
 

@@ -93,7 +93,8 @@ def plot_traffic_costs(
     for number, name in enumerate(dict.fromkeys(map(_name, traffics))):
         own = sorted((i for i, t in enumerate(traffics) if _name(t) == name), key=lambda i: traffics[i].ranks)
         lines += ax.plot(
-            [traffics[i].ranks for i in own], [values[i] or np.nan for i in own], "--" if guessed[own[0]] else "-",
+            [traffics[i].ranks for i in own], [values[i] or np.nan for i in own],
+            "--" if guessed[own[0]] else "-",
             color=COLORS[traffics[own[0]].comm], marker="os^vDx"[number % 6], fillstyle="none", label=name,
         )  # fmt: skip
     if any(guessed):
@@ -120,11 +121,12 @@ def plot_time_model(
     lines = ax.plot(sizes, curve, color=INK, linewidth=1, label="no error" if errors else "model")
     for ranks, plain in dict.fromkeys((row.ranks, row.format == "bf16") for row in rows):
         own = [row for row in rows if (row.ranks, row.format == "bf16") == (ranks, plain)]
+        name = f"{ranks} ranks" if plain else "quantised"
         lines += ax.plot(
             [row.nbytes for row in own], [100 * row.error if errors else row.published_us for row in own],
             "o" if plain else "D", color=RANK_COLORS[ranks], markersize=5,
             fillstyle="full" if own[0].fitted else "none",
-            label=f"{f'{ranks} ranks' if plain else 'quantised'}, {'fitted' if own[0].fitted else 'held out'}",
+            label=f"{name}, {'fitted' if own[0].fitted else 'held out'}",
         )  # fmt: skip
     ax.set(xscale="log", xlabel="bytes that leave a rank")
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_bytes(value)))

@@ -1,0 +1,83 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import moelab
+from moelab.parallel import cost, count_traffic, fit_time_model
+from moelab.parallel.published import TIMINGS, TOKEN_BYTES
+
+MODEL = fit_time_model()
+
+
+def test_the_timings_give_the_bandwidths_printed_beside_them():
+    printed = {
+        ("dispatch", 8, 2048, "bf16"): 753.28,
+        ("dispatch", 16, 256, "bf16"): 535.84,
+        ("dispatch", 64, 4, "bf16"): 15.74,
+        ("dispatch", 8, 2048, "nvfp4"): 649.3,
+        ("combine", 32, 128, "bf16"): 356.77,
+        ("combine", 64, 2048, "bf16"): 631.18,
+    }
+    times = {t[:4]: t.microseconds for t in TIMINGS}
+    for key, gb_per_s in printed.items():
+        assert key[2] * 8 * TOKEN_BYTES[key[3]] / times[key] / 1e3 == pytest.approx(gb_per_s, rel=3e-3)
+
+
+@pytest.mark.parametrize("link", [cost.Link(5, 50, 1), cost.Link(40, 900, 2.2)])
+def test_the_fit_recovers_a_known_link(link):
+    timings = [t._replace(microseconds=link.microseconds(t.nbytes)) for t in TIMINGS]
+    assert cost.fit_link(timings) == pytest.approx(link)
+    assert link.microseconds(0) == pytest.approx(link.latency_us)
+    assert link.microseconds(link.gb_per_s * 1e9) == pytest.approx(1e6, rel=1e-4)
+
+
+def test_held_out_timings_cannot_change_the_fit(monkeypatch):
+    slow = [
+        t if row.fitted else t._replace(microseconds=9e9) for t, row in zip(TIMINGS, MODEL.rows, strict=True)
+    ]
+    monkeypatch.setattr(cost, "TIMINGS", slow)
+    again = fit_time_model()
+    assert (again.dispatch, again.combine) == (MODEL.dispatch, MODEL.combine)
+    assert sum(row.error < -0.99 for row in again.rows) == 50
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_a_balanced_trace_is_estimated_as_the_published_row_is(ranks):
+    choice = torch.arange(ranks * 64 * 8).view(-1, 1, 8)
+    trace = moelab.RoutingTrace.from_ids(choice % ranks * (256 // ranks), 256)
+    estimate = MODEL.estimate(count_traffic(trace, ranks=ranks, hidden=7168))
+    rows = [row for row in MODEL.rows if (row.ranks, row.tokens) == (ranks, 64)]
+    assert estimate[:2] == pytest.approx([row.model_us for row in rows]) and estimate.fitted
+
+
+def test_the_busiest_link_sets_the_time():
+    trace = moelab.RoutingTrace.from_ids(torch.zeros(4000, 1, 1, dtype=torch.int64), 4)
+
+    def estimate(**options):
+        return MODEL.estimate(count_traffic(trace, **{"ranks": 4, "hidden": 1000, **options}))
+
+    assert estimate()[:2] == (
+        MODEL.dispatch.microseconds(3000 * 2008),
+        MODEL.combine.microseconds(3000 * 2000),
+    )
+    assert estimate(ranks=1).total_us == 0
+    assert estimate(mode="TEP") == (0, MODEL.combine.microseconds(2 * 3 * 1000 * 2000), False)
+    assert "not fitted" in repr(estimate(comm="two_sided")) and "not fitted" not in repr(estimate())
+
+
+def test_bad_arguments():
+    for ranks in ([], [8, 12]):
+        with pytest.raises(ValueError, match=r"some of \[8, 16, 32, 64\]"):
+            fit_time_model(ranks=ranks)
+    with pytest.raises(TypeError, match="list of integers"):
+        fit_time_model(ranks=8)
+    with pytest.raises(TypeError, match="count_traffic"):
+        MODEL.estimate(1000)
+
+
+def test_the_page_s_examples_print_what_it_shows(capsys):
+    page = (Path(__file__).parents[2] / "docs/communication.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))

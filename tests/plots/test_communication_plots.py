@@ -1,0 +1,66 @@
+import pytest
+
+import moelab
+from moelab.parallel import count_traffic, fit_time_model
+
+plots = pytest.importorskip("moelab.plots")
+
+TRACE = moelab.RoutingTrace.from_ids([[[0]], [[3]], [[3]], [[3]]], 4)
+MODEL = fit_time_model()
+
+
+def traffic(ranks=2, **options):
+    return count_traffic(TRACE, ranks=ranks, hidden=496, **options)
+
+
+def test_the_matrix_has_sources_as_rows(ax):
+    plots.plot_traffic(traffic(), ax=ax)
+    assert ax.images[0].get_array().tolist() == [[1, 1], [0, 2]]
+    assert {t.get_position(): t.get_text() for t in ax.texts}[0, 1] == "0.0"
+    assert ax.get_ylabel() == "from rank" and ax.figure.axes[1].get_ylabel().startswith("kB")
+
+
+def test_an_allreduce_shows_its_combine(ax):
+    assert plots.plot_traffic(traffic(mode="TEP"), ax=ax).get_title() == "TEP allreduce: combine"
+
+
+@pytest.mark.parametrize("cost", ["bytes", "memory", "time"])
+def test_bars_are_the_costs_and_time_is_called_a_model(ax, cost):
+    both = [traffic(), traffic(comm="allgather")]
+    plots.plot_traffic_costs(both, cost, ax=ax)
+    for bar, t in zip(ax.patches, both, strict=True):
+        assert (
+            bar.get_width()
+            == {"bytes": t.nbytes, "memory": t.buffer_bytes, "time": MODEL.estimate(t).total_us}[cost]
+        )
+        assert bool(bar.get_hatch()) == (cost == "time" and t.comm == "allgather")
+    assert ("model" in ax.get_title()) == (cost == "time")
+
+
+def test_several_numbers_of_ranks_give_lines(ax):
+    traffics = [traffic(ranks, comm=comm) for ranks in (4, 2) for comm in ("one_sided", "allgather")]
+    fitted, guessed = plots.plot_traffic_costs(traffics, "time", ax=ax).lines
+    assert fitted.get_xydata().tolist() == [[t.ranks, MODEL.estimate(t).total_us] for t in traffics[2::-2]]
+    assert (fitted.get_linestyle(), guessed.get_linestyle()) == ("-", "--") and "model" in ax.get_title()
+
+
+@pytest.mark.parametrize("errors", [False, True])
+def test_held_out_timings_are_hollow(ax, errors):
+    _, *dots = plots.plot_time_model(MODEL, errors=errors, ax=ax).lines
+    hollow = [y for line in dots if line.get_fillstyle() == "none" for y in line.get_ydata()]
+    rows = [row for row in MODEL.rows if row.phase == "dispatch" and not row.fitted]
+    assert hollow == [100 * row.error if errors else row.published_us for row in rows]
+    assert "model" in ax.get_title()
+
+
+def test_bad_arguments(ax):
+    for call, error, message in [
+        (lambda: plots.plot_traffic(TRACE, ax=ax), TypeError, "count_traffic"),
+        (lambda: plots.plot_traffic(traffic(), phase="rows", ax=ax), ValueError, "phase"),
+        (lambda: plots.plot_traffic_costs(traffic(), ax=ax), TypeError, "list"),
+        (lambda: plots.plot_traffic_costs([], ax=ax), ValueError, "at least one"),
+        (lambda: plots.plot_traffic_costs([traffic()], "speed", ax=ax), ValueError, "cost"),
+        (lambda: plots.plot_time_model(traffic(), ax=ax), TypeError, "fit_time_model"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
