@@ -4,6 +4,15 @@ from moelab.layout import WorkspaceLayout
 from moelab.parallel.all_to_all import AllToAll
 from moelab.parallel.cost import fit_time_model
 from moelab.parallel.layer import shard, simulate
+from moelab.parallel.recording import record_exchange
 from moelab.parallel.traffic import count_traffic
 
-__all__ = ["AllToAll", "WorkspaceLayout", "count_traffic", "fit_time_model", "shard", "simulate"]
+__all__ = [
+    "AllToAll",
+    "WorkspaceLayout",
+    "count_traffic",
+    "fit_time_model",
+    "record_exchange",
+    "shard",
+    "simulate",
+]

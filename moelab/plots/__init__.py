@@ -7,16 +7,19 @@ except ModuleNotFoundError as error:
 
 from moelab.plots.audit import plot_audit
 from moelab.plots.communication import plot_time_model, plot_traffic, plot_traffic_costs
+from moelab.plots.exchange import plot_exchange
 from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
 from moelab.plots.routers import plot_router_loads, plot_routing
 from moelab.plots.sampling_speed import plot_sampling_times
 from moelab.plots.strategies import plot_next_token, plot_speculation
 from moelab.plots.traces import plot_load, plot_margins, plot_path
+from moelab.plots.workspace import plot_workspace
 
 __all__ = [
     "plot_audit",
     "plot_dense_vs_grouped",
+    "plot_exchange",
     "plot_load",
     "plot_margins",
     "plot_next_token",
@@ -33,4 +36,5 @@ __all__ = [
     "plot_time_model",
     "plot_traffic",
     "plot_traffic_costs",
+    "plot_workspace",
 ]

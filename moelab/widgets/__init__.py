@@ -7,20 +7,24 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
 from moelab.widgets.communication import explore_traffic
+from moelab.widgets.exchange import explore_exchange
 from moelab.widgets.explorer import explore
 from moelab.widgets.numerics import explore_tail
 from moelab.widgets.routers import explore_routers
 from moelab.widgets.strategies import explore_sampling, explore_speculation
 from moelab.widgets.text import color_text
 from moelab.widgets.tiles import explore_tiles
+from moelab.widgets.workspace import explore_workspace
 
 __all__ = [
     "color_text",
     "explore",
+    "explore_exchange",
     "explore_routers",
     "explore_sampling",
     "explore_speculation",
     "explore_tail",
     "explore_tiles",
     "explore_traffic",
+    "explore_workspace",
 ]
