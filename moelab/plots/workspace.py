@@ -43,7 +43,8 @@ def plot_workspace(
     Args:
         layout: gives the size of the whole.
         regions: what to draw, from `layout.regions(...)` or `AllToAll.regions`. By default the largest step.
-        received: [R], the rank's `recv_counters`. Slots that no token took are then pale.
+        received: [R], the rank's `recv_counters`. Slots that no token took are then pale, and the metadata
+            is not magnified.
         magnify: False draws the one strip alone.
     """
     if not isinstance(layout, WorkspaceLayout):
@@ -55,7 +56,8 @@ def plot_workspace(
     tokens = min((part.shape[1] for part in payloads), default=0)
     taken = None if received is None else _check_received(received, layout.ranks, tokens)
     alone = magnify is False
-    ax = axes(ax, (SIZE[0], 1.0) if alone else SIZE)
+    bottom, top = -0.55 if alone or taken is not None else -7.6, 0.55 if alone else 4.3
+    ax = axes(ax, (SIZE[0], 0.6 + (top - bottom) / 3))
 
     rows = {0.0: f"whole workspace\n{size_text(layout.nbytes)}"}
     _strip(ax, 0, parts, (0, layout.nbytes), taken)
@@ -70,7 +72,7 @@ def plot_workspace(
         y: float, title: str, shown: list[Region], span: tuple[int, int], origin: float, of: int
     ) -> None:
         """Magnify `span` of the strip at height `origin`, which shows `of` bytes."""
-        if not alone and shown and span[1] > span[0]:
+        if bottom < y < top and shown and span[1] > span[0]:
             side = 0.5 if y > origin else -0.5
             near = [(span[0] / of, origin + side), (span[1] / of, origin + side)]
             ax.add_patch(Polygon([*near, (1, y - side), (0, y - side)], fc="#e9f1fa", lw=0, zorder=0))
@@ -88,7 +90,7 @@ def plot_workspace(
     if taken is not None:
         filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads)
         title += f"\ntaken slots (dark) hold {size_text(filled)}, {100 * filled / layout.nbytes:.3g}% of it"
-    ax.set(xlim=(-0.003, 1.003), ylim=(-0.55, 0.55) if alone else (-7.6, 4.3), xticks=[])
+    ax.set(xlim=(-0.003, 1.003), ylim=(bottom, top), xticks=[])
     ax.set_title(title, size=11)
     ax.set_yticks(list(rows), list(rows.values()), size=9.5)
     ax.tick_params(length=0)
@@ -121,7 +123,7 @@ def _strip(ax: Axes, y: float, parts: list[Region], span: tuple[int, int], taken
 def _name(ax: Axes, y: float, parts: list[Region], span: tuple[int, int]) -> None:
     """Labels on the strip's outer side, moved apart, each with a line to its region."""
     middles = [(part.offset + part.nbytes / 2 - span[0]) / (span[1] - span[0]) for part in parts]
-    gap, side = 1 / max(5.5, len(parts)), 1 if y > 0 else -1
+    gap, side = 1 / max(4.8, len(parts)), 1 if y > 0 else -1
     places: list[float] = []
     for index, middle in enumerate(middles):
         lowest = places[-1] + gap if places else gap / 2
