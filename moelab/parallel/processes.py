@@ -125,6 +125,8 @@ class Processes:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.1)))
                 except RuntimeError:
                     missing.add(peer)
+                    if time.monotonic() < deadline - 0.1:  # it hung up
+                        break
             self._blame(missing)
         answers = [json.loads(own) for own in inbox]
         for rank, (_, reason) in enumerate(answers):
@@ -182,6 +184,7 @@ class Processes:
         except PeerError:
             raise
         except RuntimeError as error:  # torch's message has an address at most; a roll call finds the rank
+            time.sleep(0.25)  # for a dying process to close all its connections
             self.roll_call(failure=error, patience=min(self.timeout, GRACE))
             raise
 

@@ -29,7 +29,8 @@ class Strategy(Communication):
 
     def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         """A backend's values and scales may have any shape after the token's axis. They travel as rows."""
-        arrived, combine = self._send([_as_rows(batch) for batch in batches], counts)
+        with torch.autocast(batches[0].x.device.type, enabled=False):  # whose `cat` refuses fp8
+            arrived, combine = self._send([_as_rows(batch) for batch in batches], counts)
         shaped = [
             batch._replace(x=_shape_as(batch.x, own.x), scales=_shape_as(batch.scales, own.scales))
             for batch, own in zip(arrived, batches, strict=True)

@@ -1,0 +1,71 @@
+"""Real processes on gloo and the CPU. What they run, and assert, is in ranks.py."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.parallel.ranks import LIFETIME
+
+ROOT = Path(__file__).parents[2]
+STRATEGIES = ("one_sided", "two_sided", "allgather", "allreduce")
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text("utf-8"), re.DOTALL)
+
+
+def python(*args):
+    env = {
+        **os.environ,
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_INTERPRET": "1",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),
+    }
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=LIFETIME + 60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def run(folder, size, scenarios, killed=None):
+    python("-m", "tests.parallel.ranks", folder, size, *scenarios)
+    failures = [
+        f"{scenario}, rank {rank}, status {status}:\n{(folder / f'{scenario}.{rank}.log').read_text()}"
+        for scenario in scenarios
+        for rank in range(size)
+        if (status := int((folder / f"{scenario}.{rank}.status").read_text()))
+        != (-signal.SIGKILL if rank == killed else 0)
+    ]
+    assert not failures, "\n".join(failures)
+
+
+def test_two_ranks(tmp_path):
+    faults = [f"fault:raises:inside:{comm}" for comm in STRATEGIES[1:]]
+    run(tmp_path, 2, ["matrix", "steps", "module", "mistakes", "absent", *faults])
+
+
+def test_four_ranks(tmp_path):
+    run(tmp_path, 4, ["matrix", "steps", "subgroups", "mistakes"])
+
+
+@pytest.mark.parametrize(("size", "kind"), [(4, "dies"), (3, "stalls")])
+def test_every_survivor_names_the_lost_rank(size, kind, tmp_path):
+    faults = [f"fault:{kind}:{when}:{comm}" for when in ("between", "inside") for comm in STRATEGIES]
+    run(tmp_path, size, faults, killed=1 if kind == "dies" else None)
+
+
+def test_the_page_s_simulation_runs():
+    scope = {}
+    exec(EXAMPLES[0], scope)
+    assert scope["result"].comm == "one_sided"
+
+
+def test_the_page_s_script_runs_under_torchrun(tmp_path):
+    (script := tmp_path / "sharded.py").write_text(EXAMPLES[1])
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    printed = python("-m", "torch.distributed.run", *local, "--nproc-per-node=2", script)
+    assert "rank 0: 4 experts, two_sided" in printed and "rank 1: 4 experts, two_sided" in printed
