@@ -25,7 +25,7 @@ from moelab.plots.style import ACCENT, INK, MUTED, axes
 STATES = {  # fill, text, meaning
     "new": ("#ffd166", INK, "written in this phase"),
     "live": ("#d3e5f7", INK, "written in this step"),
-    "stale": ("#dcdee2", "#59626d", "stale"),
+    "stale": ("#dcdee2", "#59626d", "stale, from an earlier step"),
     "zero": ("#ffffff", "#a3adb8", "zero bytes"),
     "outside": ("#ffffff", INK, ""),
 }
@@ -69,7 +69,7 @@ class Cell(NamedTuple):
 
 
 def read_cells(recording: ExchangeRecording, phase: str) -> Iterator[Cell]:
-    """What this step has not yet written, by the rank's own counters, is stale unless its bytes are zero."""
+    """What this step has not yet written, by the rank's own counters, is stale unless its row is zero."""
     now = PHASES.index(phase)
     for rank, own in enumerate(recording.tokens):
         for row, token in enumerate(own):
@@ -94,7 +94,7 @@ def read_cells(recording: ExchangeRecording, phase: str) -> Iterator[Cell]:
                 if when is not None and PHASES.index(when) <= now:
                     state = "new" if when == phase else "live"
                 else:
-                    state = "stale" if values[at[:2] if wide else at].any() else "zero"
+                    state = "stale" if values[at[:-1]].any() else "zero"
                 yield Cell(rank, region, at, values[at].item(), state)
 
 
@@ -104,7 +104,7 @@ class Sheet:
     def __init__(self, recording: ExchangeRecording) -> None:
         self.ranks, self.slots, top_k = recording.regions["expert_ids"].shape
         self.rows = recording.regions["topk_target_ranks"].shape[0]
-        self.widths = {name: top_k for name in ("ids", *TABLES, "expert_ids", "weights")}
+        self.widths: dict[str, float] = {name: top_k for name in ("ids", *TABLES, "expert_ids", "weights")}
         self.widths |= {"x": 1, "activations": 1.4, "combine": 1.4, "y": 1.4}
         gaps = {"x": 0, "ids": 0.2, TABLES[0]: 0.7, TABLES[1]: 0.3, "activations": 4.8}
         gaps |= {"expert_ids": 0.3, "weights": 0.3, "combine": 0.5, "y": 3.7}
@@ -266,5 +266,5 @@ def _follow(ax: Axes, sheet: Sheet, recording: ExchangeRecording, phase: str, to
 
 
 def _write(ax: Axes, x: float, y: float, text: str, **look: Any) -> None:
-    look = {"ha": "center", "size": 8.5, "color": INK} | look
+    look = {"ha": "center", "size": 8.5, "color": INK, **look}
     ax.text(x, y + 0.2, text, in_layout=False, parse_math=False, **look)
