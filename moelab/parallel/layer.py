@@ -13,7 +13,7 @@ from moelab.layer import MoE
 from moelab.layout import MAX_RANKS
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_counts, check_timeout
-from moelab.parallel.plan import Plan, prepare_work
+from moelab.parallel.plan import Plan, Work, prepare_work
 from moelab.parallel.processes import Processes
 from moelab.parallel.virtual import Virtual
 from moelab.routing import Routing
@@ -65,8 +65,7 @@ def simulate(
     for rank, own in enumerate(work):
         if own.routing.ids.shape[1] != top_k:
             raise ValueError(f"rank {rank} must have rank 0's K, {top_k}, got {own.routing.ids.shape[1]}")
-        pairs = zip((own.x, *own.routing), (work[0].x, *work[0].routing), strict=True)
-        if not modes.MODES[mode].own_tokens and not all(_same(*pair) for pair in pairs):
+        if not modes.MODES[mode].own_tokens and not _same_tokens(own, work[0]):
             raise ValueError(f"in mode {mode} all ranks must have the same tokens, and rank {rank}'s differ")
     counts = [len(own.x) for own in work]
     rows = max(*counts, 1) * (top_k if layer.weight_input else 1)
@@ -211,5 +210,6 @@ def _fingerprint(*tensors: Tensor) -> str:
     return f"#{checksum:08x}"
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+def _same_tokens(one: Work, other: Work) -> bool:
+    pairs = zip(*((own.x, own.routing.ids.long(), own.routing.weights) for own in (one, other)), strict=True)
+    return all(a.shape == b.shape and ((a == b) | (a.isnan() & b.isnan())).all() for a, b in pairs)

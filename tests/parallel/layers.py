@@ -53,6 +53,6 @@ def make_inputs(layer, mode, counts):
 def assert_same(got, want, tolerance=None):
     assert got.shape == want.shape and got.dtype == want.dtype
     if want.any():
-        assert error(got, want.double()) < (tolerance or TOLERANCE[want.dtype])
+        assert error(got, want.double()) < (tolerance or 2 * TOLERANCE[want.dtype])  # both sides round
     else:
         assert not got.any()

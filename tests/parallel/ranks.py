@@ -35,7 +35,7 @@ def compare(sharded, layer, counts, rank, tell=False):
 
 
 def matrix(rank, size):
-    kernels = ["triton", "dense"] * HAS_TRITON
+    kernels = ["triton", "dense"][: 4 // size] * HAS_TRITON  # the interpreter is slow
     for mode, comm in VALID:
         layers = [make_layer(**options) for options in VARIANTS]
         layers += [make_layer("fp8"), make_layer(dtype=torch.bfloat16), make_layer(dtype=torch.float64)]
@@ -49,7 +49,7 @@ def matrix(rank, size):
             compare(shard(layer, mode=mode, comm=comm, max_tokens=4), layer, [1, 2, 0, 1][:size], rank)
     dist.destroy_process_group()
     with pytest.raises(RuntimeError, match="has been destroyed"):
-        compare(sharded, layer, [1] * size, rank)
+        sharded(torch.ones(1, H, dtype=sharded.down.dtype))
 
 
 def steps(rank, size):
@@ -101,6 +101,9 @@ def module(rank, size):
     assert sharded.state_dict().keys() == layer.state_dict().keys()
     assert torch.equal(sharded.down, layer.down.split(4)[rank])
     assert sharded.down.untyped_storage().nbytes() == sharded.down.nbytes  # the whole layer can be freed
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compiler.reset()
+        torch.compile(sharded, backend="eager", fullgraph=True)(x)
     with torch.autocast("cpu", torch.bfloat16):
         assert_same(sharded(x), layer(x))
     assert_same(shard(layer, fp8_combine=True)(x), layer(x), 0.06)
@@ -185,6 +188,16 @@ def fault(rank, size, kind, when, comm):
         with pytest.raises(RuntimeError, match=r"out of step.*rank 1"):
             sharded(2 * x, tokens_per_rank=[6] * size)
     wait_for_the_others()  # so that none learns of the fault from another's exit
+
+
+def unchecked(rank, size):
+    """Rank 1 skips a call."""
+    sharded, x = shard(make_layer(), comm="one_sided", timeout=SHORT, check=False), torch.randn(2, H)
+    assert sharded(x).isfinite().all()
+    if rank == 0:
+        assert sharded(x, tokens_per_rank=[2, 2]).isnan().all()
+        with pytest.raises(RuntimeError, match="from rank 1 within"):
+            sharded.all_to_all.synchronize()
 
 
 def absent(rank, size):

@@ -8,10 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
-from tests.parallel.ranks import LIFETIME
+from moelab.parallel import shard
+from tests.parallel.layers import VALID, make_layer
+from tests.parallel.ranks import LIFETIME, compare
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 STRATEGIES = ("one_sided", "two_sided", "allgather", "allreduce")
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text("utf-8"), re.DOTALL)
 
@@ -22,7 +26,7 @@ def python(*args):
         "CUDA_VISIBLE_DEVICES": "",
         "TRITON_INTERPRET": "1",
         "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
         "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),
     }
     command = [sys.executable, *map(str, args)]
@@ -43,9 +47,26 @@ def run(folder, size, scenarios, killed=None):
     assert not failures, "\n".join(failures)
 
 
+def test_one_rank_on_the_device_s_own_backend(device, monkeypatch):
+    """All of NCCL that one GPU can run."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    try:
+        for backend in ("auto", "fp8"):
+            layer = make_layer(backend, device=device)
+            for mode, comm in [*VALID[1:], ("DEP", "auto")]:
+                sharded = shard(layer, mode=mode, comm=comm, max_tokens=4)
+                compare(sharded, layer, [7], 0)
+                compare(sharded, layer, [0], 0)
+    finally:
+        dist.destroy_process_group()
+
+
 def test_two_ranks(tmp_path):
-    faults = [f"fault:raises:inside:{comm}" for comm in STRATEGIES[1:]]
-    run(tmp_path, 2, ["matrix", "steps", "module", "mistakes", "absent", *faults])
+    faults = [f"fault:raises:inside:{comm}" for comm in STRATEGIES]
+    run(tmp_path, 2, ["matrix", "steps", "module", "mistakes", "absent", "unchecked", *faults])
 
 
 def test_four_ranks(tmp_path):

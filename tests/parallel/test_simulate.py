@@ -40,7 +40,8 @@ def phases(monkeypatch):
 @pytest.mark.parametrize("backend", ["reference", "triton", "dense", "fp8"])
 def test_every_combination_equals_one_rank(mode, comm, backend, device):
     layer = make_layer(backend, experts=3, top_k=2, router="gpt_oss", device=device)
-    compare(layer, mode, comm, [3, 1], max_tokens=2)  # rank 1 has nothing for the second chunk
+    chunked = comm == "one_sided" or backend in ("reference", "fp8") or device.type == "cuda"  # or else slow
+    compare(layer, mode, comm, [3, 1], max_tokens=2 if chunked else None)  # rank 1's second chunk is empty
 
 
 @pytest.mark.gpu
