@@ -94,7 +94,7 @@ layout = parallel.WorkspaceLayout(ranks=8, max_tokens=256, hidden=7168, top_k=8,
 exchange = parallel.AllToAll(layout, 256, backend="triton")
 exchange._why_not_fp8 = lambda: None
 exchange.held = range(1, 3)  # with peers, so that it makes room
-for T, fp8 in ((1, False), (16, False), (200, card.capability >= 89)):
+for T, fp8 in ((1, False), (3, False), (200, card.capability >= 89)):
     x, ids = torch.empty(2 * T, 7168, dtype=torch.bfloat16), torch.empty(2 * T, 8, dtype=torch.int64)
     arrived = exchange.dispatch(x, moelab.Routing(ids, ids.float()), [T] * 8)
     exchange.combine([batch.x for batch in arrived], fp8=fp8)

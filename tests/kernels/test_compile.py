@@ -24,6 +24,6 @@ def test_every_kernel_compiles_within_shared_memory(capability):
         if call.startswith("sample"):
             assert not any(kernel["fused"] for kernel in kernels), "see options_for: a warp could hang"
     assert calls["T=4096"] == calls["T=4099"], "a new token count compiled new kernels"
-    assert calls["exchange T=1"] == calls["exchange T=16"], "a new token count compiled new kernels"
+    assert calls["exchange T=1"] == calls["exchange T=3"], "a new token count compiled new kernels"
     assert all(k["wide_stores"] for k in calls["exchange T=1"] if k["name"] in ("_send", "_stage", "_pull"))
     assert calls["sample B=32"] == calls["sample B=48"], "a new batch or parameter compiled new kernels"

@@ -1,4 +1,9 @@
-"""Finding a rank's regions, its tokens, and the slots that a token took."""
+"""Finding a rank's regions, its tokens, and the slots that a token took.
+
+A small step is one long chain of loads that wait for each other. So each kernel loads what it can before
+`await_inputs`: the addresses, which never change, and whatever was written two or more launches ago.
+The latter bypass the L1 cache, which may still hold older bytes.
+"""
 
 import triton
 import triton.language as tl
@@ -8,14 +13,14 @@ from moelab.tiles import cdiv, power_of_2
 
 
 @triton.jit
-def region(addresses: tl.tensor, rank: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return (tl.load(addresses + rank) + offset).to(tl.pointer_type(dtype))
+def region(workspace: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return (workspace + offset).to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def payload(addresses: tl.tensor, rank: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def payload(workspace: tl.tensor, offset: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A region that starts on a cache line. Told so, the compiler moves 16 bytes at a time."""
-    return tl.multiple_of((tl.load(addresses + rank) + offset).to(tl.pointer_type(dtype)), 16)
+    return tl.multiple_of((workspace + offset).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
@@ -31,19 +36,19 @@ def tokens_of(starts: tl.tensor, most: tl.tensor, held: tl.tensor) -> tl.tuple:
 @triton.jit
 def destinations(
     addresses: tl.tensor,
-    me: tl.tensor,
+    own: tl.tensor,
     token: tl.tensor,
     targets_at: tl.tensor,
     slots_at: tl.tensor,
-    T: tl.tensor,
     K: tl.constexpr,
     SLOTS: tl.constexpr,
+    CACHE: tl.constexpr,
 ) -> tl.tuple:
-    """For each of a token's choices: its target rank, its row of a payload there, and whether it has one."""
+    """For each of a token's choices: its target's workspace, its slot there, and whether it has one."""
     k = tl.arange(0, SLOTS)
-    target = tl.load(region(addresses, me, targets_at, tl.int32) + token * K + k, k < K, -1)
-    slot = tl.load(region(addresses, me, slots_at, tl.int32) + token * K + k, k < K, -1)
-    return tl.maximum(target, 0), me.to(tl.int64) * T + slot, target >= 0
+    target = tl.load(region(own, targets_at, tl.int32) + token * K + k, k < K, -1, cache_modifier=CACHE)
+    slot = tl.load(region(own, slots_at, tl.int32) + token * K + k, k < K, -1, cache_modifier=CACHE)
+    return tl.load(addresses + tl.maximum(target, 0)), slot, target >= 0
 
 
 def block_for(width: int, itemsize: int, most_warps: int) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moelab.kernels.all_to_all.address import block_for, destinations, offsets, payload, region, tokens_of
-from moelab.kernels.launch import await_inputs, launch_options
+from moelab.kernels.launch import await_inputs, card_of, launch_options
 from moelab.step import Step
 from moelab.tiles import power_of_2
 
@@ -25,11 +25,11 @@ def _stage(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program owns one slot."""
+    slot, source, own = tl.program_id(0), tl.program_id(1), tl.load(addresses + me)
     await_inputs(CHAINED)
-    slot, source = tl.program_id(0), tl.program_id(1)
-    if slot < tl.load(region(addresses, me, received_at, tl.int32) + source):
+    if slot < tl.load(region(own, received_at, tl.int32) + source):
         row = source.to(tl.int64) * tl.num_programs(0) + slot
-        outbox = payload(addresses, me, combine_at, partial.dtype.element_ty) + row * H
+        outbox = payload(own, combine_at, partial.dtype.element_ty) + row * H
         if FP8:
             outbox = outbox.to(tl.pointer_type(tl.float8e4nv))
         for base in range(0, H, BLOCK):
@@ -70,14 +70,14 @@ def _pull(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program owns one token. After a wait that ran out, the result is NaN."""
-    await_inputs(CHAINED)
     me, local = first + tl.program_id(1), tl.program_id(0)
     start, count = tokens_of(starts, most, tl.program_id(1))
     if local < count:
+        own = tl.load(addresses + me)
+        theirs, slot, live = destinations(addresses, own, local, targets_at, slots_at, K, 1 << LEVELS, ".cg")
+        await_inputs(CHAINED)
         failed = tl.load(missing) != 0
-        target, row, live = destinations(addresses, me, local, targets_at, slots_at, T, K, 1 << LEVELS)
-        live = tl.where(failed, 0, live.to(tl.int32)) != 0  # a peer that is gone may have no memory
-        rows = payload(addresses, target, combine_at, out.dtype.element_ty) + row * H
+        rows = payload(theirs, combine_at, out.dtype.element_ty) + (me.to(tl.int64) * T + slot) * H
         if FP8:
             rows = rows.to(tl.pointer_type(tl.float8e4nv))
         for base in range(0, H, BLOCK):
@@ -92,7 +92,9 @@ def _pull(
 def pull(step: Step, out: Tensor, fp8: bool) -> None:
     most, (_, tokens, top_k), hidden = max(step.counts), step.regions["expert_ids"].shape, out.shape[1]
     levels = (top_k - 1).bit_length()
-    block, warps = block_for(hidden, 1 if fp8 else out.itemsize, WARPS)
+    # With a multiprocessor to itself a block reads its rows in one go, if its 64 registers can hold them.
+    wide = len(out) <= card_of(out.device).multiprocessors and levels <= 3 and not fp8
+    block, warps = block_for(hidden, 1 if fp8 else out.itemsize, 32 if wide else WARPS)
     _pull[most, len(step.held)](
         out, step.addresses, step.missing, step.starts, step.held.start, most,
         *offsets(step, "topk_target_ranks", "topk_send_indices", "combine"), tokens, top_k, levels, hidden,

@@ -39,12 +39,13 @@ def _take_slots(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program owns one source and one target."""
-    await_inputs(CHAINED)
     target, R, me = tl.program_id(0), tl.num_programs(0), first + tl.program_id(1)
+    own, theirs = tl.load(addresses + me), tl.load(addresses + target)
+    await_inputs(CHAINED)
     start, count = tokens_of(starts, most, tl.program_id(1))
     low = target * (E // R) + tl.minimum(target, E % R)
     high = (target + 1) * (E // R) + tl.minimum(target + 1, E % R)
-    targets, slots = region(addresses, me, targets_at, tl.int32), region(addresses, me, slots_at, tl.int32)
+    targets, slots = region(own, targets_at, tl.int32), region(own, slots_at, tl.int32)
     k, sent = tl.arange(0, SLOTS)[None, :], 0
     for base in range(0, count, CHUNK):
         token = base + tl.arange(0, CHUNK)[:, None]
@@ -59,15 +60,16 @@ def _take_slots(
         tl.store(targets + token * K + k, tl.where(k == leader[:, None], target, -1), mine)
         tl.store(slots + token * K + k, tl.where(k == leader[:, None], slot[:, None], -1), mine)
         sent += tl.sum(goes)
-    tl.store(region(addresses, me, sent_at, tl.int32) + target, sent)
-    tl.store(region(addresses, target, received_at, tl.int32) + me, sent)
+    tl.store(region(own, sent_at, tl.int32) + target, sent)
+    tl.store(region(theirs, received_at, tl.int32) + me, sent)
     if target == 0:
-        tl.store(region(addresses, me, tokens_at, tl.int32), count)
+        tl.store(region(own, tokens_at, tl.int32), count)
 
 
 def take_slots(step: Step, ids: Tensor) -> None:
     most, top_k = max(step.counts), ids.shape[1]
-    pairs, warps = (1024, 4) if most * power_of_2(top_k) <= 1024 else (8192, 16)
+    needed = most * power_of_2(top_k)
+    pairs, warps = (32, 1) if needed <= 32 else (1024, 4) if needed <= 1024 else (8192, 16)
     names = "local_token_counter", "send_counters", "recv_counters", "topk_target_ranks", "topk_send_indices"
     _take_slots[len(step.workspaces), len(step.held)](
         ids, step.addresses, step.starts, step.held.start, most, *offsets(step, *names), step.num_experts,
@@ -76,14 +78,22 @@ def take_slots(step: Step, ids: Tensor) -> None:
 
 
 @triton.jit
+def _read(source: tl.tensor, base: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    column = base + tl.arange(0, BLOCK)[None, :]
+    return tl.load(source + column, column < WIDTH, cache_modifier=".cg")
+
+
+@triton.jit
 def _push(
-    source: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    source: tl.tensor, values: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """Read a row once, and write it to each live one of `rows`."""
+    """Write a row, whose first block of `values` has been read, to each live one of `rows`."""
+    BLOCK: tl.constexpr = values.shape[1]
     for base in range(0, WIDTH, BLOCK):
+        ahead = _read(source, base + BLOCK, WIDTH, BLOCK)
         column = base + tl.arange(0, BLOCK)[None, :]
-        values = tl.load(source + column, column < WIDTH, eviction_policy="evict_first")
         tl.store(rows[:, None] + column, values, live[:, None] & (column < WIDTH))
+        values = ahead
 
 
 @triton.jit(do_not_specialize=["first", "most", "T", "E"])
@@ -114,24 +124,27 @@ def _send(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program owns one token."""
-    await_inputs(CHAINED)
     me, local = first + tl.program_id(1), tl.program_id(0)
     start, count = tokens_of(starts, most, tl.program_id(1))
     if local < count:
-        token, k = start + local, tl.arange(0, SLOTS)[None, :]
-        expert = tl.load(ids + token * K + k, k < K, 0).to(tl.int64)
-        share = tl.load(weights + token * K + k, k < K)
-        target, row, live = destinations(addresses, me, local, targets_at, slots_at, T, K, SLOTS)
-        live &= tl.load(missing + tl.zeros([SLOTS], tl.int32)) == 0
-        rows = payload(addresses, target, x_at, x.dtype.element_ty) + row * WIDTH
-        _push(x + token * WIDTH, rows, live, WIDTH, BLOCK)
+        token, own, k = start + local, tl.load(addresses + me), tl.arange(0, SLOTS)[None, :]
+        values = _read(x + token * WIDTH, 0, WIDTH, BLOCK)
+        expert, share = (
+            _read(ids + token * K, 0, K, SLOTS).to(tl.int64),
+            _read(weights + token * K, 0, K, SLOTS),
+        )
+        await_inputs(CHAINED)
+        healthy = tl.load(missing + tl.zeros([SLOTS], tl.int32)) == 0
+        theirs, slot, live = destinations(addresses, own, local, targets_at, slots_at, K, SLOTS, "")
+        row, live = me.to(tl.int64) * T + slot, live & healthy
+        _push(x + token * WIDTH, values, payload(theirs, x_at, x.dtype.element_ty) + row * WIDTH, live, WIDTH)
         if scales is not None:
-            rows_of_scales = payload(addresses, target, scales_at, scales.dtype.element_ty) + row * SCALES
-            _push(scales + token * SCALES, rows_of_scales, live, SCALES, SCALES_BLOCK)
+            source, rows = scales + token * SCALES, payload(theirs, scales_at, scales.dtype.element_ty)
+            _push(source, _read(source, 0, SCALES, SCALES_BLOCK), rows + row * SCALES, live, SCALES)
         entry, filled = row[:, None] * K + k, live[:, None] & (k < K)
         expert = tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32)
-        tl.store(region(addresses, target, ids_at, tl.int32)[:, None] + entry, expert, filled)
-        tl.store(region(addresses, target, weights_at, share.dtype)[:, None] + entry, share, filled)
+        tl.store(region(theirs, ids_at, tl.int32)[:, None] + entry, expert, filled)
+        tl.store(region(theirs, weights_at, share.dtype)[:, None] + entry, share, filled)
 
 
 def send(step: Step, x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor) -> None:
@@ -160,10 +173,10 @@ def _clear_unused(
     CHAINED: tl.constexpr,
 ) -> None:
     """A program owns one source's slots on one target."""
+    source, own = tl.program_id(0), tl.load(addresses + first + tl.program_id(1))
     await_inputs(CHAINED)
-    source, me = tl.program_id(0), first + tl.program_id(1)
-    taken = tl.load(region(addresses, me, received_at, tl.int32) + source, cache_modifier=".cg")
-    ids = region(addresses, me, ids_at, tl.int32) + source.to(tl.int64) * T * K
+    taken = tl.load(region(own, received_at, tl.int32) + source, cache_modifier=".cg")
+    ids = region(own, ids_at, tl.int32) + source.to(tl.int64) * T * K
     for base in range(taken * K, T * K, BLOCK):
         entry = base + tl.arange(0, BLOCK)
         tl.store(ids + entry, -1, entry < T * K)

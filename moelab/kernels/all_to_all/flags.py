@@ -1,8 +1,8 @@
 """The barrier: a rank stores its epoch in every peer's flags, then polls its own.
 
-The stores release and the polls acquire, at system scope, so whatever a rank wrote in earlier launches is
-visible to a peer that has seen its flag. One program does this for all the ranks that the process holds,
-so that no program ever waits for another in its own launch.
+The stores release and the polls acquire, so whatever a rank wrote in earlier launches is visible to a peer
+that has seen its flag. Their scope is the system for real ranks, and the GPU for virtual ones. One program
+does this for all the ranks that the process holds, so that no program waits for another in its own launch.
 """
 
 import time
@@ -33,28 +33,30 @@ def _meet(
     combine_at: tl.tensor,
     patience: tl.tensor,  # in units of 2^20 ns
     PAIRS: tl.constexpr,
+    SCOPE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    pair = tl.arange(0, PAIRS)
+    live = pair < held * R
+    me, peer = first + tl.where(live, pair // R, 0), pair % R
+    own, theirs = tl.load(addresses + me), tl.load(addresses + peer)
     await_inputs(CHAINED)
     needed = tl.load(missing) == 0
     if last_combine is not None:
         needed &= tl.load(last_combine) < combine_at
-    pair = tl.arange(0, PAIRS)
-    live = pair < held * R
-    me, peer = first + tl.where(live, pair // R, 0), pair % R
-    epochs = region(addresses, me, epoch_at, tl.int32)
+    epochs = region(own, epoch_at, tl.int32)
     epoch = tl.load(epochs) + 1
     tl.debug_barrier()  # every warp has read what is stored next
     if last_combine is not None:
         tl.store(last_combine, combine_at)
     if needed:
         tl.store(epochs, epoch, live & (peer == 0))
-        tl.atomic_xchg(region(addresses, peer, flags_at, tl.int32) + me, epoch, live, "release", "sys")
-        flags, late = region(addresses, me, flags_at, tl.int32) + peer, live
+        tl.atomic_xchg(region(theirs, flags_at, tl.int32) + me, epoch, live, "release", SCOPE)
+        flags, late = region(own, flags_at, tl.int32) + peer, live
         began, waiting = nanoseconds(), 1
         while waiting != 0:
             # A difference, because the epoch wraps round.
-            late &= tl.atomic_add(flags, 0, late, "acquire", "sys") - epoch < 0
+            late &= tl.atomic_add(flags, 0, late, "acquire", SCOPE) - epoch < 0
             # Each warp reads the clock for itself, so they agree on the deadline through the reduction.
             in_time = ((nanoseconds() - began) >> 20) + tl.zeros([PAIRS], tl.int64) < patience
             waiting = tl.max((late & in_time).to(tl.int32))
@@ -68,7 +70,8 @@ def meet(step: Step, flags: str, only_to_make_room: bool = False) -> None:
     _meet[1,](
         step.addresses, step.missing, step.last_combine if only_to_make_room else None, step.held.start, held,
         ranks, *offsets(step, "epoch", flags, "combine"), int(step.timeout * 1e9 / 2**20) + 1, pairs,
-        num_warps=min(pairs // 32, 16), **launch_options(step.addresses.device),
+        "gpu" if held == ranks else "sys", num_warps=min(pairs // 32, 16),
+        **launch_options(step.addresses.device),
     )  # fmt: skip
 
 
