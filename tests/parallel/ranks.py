@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import moelab
-from moelab.checks import HAS_TRITON
+from moelab.checks import why_not_triton
 from moelab.experts.backends import Reference
 from moelab.parallel import shard
 from tests.parallel.layers import VALID, VARIANTS, H, assert_same, make_inputs, make_layer
@@ -35,7 +35,7 @@ def compare(sharded, layer, counts, rank, tell=False):
 
 
 def matrix(rank, size):
-    kernels = ["triton", "dense"][: 4 // size] * HAS_TRITON  # the interpreter is slow
+    kernels = ["triton", "dense"][: 4 // size] * (not why_not_triton(torch.device("cpu")))  # they are slow
     for mode, comm in VALID:
         layers = [make_layer(**options) for options in VARIANTS]
         layers += [make_layer("fp8"), make_layer(dtype=torch.bfloat16), make_layer(dtype=torch.float64)]

@@ -24,7 +24,6 @@ def python(*args):
     env = {
         **os.environ,
         "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_INTERPRET": "1",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": LOOPBACK,
         "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]),
