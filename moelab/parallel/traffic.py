@@ -97,6 +97,8 @@ def count_traffic(
         )
     if comm == "auto":
         comm = "two_sided" if mode == "DEP" and top_k > MAX_TOP_K else MODES[mode].strategies[0]
+    if comm == "one_sided" and top_k > MAX_TOP_K:
+        raise ValueError(f"comm 'one_sided' needs a top-k of at most {MAX_TOP_K}, and the trace's is {top_k}")
     if fp8_combine and comm != "one_sided":
         raise ValueError(f"fp8_combine needs comm 'one_sided', got {comm!r}")
     counts = _cut(len(ids), ranks, mode, tokens_per_rank)
@@ -151,7 +153,9 @@ def format_bytes(nbytes: float) -> str:
 def _ids_of(trace: RoutingTrace, layer: Integer | None) -> Tensor:
     if not isinstance(trace, RoutingTrace):
         raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
-    if trace.ids is None or not len(trace.ids):
+    if trace.ids is None:
+        raise ValueError(f"trace must hold the ids of its tokens, not only counts, got {trace!r}")
+    if not len(trace.ids):
         raise ValueError(f"trace must hold the ids of at least one token, got {trace!r}")
     layer = trace.layers[0] if layer is None else as_int("layer", layer, 0)
     if layer not in trace.layers:

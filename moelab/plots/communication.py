@@ -1,5 +1,6 @@
 """Pictures of what moves between ranks, and of the model that turns it into time."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -56,18 +57,21 @@ def plot_traffic_costs(
     cost: str = "bytes",
     *,
     model: TimeModel | None = None,
+    labels: Sequence[str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Strategies side by side: a bar each, or a line each if `traffics` have several numbers of ranks.
 
     `cost` is "bytes", "memory" or "time". Time comes from `model`, by default `fit_time_model()`, and is
-    hatched or dashed for a strategy that the model was not fitted on.
+    hatched or dashed for a strategy that the model was not fitted on. `labels` names each of `traffics`,
+    by default after its mode and strategy. Those with the same name share a line.
     """
     if not isinstance(traffics, list | tuple) or not all(isinstance(t, Traffic) for t in traffics):
         raise TypeError(f"traffics must be a list of results of count_traffic, got {traffics!r:.80}")
     if not traffics:
         raise ValueError("traffics must hold at least one result of count_traffic, got none")
     check_choice("cost", cost, COSTS)
+    names = _names(traffics, labels)
     values: list[float] = [t.nbytes if cost == "bytes" else t.buffer_bytes for t in traffics]
     guessed = [False] * len(traffics)
     if cost == "time":
@@ -85,22 +89,31 @@ def plot_traffic_costs(
         for bar, guess in zip(bars, guessed, strict=True):
             bar.set_hatch("//" if guess else "")
         ax.bar_label(bars, [show(value) for value in values], padding=3)
-        ax.set_yticks(range(len(values)), [_name(t) for t in traffics])
+        ax.set_yticks(range(len(values)), [f"{name:.40}" for name in names], parse_math=False)
         ax.set(xlim=(0, 1.3 * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[], title=title)
         ax.set_xlabel(label + "\nhatched: not fitted on this strategy" * any(guessed))
         return ax
     lines = []
-    for number, name in enumerate(dict.fromkeys(map(_name, traffics))):
-        own = sorted((i for i, t in enumerate(traffics) if _name(t) == name), key=lambda i: traffics[i].ranks)
+    for number, name in enumerate(dict.fromkeys(names)):
+        own = sorted((i for i, other in enumerate(names) if other == name), key=lambda i: traffics[i].ranks)
         lines += ax.plot(
             [traffics[i].ranks for i in own], [values[i] or np.nan for i in own],
             "--" if guessed[own[0]] else "-",
             color=COLORS[traffics[own[0]].comm], marker="os^vDx"[number % 6], fillstyle="none", label=name,
+            markersize=9 if number == 0 else 6,  # still seen under an equal line
         )  # fmt: skip
     if any(guessed):
-        lines.append(Line2D([], [], linestyle="--", color=MUTED, label="not fitted on it"))
+        lines.append(Line2D([], [], linestyle="--", color=MUTED, label="no timing checks it"))
     ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label, title=title)
-    ax.set_xticks(counts, map(str, counts))
+    ticks = counts[:1]
+    for count in counts:
+        if count / ticks[-1] >= (counts[-1] / counts[0]) ** (1 / 12):  # room for its label
+            ticks.append(count)
+    ax.set_xticks(ticks, map(str, ticks))
+    low, high = ax.get_ylim()
+    if high < 5 * low:  # or a difference of 1% fills the picture, between ticks that all read the same
+        ax.update_datalim([(counts[0], (low * high * factor) ** 0.5) for factor in (1 / 5, 5)])
+        ax.autoscale_view()  # fixed limits would cut off a neighbour that shares the axis
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
     ax.minorticks_off()
@@ -136,7 +149,7 @@ def plot_time_model(
         ax.set_title(f"{phase.capitalize()}: the model's error")
     else:
         ax.set(yscale="log", ylabel="µs", title=f"{phase.capitalize()}: model and NVIDIA's GB200 timings")
-        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(NullFormatter())
     ax.legend(handles=lines, loc="upper left", frameon=False, fontsize=8, ncols=2 if errors else 1)
@@ -145,6 +158,18 @@ def plot_time_model(
 
 def _name(traffic: Traffic) -> str:
     return f"{traffic.mode} {traffic.comm}"
+
+
+def _names(traffics: Sequence[Traffic], labels: Sequence[str] | None) -> Sequence[str]:
+    names = [_name(t) for t in traffics] if labels is None else labels
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"labels must be a list of strings, got {labels!r:.80}")
+    if len(names) != len(traffics):
+        raise ValueError(f"labels must name each of the {len(traffics)} traffics, got {len(names)}")
+    (name, ranks), times = Counter(zip(names, (t.ranks for t in traffics), strict=True)).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"labels must tell traffics apart, got {times} named {name!r:.80} on {ranks} ranks")
+    return names
 
 
 def _checked(model: TimeModel) -> TimeModel:

@@ -24,11 +24,12 @@ from moelab.plots.style import ACCENT, INK, MUTED, axes
 
 STATES = {  # fill, text, meaning
     "new": ("#ffd166", INK, "written in this phase"),
-    "live": ("#d3e5f7", INK, "written in this step"),
+    "live": ("#d3e5f7", INK, "written earlier in this step"),
     "stale": ("#dcdee2", "#59626d", "stale, from an earlier step"),
     "zero": ("#ffffff", "#a3adb8", "zero bytes"),
     "outside": ("#ffffff", INK, ""),
 }
+NONE = "#b3122e"  # the ink of a -1
 TITLES = {
     "before": "Before the step",
     "take_slots": "Dispatch: take slots",
@@ -93,6 +94,9 @@ def read_cells(recording: ExchangeRecording, phase: str) -> Iterator[Cell]:
                     when = "meet_again"
                 if when is not None and PHASES.index(when) <= now:
                     state = "new" if when == phase else "live"
+                elif region in TABLES:  # the two make one row: a 0 in either is a real rank or slot
+                    used = any(recording.view(phase, rank, table)[at[0]].any() for table in TABLES)
+                    state = "stale" if used else "zero"
                 else:
                     state = "stale" if values[at[:-1]].any() else "zero"
                 yield Cell(rank, region, at, values[at].item(), state)
@@ -160,7 +164,7 @@ def plot_exchange(
             cleared = cell.value == -1 and isinstance(cell.value, int) and cell.state in ("new", "live")
             numbers.append(_glyphs(number_text(cell.value), cleared, cell.state == "stale"))
             middles.append((x + width / 2, y + 0.7))
-            inks.append("#b3122e" if cleared else color)
+            inks.append(NONE if cleared else color)
     ax.add_collection(PolyCollection(boxes, facecolors=fills, edgecolors=edges, lw=0.8), autolim=False)
     written = PathCollection(numbers, offsets=middles, offset_transform=ax.transData, facecolors=inks, lw=0)
     written.set_transform(ax.figure.dpi_scale_trans)
@@ -231,6 +235,8 @@ def _frame(ax: Axes, sheet: Sheet, recording: ExchangeRecording) -> None:
         ax.add_artist(Rectangle((x, y), 0.7, 0.9, fc=fill, ec="#cbd2d9", lw=0.6))
         _write(ax, x + 0.9, y + 0.45, meaning, ha="left")
         x += 1.6 + 0.16 * len(meaning)
+    _write(ax, x + 0.35, y + 0.45, "-1", color=NONE, weight="bold")
+    _write(ax, x + 0.9, y + 0.45, "no copy, or no expert", ha="left")
 
 
 def _follow(ax: Axes, sheet: Sheet, recording: ExchangeRecording, phase: str, token: int) -> None:

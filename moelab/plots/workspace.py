@@ -86,10 +86,11 @@ def plot_workspace(
     zoom(-2.1, "metadata", metadata, (0, start), 0, layout.nbytes)
     zoom(-5.4, "counters and flags", counters, (0, _end(counters)), -2.1, start)
 
-    title = f"{layout.nbytes:,} bytes a rank; T = {tokens:,} of at most {layout.max_tokens:,} tokens"
+    title = f"{layout.nbytes:,} bytes a rank; tokens a rank: T = {tokens:,} of M = {layout.max_tokens:,}"
     if taken is not None:
         filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads)
-        title += f"\ntaken slots (dark) hold {size_text(filled)}, {100 * filled / layout.nbytes:.3g}% of it"
+        share = 100 * filled / layout.nbytes
+        title += f"\ntaken slots (dark) hold {size_text(filled)}, {share:.3g}% of the whole workspace"
     ax.set(xlim=(-0.003, 1.003), ylim=(bottom, top), xticks=[])
     ax.set_title(title, size=11)
     ax.set_yticks(list(rows), list(rows.values()), size=9.5)

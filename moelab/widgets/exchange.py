@@ -82,7 +82,7 @@ def tell(recording: ExchangeRecording, phase: str, token: int) -> str:
     clauses = []
     for target, slot in copies:
         own = [str(expert) for expert in ids if expert in recording.experts[target]]
-        experts = f"expert{'s' * (len(own) > 1)} {' and '.join(own)}"
+        experts = f"expert{'s' * (len(own) > 1)} {_listed(own)}"
         result = number_text(recording.view(phase, target, "combine")[home, slot, 0].item())
         count = int(recording.view(phase, target, "recv_counters")[home])
         said = {
@@ -94,7 +94,7 @@ def tell(recording: ExchangeRecording, phase: str, token: int) -> str:
             "pull": f"{result} from rank {target}",
         }
         clauses.append(said.get(phase, f"rank {target}"))
-    where = " and ".join(clauses)
+    where = _listed(clauses)
     spare = " A choice that needs no copy of its own notes -1." if len(copies) < len(ids) else ""
     return {
         "before": f"is on rank {home}, and chose {where}.",
@@ -106,3 +106,7 @@ def tell(recording: ExchangeRecording, phase: str, token: int) -> str:
         "meet_again": f"may be fetched, now that rank {home} has the flag {epoch} from {where}.",
         "pull": f"reads {where}, so y[0] is {number_text(recording.y[token, 0].item())}.",
     }[phase]
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -44,8 +44,9 @@ class WorkspaceExplorer(ipywidgets.VBox):
         self.ranks = slider("ranks", 1, MAX_RANKS, 8)
         self.hidden = _steps("hidden", sorted(widths), MODELS[self._model][0])
         self.top_k = slider("top-k", 1, MAX_TOP_K, MODELS[self._model][1])
-        self.max_tokens = _steps("max tokens", counts, 2048)
-        self.tokens = _steps("this step", counts, 512)
+        self.max_tokens = _steps("M, at most", counts, 2048)
+        self.tokens = _steps("T, this step", counts, 512)
+        self._tokens = self.tokens.value
         self.note, self.image = ipywidgets.HTML(), FigureImage(self._draw, SIZE)
         controls = (self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens, self.dtype)
         super().__init__([row(controls), self.image, self.note])
@@ -62,7 +63,9 @@ class WorkspaceExplorer(ipywidgets.VBox):
             self.model.value, preset = CUSTOM, None
         self._model = self.model.value
         self.ranks.max = min(MAX_RANKS, preset[2]) if preset else MAX_RANKS  # each rank holds an expert
-        self.tokens.value = min(self.tokens.value, self.max_tokens.value)
+        if self.tokens.value != self._tokens:  # T was moved, and pushes M up; otherwise M pushes T down
+            self.max_tokens.value = max(self.tokens.value, self.max_tokens.value)
+        self._tokens = self.tokens.value = min(self.tokens.value, self.max_tokens.value)
         names = ("ranks", "max_tokens", "hidden", "top_k", "dtype")
         self.workspace = WorkspaceLayout(**{name: getattr(self, name).value for name in names})
         self.note.value = f"All ranks together: {size_text(self.ranks.value * self.workspace.nbytes)}." + (

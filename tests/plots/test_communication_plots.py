@@ -64,3 +64,25 @@ def test_bad_arguments(ax):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_labels_tell_two_settings_of_one_strategy_apart(ax):
+    traffics = [traffic(ranks, fp8_combine=fp8) for ranks in (2, 4) for fp8 in (False, True)]
+    for labels, error in [(None, ValueError), (["a"], ValueError), ("abcd", TypeError)]:
+        with pytest.raises(error, match="labels must"):
+            plots.plot_traffic_costs(traffics, labels=labels, ax=ax)
+    _, fp8 = plots.plot_traffic_costs(traffics, labels=["bf16", "fp8"] * 2, ax=ax).lines
+    assert list(fp8.get_ydata()) == [t.nbytes for t in traffics[1::2]]
+
+
+def test_labels_stay_text(ax):
+    plots.plot_traffic_costs([traffic(), traffic()], labels=["$x$", "<b>"], ax=ax)
+    shown = [(label.get_text(), label.get_parse_math()) for label in ax.get_yticklabels()]
+    assert shown == [("$x$", False), ("<b>", False)]
+
+
+def test_a_flat_line_over_many_ranks_has_readable_ticks(ax):
+    plots.plot_traffic_costs([traffic(ranks, mode="DTP") for ranks in range(2, 65)], "time", ax=ax)
+    low, high = ax.get_ylim()
+    assert high > 4 * low and 5 <= len(ax.get_xticks()) <= 13
+    assert ax.get_autoscaley_on()

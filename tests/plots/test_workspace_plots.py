@@ -61,6 +61,13 @@ def test_stale_cells_are_exactly_the_earlier_step_s_tokens():
     assert "stale" not in {c.state for phase in fresh.workspaces for c in exchange.read_cells(fresh, phase)}
 
 
+def test_a_stale_slot_0_is_not_taken_for_untouched_bytes():
+    x = torch.ones(1, 8)
+    recording = record_exchange(moelab.MoE(8, 8, 2, 2), [x, x], earlier=[x, x[:0]])
+    cells = [c for c in exchange.read_cells(recording, "before") if c.region == "topk_send_indices"]
+    assert {(c.rank, c.value, c.state) for c in cells} == {(0, 0, "stale"), (1, 0, "zero")}
+
+
 def test_whatever_a_phase_changes_is_marked_as_new():
     recording = tagged()
     phases = [list(exchange.read_cells(recording, phase)) for phase in recording.workspaces]

@@ -34,5 +34,5 @@ def test_a_strategy_that_cannot_run_is_not_offered():
 
 
 def test_a_trace_without_ids_is_refused():
-    with pytest.raises(ValueError, match="ids of at least one token"):
+    with pytest.raises(ValueError, match="not only counts"):
         explore_traffic(moelab.RoutingTrace.from_counts([[[1, 2]]]), hidden=4)

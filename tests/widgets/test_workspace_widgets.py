@@ -21,7 +21,9 @@ def test_the_map_follows_its_controls_and_keeps_them_valid():
     shown.dtype.value = torch.float32
     assert shown.workspace.dtype == torch.float32
     title = shown.image.figure.axes[0].get_title()
-    assert title == f"{shown.workspace.nbytes:,} bytes a rank; T = 16 of at most 16 tokens"
+    assert title == f"{shown.workspace.nbytes:,} bytes a rank; tokens a rank: T = 16 of M = 16"
+    shown.tokens.value = 64
+    assert (shown.tokens.value, shown.workspace.max_tokens) == (64, 64)
 
 
 def test_presets_have_the_sizes_of_transformers_configs():
