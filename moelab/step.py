@@ -13,9 +13,11 @@ class Step(NamedTuple):
     Its ranks' tokens lie one rank after another in each tensor that a phase takes or returns.
     """
 
-    workspaces: list[Tensor]  # every rank's bytes
+    workspaces: list[Tensor]  # every rank's bytes: the layout's, and then `stamps`
+    stamps: Region  # int32 [R]: each peer's `stamp`, or 0 before its first
+    stamp: int | None  # real ranks' checksum of the step's sizes, on which all must agree
     addresses: Tensor  # [R] int64: where those start
-    missing: Tensor  # int64: bit r is set, for good, once a wait for rank r has run out
+    missing: Tensor  # int64: bit r is set, for good, once rank r has been too late or has disagreed
     last_combine: Tensor  # int64: the combine region's offset in the step before
     held: range  # this process's ranks
     counts: tuple[int, ...]  # their tokens

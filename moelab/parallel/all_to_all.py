@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from moelab import checks
 from moelab.experts.communication import Batch
 from moelab.experts.run import check_routing
-from moelab.layout import Region, Row, WorkspaceLayout, split
+from moelab.layout import MAX_RANKS, Region, Row, WorkspaceLayout, split
 from moelab.ops.backend import use_kernel
 from moelab.parallel.processes import Processes, name_ranks
 from moelab.parallel.virtual import Virtual
@@ -42,8 +43,8 @@ class AllToAll:
     Attributes:
         workspaces: each rank's bytes.
         regions: where things lie in the latest step.
-        experts: each rank's range of experts.
         held: the ranks that this object acts for.
+        experts: each held rank's range of experts.
     """
 
     def __init__(
@@ -81,12 +82,15 @@ class AllToAll:
 
         self.layout, self.num_experts, self.device = layout, int(num_experts), like.device
         self.timeout, self.check, self.watch = timeout, check, watch
-        self.held, self.experts = peers.held, split(self.num_experts, layout.ranks)
+        self.held = peers.held
+        self.experts = split(self.num_experts, layout.ranks)[self.held.start : self.held.stop]
         self.regions: dict[str, Region] = layout.regions()
         with torch.inference_mode(False):  # or the bytes could not be written outside that mode
-            self.workspaces = peers.allocate(layout.nbytes, self.device)
+            self._memory = peers.allocate(layout.nbytes + 4 * MAX_RANKS, self.device)
+            self.workspaces = [own[: layout.nbytes] for own in self._memory]
             self._missing, self._last_combine = torch.tensor([0, layout.nbytes], device=self.device)
         self._addresses = torch.tensor([own.data_ptr() for own in self.workspaces], device=self.device)
+        self._stamps = Region("stamps", layout.nbytes, (layout.ranks,), torch.int32, "peers")
         self._open: tuple[Step, list[Batch]] | None = None
         self._placed: dict[Any, tuple[dict[str, Region], list[Batch]]] = {}
         self._starts: dict[tuple[int, ...], Tensor] = {}
@@ -122,7 +126,9 @@ class AllToAll:
                 f"{self.layout.max_tokens}"
             )
         own = counts[self.held.start : self.held.stop]
-        checks.check_tensor("x", x, (sum(own), "H"), PAYLOADS, self.device)
+        checks.check_tensor("x", x, ("tokens", "H"), PAYLOADS, self.device)
+        if len(x) != sum(own):
+            raise ValueError(f"x has {len(x)} tokens, and tokens_per_rank gives the held ranks {sum(own)}")
         if x.dtype in checks.FLOATS:
             checks.check_tensor("x", x, (sum(own), self.layout.hidden))
         check_routing(routing, len(x), self.device)
@@ -130,10 +136,12 @@ class AllToAll:
         if scales is not None:
             checks.check_tensor("scales", scales, (len(x), "S"), PAYLOADS, self.device)
             scales = scales.contiguous()
-        self.regions, batches = self._place(most, _row(x), None if scales is None else _row(scales))
+        rows = _row(x), None if scales is None else _row(scales)
+        self.regions, batches = self._place(most, *rows)
+        stamp = zlib.crc32(repr((counts, rows)).encode()) >> 1 | 1 if self._has_peers else None
         step = Step(
-            self.workspaces, self._addresses, self._missing, self._last_combine, self.held, own,
-            self._starts_of(own), self.regions, self.num_experts, self.timeout,
+            self._memory, self._stamps, stamp, self._addresses, self._missing, self._last_combine, self.held,
+            own, self._starts_of(own), self.regions, self.num_experts, self.timeout,
         )  # fmt: skip
         ids, weights = routing.ids.contiguous(), routing.weights.to(self.regions["weights"].dtype)
         self._open = step, batches
@@ -187,7 +195,10 @@ class AllToAll:
         if missing := int(self._missing.item()):
             self._open = None
             ranks = name_ranks(rank for rank in range(self.layout.ranks) if missing >> rank & 1)
-            raise RuntimeError(f"no flag came from {ranks} within {self.timeout:g} s; the workspace is lost")
+            raise RuntimeError(
+                f"no flag came from {ranks} within {self.timeout:g} s for a step of this rank's "
+                "tokens_per_rank and payloads; the workspace is lost"
+            )
 
     def _why_not_fp8(self) -> str | None:
         if self._phases is reference:
@@ -252,7 +263,8 @@ def check_timeout(timeout: object) -> None:
 
 def check_counts(tokens_per_rank: Any, ranks: int) -> tuple[int, ...]:
     if not isinstance(tokens_per_rank, Sequence) or len(tokens_per_rank) != ranks:
-        raise ValueError(f"tokens_per_rank must be a list of {ranks} integers, got {tokens_per_rank!r}")
+        came = f"the {type(tokens_per_rank).__name__} {tokens_per_rank!r}"
+        raise ValueError(f"tokens_per_rank must be a list of {ranks} integers, got {came}")
     for count in tokens_per_rank:
         checks.check_int("each of tokens_per_rank", count, 0)
     return tuple(map(int, tokens_per_rank))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moelab.checks import check_flags, check_int
-from moelab.layer import MoE
+from moelab.layer import MoE, Router
 from moelab.layout import MAX_RANKS
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_counts, check_timeout
@@ -110,6 +110,8 @@ def shard(
     peers.agree(
         f"sizes {sizes}, {layer.activation}, {layer.down.dtype} on {layer.down.device.type}, {options}"
     )
+    if isinstance(layer.router, Router):
+        peers.agree(repr(layer.router))
     weights = _fingerprint(*layer.parameters(), *layer.buffers()) if check else "unchecked"
     peers.agree(f"weights {weights} (build the layer from one seed or checkpoint)")
     modes.check_divisible(layer, mode, peers.size)
@@ -170,7 +172,8 @@ class ShardedMoE(MoE):
             kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}"
             setting = f"{self._label}, {kind}, weight_input {self.weight_input}, chunks of {self.max_tokens}"
             if same_tokens:
-                which = _fingerprint(work.x, work.routing.ids.long()) if self._plan.check else "unchecked"
+                ids, shares = work.routing
+                which = _fingerprint(work.x, ids.long(), shares.float()) if self._plan.check else "unchecked"
                 setting += f", {len(work.x)} tokens {which} (mode {self.mode} needs the same on all)"
             counts = tuple(peers.agree(setting, len(work.x)))
         else:
@@ -186,6 +189,22 @@ class ShardedMoE(MoE):
         self._plan.choose(self, work.routing.ids.shape[1])
         with peers.in_step():
             return self._plan.run(self, [work], counts)[0].reshape(x.shape)
+
+    def get_extra_state(self) -> Tensor:
+        """Which part this is. The ranks' parts have the same shapes, so nothing else would tell."""
+        return torch.tensor([self._peers.held.start, self._peers.size], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """It was compared before anything was loaded."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        own = self.get_extra_state()
+        if (saved := state.get(f"{prefix}_extra_state", own).tolist()) != own.tolist():
+            raise ValueError(
+                f"this state_dict is the part of rank {saved[0]} of {saved[1]}, and this is rank {own[0]} "
+                f"of {own[1]}: save one for each rank, or load the whole layer and then shard it"
+            )
+        super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
         place = f"rank {self._peers.held.start} of {self._peers.size}"

@@ -79,7 +79,12 @@ class Processes:
             absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
             if absent:
                 raise RuntimeError(f"{name_ranks(absent)} did not join within {self.timeout:g} s") from None
-        return dist.ProcessGroupGloo(store, self.held.start, self.size, limit)
+        try:
+            return dist.ProcessGroupGloo(store, self.held.start, self.size, limit)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{name_ranks(self.held)} cannot reach its peers, which may have given up"
+            ) from error
 
     @contextlib.contextmanager
     def before_roll_call(self) -> Iterator[None]:

@@ -56,9 +56,12 @@ def meet(step: Step, flags: str) -> None:
     """Count the epoch up, store it in every rank's `flags`, and wait until every rank has stored it here."""
     if step.missing.item():
         return
+    stamp = step.stamp if flags == "dispatch_flags" else None  # later, a peer's may be the next step's
     for me in step.held:
         epoch = step.view(me, "epoch").add_(1)
-        for peer in range(len(step.workspaces)):
+        for peer, workspace in enumerate(step.workspaces):
+            if stamp is not None:
+                step.stamps.view(workspace)[me] = stamp
             step.view(peer, flags)[me] = epoch
     deadline = time.monotonic() + step.timeout
     for me in step.held:
@@ -68,6 +71,9 @@ def meet(step: Step, flags: str) -> None:
                 step.missing.bitwise_or_((1 << late.nonzero()).sum())
                 return
             time.sleep(1e-4)
+        if stamp is not None:
+            stamps = step.stamps.view(step.workspaces[me])
+            step.missing.bitwise_or_((1 << ((stamps != stamp) & (stamps != 0)).nonzero()).sum())
 
 
 def make_room(step: Step) -> None:

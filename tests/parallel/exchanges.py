@@ -40,9 +40,7 @@ def expected(exchange, x, routing):
 
 def round_trip(exchange, x, routing, counts, in_place=True, fp8=False, scales=None):
     arrived = exchange.dispatch(x, routing, counts, scales=scales)
-    partials = [
-        scale(b.x, b.routing, exchange.experts[r]) for r, b in zip(exchange.held, arrived, strict=True)
-    ]
+    partials = [scale(b.x, b.routing, own) for own, b in zip(exchange.experts, arrived, strict=True)]
     if in_place:
         partials = [batch.out.copy_(partial) for batch, partial in zip(arrived, partials, strict=True)]
     return exchange.combine(partials, fp8=fp8)

@@ -98,7 +98,10 @@ def module(rank, size):
     assert (
         sharded.comm == "two_sided" and "on CPUs" in sharded.reason and f"rank {rank} of 2" in repr(sharded)
     )
-    assert sharded.state_dict().keys() == layer.state_dict().keys()
+    assert sharded.state_dict().keys() == {*layer.state_dict(), "_extra_state"}
+    theirs = {**sharded.state_dict(), "down": sharded.down * 0, "_extra_state": torch.tensor([1 - rank, 2])}
+    with pytest.raises(ValueError, match=f"part of rank {1 - rank} of 2"):
+        sharded.load_state_dict(theirs)
     assert torch.equal(sharded.down, layer.down.split(4)[rank])
     assert sharded.down.untyped_storage().nbytes() == sharded.down.nbytes  # the whole layer can be freed
     with pytest.raises(torch._dynamo.exc.Unsupported):
@@ -125,6 +128,7 @@ def mistakes(rank, size):
     refused("rank 1 has .*'DTP'", shard, layer, mode="DTP" if odd else "DEP")
     refused("rank 1 has .*max_tokens=2", shard, layer, max_tokens=1 + odd)
     refused("rank 1 has weights .*one seed", shard, other if odd else layer)
+    refused("rank 1 has .*olmoe", shard, make_layer(router="olmoe") if odd else layer)
     refused("cannot serve mode TEP", shard, layer, mode="TEP", comm="two_sided")
     refused("a whole moelab.MoE", shard, shard(layer))
     for mode, comm in VALID[1:]:
@@ -136,6 +140,8 @@ def mistakes(rank, size):
         if mode[0] == "T":
             refused("needs the same on all", sharded, x + odd)
             refused("needs the same on all", sharded, x[odd:])
+            ids, weights = layer.router(x)
+            refused("needs the same on all", sharded, x, moelab.Routing(ids, weights + odd))
             refused("must be all equal", sharded, x, tokens_per_rank=range(size))
         assert_same(sharded(x), layer(x))
 

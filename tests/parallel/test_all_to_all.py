@@ -17,7 +17,8 @@ both = pytest.mark.parametrize("backend", ["reference", "triton"])
 def alone(exchange, rank):
     """What a process that holds only `rank` would have."""
     own = copy.copy(exchange)
-    own.held, own._placed = range(rank, rank + 1), {}
+    own.held, own.experts, own._placed = range(rank, rank + 1), [exchange.experts[rank]], {}
+    own._missing, own._last_combine = exchange._missing.clone(), exchange._last_combine.clone()
     return own
 
 
@@ -190,6 +191,20 @@ def test_a_larger_step_leaves_alone_what_a_slow_peer_has_yet_to_pull(device, bac
     assert 0 < outbox.data_ptr() - fast.workspaces[1].data_ptr() < inbox.offset + inbox.nbytes // 2
 
 
+@both
+@pytest.mark.parametrize("theirs", [[2, 2], [3, 3]])
+def test_a_peer_that_counts_the_tokens_otherwise_is_named(device, backend, theirs):
+    exchange = make(device, backend, ranks=2, timeout=0.05)
+    first, second = alone(exchange, 0), alone(exchange, 1)
+    exchange.view(1, "dispatch_flags")[0] = 1  # so that the two can take turns
+    second.dispatch(*draw(exchange, theirs[1]), theirs)
+    if theirs == [2, 2]:
+        assert (first.dispatch(*draw(exchange, 2), [2, 2])[0].routing.ids != -1).any()
+    else:
+        with pytest.raises(RuntimeError, match=r"rank 1 .* tokens_per_rank"):
+            first.dispatch(*draw(exchange, 2), [2, 2])
+
+
 def test_mistakes_raise_before_anything_is_sent(device):
     exchange = make(device, "auto", ranks=2, tokens=64)
     x, routing = draw(exchange, 65)
@@ -197,7 +212,7 @@ def test_mistakes_raise_before_anything_is_sent(device):
     for error, message, call in [
         (ValueError, "rank 1 has 65 tokens.* 64", lambda: exchange.dispatch(x, routing, [0, 65])),
         (RuntimeError, "combine must follow a dispatch", exchange.combine),
-        (ValueError, r"x must have shape \[64, H\]", lambda: exchange.dispatch(x, routing, [0, 64])),
+        (ValueError, "x has 65 tokens.* 64", lambda: exchange.dispatch(x, routing, [0, 64])),
         (ValueError, r"x must have shape \[65, 24\]", lambda: exchange.dispatch(x[:, :9], routing, [1, 64])),
         (ValueError, "list of 2 integers", lambda: exchange.dispatch(x, routing, [65])),
         (ValueError, "extra_bytes", lambda: exchange.dispatch(x, routing, [1, 64], scales=x.repeat(1, 9))),

@@ -20,7 +20,7 @@ from moelab.tiles import power_of_2
 nanoseconds = time.monotonic_ns if interpreting() else globaltimer
 
 
-@triton.jit(do_not_specialize=["first", "held", "R", "patience", "combine_at"])
+@triton.jit(do_not_specialize=["first", "held", "R", "patience", "combine_at", "stamp"])
 def _meet(
     addresses: tl.tensor,
     missing: tl.tensor,
@@ -31,6 +31,8 @@ def _meet(
     epoch_at: tl.tensor,
     flags_at: tl.tensor,
     combine_at: tl.tensor,
+    stamps_at: tl.tensor,
+    stamp: tl.tensor,  # if given, a peer with another counts as missing
     patience: tl.tensor,  # in units of 2^20 ns
     PAIRS: tl.constexpr,
     SCOPE: tl.constexpr,
@@ -51,6 +53,8 @@ def _meet(
         tl.store(last_combine, combine_at)
     if needed:
         tl.store(epochs, epoch, live & (peer == 0))
+        if stamp is not None:
+            tl.store(region(theirs, stamps_at, tl.int32) + me, stamp, live)
         tl.atomic_xchg(region(theirs, flags_at, tl.int32) + me, epoch, live, "release", SCOPE)
         flags, late = region(own, flags_at, tl.int32) + peer, live
         began, waiting = nanoseconds(), 1
@@ -60,6 +64,9 @@ def _meet(
             # Each warp reads the clock for itself, so they agree on the deadline through the reduction.
             in_time = ((nanoseconds() - began) >> 20) + tl.zeros([PAIRS], tl.int64) < patience
             waiting = tl.max((late & in_time).to(tl.int32))
+        if stamp is not None:
+            seen = tl.load(region(own, stamps_at, tl.int32) + peer, live, 0, volatile=True)
+            late |= (seen != stamp) & (seen != 0)
         bit = tl.full([PAIRS], 1, tl.int64) << peer.to(tl.int64)
         tl.atomic_or(missing + tl.zeros([PAIRS], tl.int32), bit, late, "relaxed")
 
@@ -67,11 +74,12 @@ def _meet(
 def meet(step: Step, flags: str, only_to_make_room: bool = False) -> None:
     ranks, held = len(step.workspaces), len(step.held)
     pairs = max(power_of_2(ranks * held), 32)
+    stamp = step.stamp if flags == "dispatch_flags" else None  # later, a peer's may be the next step's
     _meet[1,](
         step.addresses, step.missing, step.last_combine if only_to_make_room else None, step.held.start, held,
-        ranks, *offsets(step, "epoch", flags, "combine"), int(step.timeout * 1e9 / 2**20) + 1, pairs,
-        "gpu" if held == ranks else "sys", num_warps=min(pairs // 32, 16),
-        **launch_options(step.addresses.device),
+        ranks, *offsets(step, "epoch", flags, "combine"), step.stamps.offset, stamp,
+        int(step.timeout * 1e9 / 2**20) + 1, pairs, "gpu" if held == ranks else "sys",
+        num_warps=min(pairs // 32, 16), **launch_options(step.addresses.device),
     )  # fmt: skip
 
 
