@@ -161,3 +161,12 @@ def test_two_processes_print_and_save_one_run():
         assert list(cell["contenders"]) == ["moelab", "two_sided", "allgather"]
         for entry in cell["contenders"].values():
             assert entry["error"] < 1e-6 and min(entry["dispatch_us"], entry["combine_us"], entry["us"]) > 0
+
+
+def test_the_page_shows_the_stored_run():
+    page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text(encoding="utf-8")
+    cells = results.load_results(suite="all_to_all")["all_to_all"]
+    assert [cell["tokens"] for cell in cells] == [1, 128, 2048]
+    for cell in cells:
+        ours, peer = (cell["contenders"][name]["us"] for name in ("moelab", "torch"))
+        assert f"| {ours:.1f} | {peer:.1f} | {cell['speedup']:.2f}x |" in page

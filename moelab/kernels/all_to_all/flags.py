@@ -42,20 +42,23 @@ def _meet(
     live = pair < held * R
     me, peer = first + tl.where(live, pair // R, 0), pair % R
     own, theirs = tl.load(addresses + me), tl.load(addresses + peer)
-    await_inputs(CHAINED)
-    needed = tl.load(missing) == 0
+    if last_combine is not None:  # only this meeting can come straight after another
+        await_inputs(CHAINED)
+    needed = tl.load(missing, cache_modifier=".cg") == 0
     if last_combine is not None:
         needed &= tl.load(last_combine) < combine_at
     epochs = region(own, epoch_at, tl.int32)
-    epoch = tl.load(epochs) + 1
+    epoch = tl.load(epochs, cache_modifier=".cg") + 1
     tl.debug_barrier()  # every warp has read what is stored next
     if last_combine is not None:
         tl.store(last_combine, combine_at)
+    else:
+        await_inputs(CHAINED)
     if needed:
-        tl.store(epochs, epoch, live & (peer == 0))
         if stamp is not None:
             tl.store(region(theirs, stamps_at, tl.int32) + me, stamp, live)
         tl.atomic_xchg(region(theirs, flags_at, tl.int32) + me, epoch, live, "release", SCOPE)
+        tl.store(epochs, epoch, live & (peer == 0))  # after the release, which would wait for it
         flags, late = region(own, flags_at, tl.int32) + peer, live
         began, waiting = nanoseconds(), 1
         while waiting != 0:
