@@ -205,5 +205,10 @@ def test_a_shared_label_among_too_many_is_refused():
 def test_a_saved_notebook_says_to_run_the_cell(name):
     explore, trace = getattr(widgets, name), RoutingTrace.from_ids([[[0]]], 2, logits=[[[1.0, 0.0]]])
     wants_trace = any(argument.startswith("trace") for argument in inspect.signature(explore).parameters)
-    widget = explore(trace) if wants_trace else explore()
+    if name == "explore_exchange":
+        widget = explore(moelab.parallel.record_exchange(moelab.MoE(4, 4, 2, 1), [torch.ones(1, 4)] * 2))
+    elif name == "explore_traffic":
+        widget = explore(trace, hidden=8)
+    else:
+        widget = explore(trace) if wants_trace else explore()
     assert widget._repr_mimebundle_()["text/plain"].startswith("Run this cell in JupyterLab")
