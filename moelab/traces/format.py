@@ -17,7 +17,7 @@ from moelab.checks import check_int, check_tensor
 VERSION = 1
 MAX_BYTES = 8 << 30
 HEADER = "moelab.trace"
-TENSORS = ("ids", "weights", "logits", "token_ids", "text_ids", "step_counts")
+TENSORS = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids", "step_counts")
 STRINGS = ("tokens", "labels")  # JSON held in byte tensors, since a safetensors header ends at 100 MB
 
 

@@ -16,6 +16,7 @@ from moelab.traces.integers import Integer, as_int
 
 MAX_EXPERTS = 32767  # ids are int16
 MAX_LAYERS = 1024
+MAX_STEP_COUNTS = 1 << 28
 _CHUNK = 1 << 20  # elements widened at a time, so that a long trace never needs an int64 copy
 
 
@@ -35,6 +36,7 @@ class RoutingTrace:
         token_ids: [T] int64, each token's number in the vocabulary.
         text_ids: [T] int64, which text each token is from, as an index into `labels`.
         labels: each text's name.
+        step_ids: [T] int64, the forward pass that each token was in, where an engine recorded that.
         step_counts: [steps,L,E] int64, held in place of `ids` by a trace made from counts.
     """
 
@@ -47,6 +49,7 @@ class RoutingTrace:
     token_ids: Tensor | None = None
     text_ids: Tensor | None = None
     labels: tuple[str, ...] = ()
+    step_ids: Tensor | None = None
     step_counts: Tensor | None = None
 
     @classmethod
@@ -62,6 +65,7 @@ class RoutingTrace:
         token_ids: Any = None,
         text_ids: Any = None,
         labels: Sequence[str] | None = None,
+        step_ids: Any = None,
     ) -> "RoutingTrace":
         """A trace of `ids` [T,L,K], in which -1 and `num_experts` both mean "no expert".
 
@@ -79,6 +83,8 @@ class RoutingTrace:
             logits = _copy("logits", logits, (count, depth, num_experts), torch.float32)
         if token_ids is not None:
             token_ids = _copy("token_ids", token_ids, (count,), torch.int64)
+        if step_ids is not None:
+            step_ids = _copy("step_ids", step_ids, (count,), torch.int64)
         if tokens is not None:
             tokens = _strings("tokens", tokens)
             if len(tokens) != count:
@@ -94,6 +100,7 @@ class RoutingTrace:
             token_ids=token_ids,
             text_ids=text_ids,
             labels=labels,
+            step_ids=step_ids,
         )
 
     @classmethod
@@ -116,6 +123,47 @@ class RoutingTrace:
         for rows in _chunks(self.ids):
             total += torch.bincount((self.ids[rows] + offsets).flatten(), minlength=depth * bins)
         return total.view(depth, bins)[:, 1:].contiguous()
+
+    def counts_by_step(self, step_tokens: Integer | None = None) -> Tensor:
+        """[steps,L,E] int64. Only a trace without steps of its own uses `step_tokens`: see `steps`."""
+        if self.step_counts is not None:
+            return self.step_counts
+        assert self.ids is not None
+        step, number = step_of_tokens(len(self.ids), self.step_ids, step_tokens)
+        depth, bins = len(self.layers), self.num_experts + 1
+        if number * depth * bins > MAX_STEP_COUNTS:
+            raise ValueError(
+                f"{number:,} steps of {depth} layers and {self.num_experts} experts are over the limit of "
+                f"{MAX_STEP_COUNTS:,} counts: take fewer with trace.steps(...), or pass a larger step_tokens"
+            )
+        total = torch.zeros(number, depth, bins, dtype=torch.int64)
+        for rows in _chunks(self.ids):
+            cells = (step[rows, None] * depth + torch.arange(depth))[..., None] * bins + 1 + self.ids[rows]
+            total.view(-1).index_add_(0, cells.flatten(), total.new_ones(1).expand(cells.numel()))
+        return total[..., 1:]
+
+    def steps(self, which: slice, *, step_tokens: Integer | None = None) -> "RoutingTrace":
+        """Some of the trace's steps, such as `slice(0, None, 2)` for the even ones.
+
+        A trace without steps is first cut into steps of `step_tokens` tokens; the rest join the last.
+        The default is 32, or as many as make 512 steps of a longer trace.
+        """
+        if not isinstance(which, slice) or (which.step or 1) < 0:
+            raise TypeError(f"which must be a forward slice, such as slice(0, None, 2), got {which!r:.80}")
+        if self.step_counts is not None:
+            return replace(self, step_counts=self.step_counts[which])
+        assert self.ids is not None
+        step, number = step_of_tokens(len(self.ids), self.step_ids, step_tokens)
+        rows = torch.isin(step, torch.arange(number)[which]).nonzero()[:, 0]
+        return replace(self, step_ids=step if self.step_ids is None else self.step_ids)._take(rows)
+
+    def _take(self, rows: Tensor) -> "RoutingTrace":
+        names = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids")
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None},
+            tokens=self.tokens and tuple(self.tokens[row] for row in rows.tolist()),
+        )
 
     def margins(self) -> Tensor:
         """[T,L] fp32: the lowest logit that was chosen, minus the highest that was not.
@@ -146,11 +194,8 @@ class RoutingTrace:
         else:
             wanted = [as_int("which", which, 0, len(self.labels) - 1)]
         rows = torch.isin(self.text_ids, torch.tensor(wanted)).nonzero()[:, 0]
-        names = ("ids", "weights", "logits", "token_ids")
         return replace(
-            self,
-            **{name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None},
-            tokens=self.tokens and tuple(self.tokens[row] for row in rows.tolist()),
+            self._take(rows),
             text_ids=torch.searchsorted(torch.tensor(wanted), self.text_ids[rows]),
             labels=tuple(self.labels[index] for index in wanted),
         )
@@ -178,6 +223,16 @@ class RoutingTrace:
             f"top-{self.ids.shape[2]} of {_count(self.num_experts, 'expert')}"
             f"{'; with ' + ', '.join(extras) if extras else ''})"
         )
+
+
+def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | None) -> tuple[Tensor, int]:
+    """Each token's step, counted from 0, and the number of steps."""
+    size = max(32, -(-count // 512)) if step_tokens is None else as_int("step_tokens", step_tokens)
+    if step_ids is not None:
+        found, step = step_ids.unique(return_inverse=True)
+        return step, len(found)
+    number = max(count // size, min(count, 1))
+    return (torch.arange(count) // size).clamp(max=number - 1), number
 
 
 def _count(number: int, noun: str) -> str:
