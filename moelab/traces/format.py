@@ -23,6 +23,8 @@ STRINGS = ("tokens", "labels")  # JSON held in byte tensors, since a safetensors
 
 def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
     tensors = {name: fields[name].contiguous() for name in TENSORS if fields[name] is not None}
+    if "ids" in tensors and fields["num_experts"] <= 128:
+        tensors["ids"] = tensors["ids"].to(torch.int8)
     for name in STRINGS:
         if fields[name] is not None:
             tensors[name] = torch.frombuffer(bytearray(json.dumps(fields[name]), "ascii"), dtype=torch.uint8)
