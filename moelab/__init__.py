@@ -16,6 +16,7 @@ from moelab.layer import MoE, Router
 from moelab.ops.route import route
 from moelab.ops.sample import sample, sampling_probs
 from moelab.ops.speculate import verify_draft
+from moelab.placement import Placement, plan_placement
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace, example_trace, load_trace
 
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Backend",
     "MoE",
+    "Placement",
     "Router",
     "Routing",
     "RoutingTrace",
@@ -31,6 +33,7 @@ __all__ = [
     "explore",
     "load_trace",
     "parallel",
+    "plan_placement",
     "record",
     "reference",
     "route",

@@ -1,0 +1,125 @@
+"""`Placement`: the expert in each slot of each layer, and how evenly that spreads a trace's load."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.checks import INTEGERS
+from moelab.traces import RoutingTrace
+from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import _layers, _tensor
+
+MAX_SLOTS = 4096
+
+
+class Placement:
+    """Consecutive slots share a rank, and an expert in several slots is shared equally among them.
+
+    Args:
+        table: [L,slots] integer, as a tensor, an array or lists. Each row holds every expert at least once.
+        layers: the model's own number for each row; by default 0 to L-1.
+    """
+
+    def __init__(
+        self, table: Any, *, ranks: Integer, num_experts: Integer, layers: Sequence[int] | None = None
+    ) -> None:
+        self.num_experts = as_int("num_experts", num_experts, 1, MAX_SLOTS)
+        self.table = _tensor("table", table, ("L", "slots"), INTEGERS).to("cpu", torch.int64, copy=True)
+        self.layers = _layers(layers, len(self.table))
+        self.ranks, _ = check_slots(self.num_experts, ranks, self.table.shape[1], repeats=True)
+        low, high = map(int, self.table.aminmax())
+        if low < 0 or high >= self.num_experts:
+            raise ValueError(
+                f"table must hold experts from 0 to {self.num_experts - 1}, got {low if low < 0 else high}"
+            )
+        if len(absent := (self.replicas() == 0).nonzero()):
+            row, expert = absent[0].tolist()
+            raise ValueError(f"table must hold every expert, and layer {self.layers[row]} lacks {expert}")
+
+    @classmethod
+    def contiguous(cls, trace: RoutingTrace, *, ranks: Integer, slots: Integer | None = None) -> "Placement":
+        """What TensorRT-LLM does without a plan: rank r starts at expert r*E//R, and counts on from there."""
+        experts = check_trace(trace).num_experts
+        ranks, slots = check_slots(experts, ranks, slots)
+        row = (torch.arange(ranks)[:, None] * experts // ranks + torch.arange(slots // ranks)) % experts
+        return cls(
+            row.flatten().expand(len(trace.layers), -1), ranks=ranks, num_experts=experts, layers=trace.layers
+        )
+
+    def replicas(self) -> Tensor:
+        """[L,E] int64: each expert's number of slots."""
+        zeros = self.table.new_zeros(len(self.table), self.num_experts)
+        return zeros.scatter_add_(1, self.table, torch.ones_like(self.table))
+
+    def rank_loads(self, trace: RoutingTrace, step_tokens: Integer | None = None) -> Tensor:
+        """[steps,L,R] float64: the (token, expert) pairs that each rank gets, in the trace's layers."""
+        rows, counts = self._rows_for(trace), trace.counts_by_step(step_tokens)
+        replicas, loads = self.replicas(), []
+        for layer, row in enumerate(rows):
+            shares = (counts[:, layer].double() / replicas[row])[:, self.table[row]]
+            loads.append(shares.unflatten(1, (self.ranks, -1)).sum(dim=2))
+        return torch.stack(loads, dim=1)
+
+    def score(self, trace: RoutingTrace, step_tokens: Integer | None = None) -> float:
+        """The busiest rank's load over the mean, averaged over steps and layers. 1 is perfect.
+
+        Give it traffic that the placement was not fitted to. Steps without tokens are left out.
+        """
+        loads = self.rank_loads(trace, step_tokens)
+        if not loads.any():
+            raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
+        return float((loads.amax(dim=2) / loads.mean(dim=2)).nanmean())
+
+    def moves_from(self, other: "Placement") -> Tensor:
+        """[L] int64: the slots that must load another expert, to get here from `other`."""
+        if not isinstance(other, Placement):
+            raise TypeError(f"other must be a Placement, got {type(other).__name__}")
+        if (other.layers, other.table.shape, other.ranks) != (self.layers, self.table.shape, self.ranks):
+            raise ValueError(f"other must have the layers, slots and ranks of {self!r}, got {other!r}")
+        return (self.table != other.table).sum(dim=1)
+
+    def _rows_for(self, trace: RoutingTrace) -> list[int]:
+        if check_trace(trace).num_experts != self.num_experts:
+            raise ValueError(f"trace must have the placement's {self.num_experts} experts, got {trace!r}")
+        if unknown := sorted(set(trace.layers) - set(self.layers)):
+            raise ValueError(f"trace has layer {unknown[0]}, and the placement only {self.layers}")
+        return [self.layers.index(layer) for layer in trace.layers]
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Placement)
+            and (self.ranks, self.layers) == (other.ranks, other.layers)
+            and torch.equal(self.table, other.table)
+        )
+
+    def __repr__(self) -> str:
+        layers, slots = self.table.shape
+        return (
+            f"Placement({layers} layer{'s' * (layers != 1)}, {self.num_experts} experts in {slots} slots on "
+            f"{self.ranks} rank{'s' * (self.ranks != 1)})"
+        )
+
+
+def check_trace(trace: Any) -> RoutingTrace:
+    if not isinstance(trace, RoutingTrace):
+        raise TypeError(f"trace must be a RoutingTrace, as load_trace returns, got {type(trace).__name__}")
+    return trace
+
+
+def check_slots(
+    experts: int, ranks: Integer, slots: Integer | None, repeats: bool = False
+) -> tuple[int, int]:
+    """By default, the fewest slots that hold every expert and give the ranks equal numbers."""
+    ranks = as_int("ranks", ranks, 1, MAX_SLOTS)
+    fewest = -(-experts // ranks) * ranks
+    slots = as_int("slots", fewest if slots is None else slots, 1, MAX_SLOTS)
+    if slots < experts or slots % ranks:
+        raise ValueError(
+            f"slots must be a multiple of the {ranks} ranks and hold all {experts} experts, as {fewest} "
+            f"would, got {slots}"
+        )
+    if not repeats and slots > ranks * experts:
+        raise ValueError(f"slots must be at most {ranks * experts}, every expert on every rank, got {slots}")
+    return ranks, slots
