@@ -30,6 +30,10 @@ class Communication:
         """The most tokens a rank in one dispatch, if the experts may be given `max_rows` rows at a time."""
         return max_rows
 
+    def first_replicas(self) -> Sequence[int]:
+        """Where each held rank starts, as its tokens rotate over an expert's replicas."""
+        return [0]
+
     def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         """What each rank's experts must work on, with local ids, and what takes their results home.
 

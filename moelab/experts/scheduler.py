@@ -1,4 +1,4 @@
-"""The one forward path: given a routing, quantise, dispatch, run the backend and combine, chunk by chunk."""
+"""The one forward path: map experts to slots, then quantise, dispatch, run and combine, chunk by chunk."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 from moelab.checks import check_tensor, transforming
 from moelab.experts.backends import Backend, Reference
 from moelab.experts.communication import Batch, Communication
+from moelab.experts.slots import SlotMap
 from moelab.ops.experts import experts, needing_grad
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
@@ -24,9 +25,15 @@ def forward(
     weight_input: bool,
     comm: Communication = ALONE,
     counts: Sequence[int] = (),
+    slots: SlotMap | None = None,
 ) -> list[Tensor]:
     """[T,H] -> [T,H] for each rank that this process holds. `counts` has every rank's T."""
     counts = counts or [inputs[0][0].shape[0]]
+    if slots is not None:  # before the tokens are cut, so that the rotation carries on from chunk to chunk
+        inputs = [
+            (x, Routing(slots.assign(routing.ids, start), routing.weights))
+            for (x, routing), start in zip(inputs, comm.first_replicas(), strict=True)
+        ]
     if weight_input:
         # Each of a token's experts sees its own scaled copy, so each (token, expert) pair becomes a token.
         top_k = inputs[0][1].ids.shape[1]

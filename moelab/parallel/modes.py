@@ -1,5 +1,6 @@
 """The four modes: which part of the experts a rank keeps, and which strategies can serve it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,20 +47,21 @@ def check_divisible(layer: MoE, mode: str, ranks: int) -> None:
         )
 
 
-def experts_of(layer: MoE, mode: str, ranks: int) -> list[range]:
-    return split(layer.num_experts, ranks) if MODES[mode].own_experts else [range(layer.num_experts)] * ranks
+def slots_of(slots: int, mode: str, ranks: int) -> list[range]:
+    return split(slots, ranks) if MODES[mode].own_experts else [range(slots)] * ranks
 
 
 def weights_of(layer: MoE) -> ExpertWeights:
     return ExpertWeights(layer.gate_up, layer.down, layer.activation, layer.gate_up_bias, layer.down_bias)
 
 
-def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int) -> ExpertWeights:
-    """One rank's part of a layer's experts."""
+def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int, row: Sequence[int] = ()) -> ExpertWeights:
+    """One rank's part of a layer's experts. A placement's `row` has the expert in each slot."""
     experts, _, width = weights.down.shape
     if MODES[mode].own_experts:
-        own = split(experts, ranks)[rank]
-        return ExpertWeights(*(t[own.start : own.stop] if isinstance(t, Tensor) else t for t in weights))  # type: ignore[arg-type]
+        own = split(len(row) or experts, ranks)[rank]
+        held = list(row[own.start : own.stop]) if row else slice(own.start, own.stop)
+        return ExpertWeights(*(t[held] if isinstance(t, Tensor) else t for t in weights))  # type: ignore[arg-type]
     own = split(width, ranks)[rank]
 
     def rows(t: Tensor) -> Tensor:

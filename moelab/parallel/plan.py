@@ -12,6 +12,7 @@ from moelab import checks
 from moelab.experts import Backend, scheduler
 from moelab.experts.backends import choose_backend
 from moelab.experts.run import prepare
+from moelab.experts.slots import SlotMap
 from moelab.layer import MoE
 from moelab.layout import MAX_RANKS, MAX_TOP_K
 from moelab.ops.experts import needing_grad
@@ -94,14 +95,14 @@ class Plan:
             return f"it takes up to {MAX_TOP_K} experts a token, and top_k is {top_k}"
         return None if layer.down.is_meta else self.peers.why_no_shared_memory(layer.down.device)
 
-    def run(self, layer: MoE, work: list[Work], counts: Sequence[int]) -> list[Tensor]:
+    def run(self, layer: MoE, work: list[Work], counts: Sequence[int], slots: SlotMap | None) -> list[Tensor]:
         """[T,H] for each held rank, by the strategy that `choose` came to."""
-        strategy = self._strategy(layer, work[0].x.dtype)
+        strategy = self._strategy(layer, work[0].x.dtype, len(slots.row) if slots else layer.num_experts)
         with torch.no_grad():
             inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]
             shards = [own.weights for own in work]
             ys = scheduler.forward(
-                inputs, shards, work[0].backend, layer.max_tokens, layer.weight_input, strategy, counts
+                inputs, shards, work[0].backend, layer.max_tokens, layer.weight_input, strategy, counts, slots
             )
         self.exchange = strategy.latest if isinstance(strategy, strategies.OneSided) else None
         for i, own in enumerate(work):
@@ -109,8 +110,8 @@ class Plan:
                 ys[i] = scheduler.RefuseBackward.apply(NO_GRADIENTS, ys[i], *cut_off)
         return [layer._add_shared(own.tokens, y) for own, y in zip(work, ys, strict=True)]
 
-    def _strategy(self, layer: MoE, dtype: torch.dtype) -> strategies.Strategy:
-        common = self.peers, modes.experts_of(layer, self.mode, self.peers.size), self.max_tokens
+    def _strategy(self, layer: MoE, dtype: torch.dtype, slots: int) -> strategies.Strategy:
+        common = self.peers, modes.slots_of(slots, self.mode, self.peers.size), self.max_tokens
         if self.comm == "one_sided":
             named = {"reference": "reference", "triton": "triton", "dense": "triton"}
             backend = named.get(layer.backend, "auto") if isinstance(layer.backend, str) else "auto"

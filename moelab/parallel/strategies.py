@@ -18,7 +18,7 @@ from moelab.routing import Routing
 @dataclasses.dataclass
 class Strategy(Communication):
     peers: Virtual | Processes
-    experts: list[range]  # each rank's
+    experts: list[range]  # each rank's; under a placement, its slots
     max_tokens: int  # a rank, in one exchange
 
     def chunk_tokens(self, max_rows: int | None) -> int:
@@ -26,6 +26,9 @@ class Strategy(Communication):
         return (
             self.max_tokens if max_rows is None else min(self.max_tokens, max(max_rows // self.peers.size, 1))
         )
+
+    def first_replicas(self) -> Sequence[int]:
+        return self.peers.held
 
     def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         """A backend's values and scales may have any shape after the token's axis. They travel as rows."""
@@ -55,6 +58,9 @@ class AllReduce(Strategy):
 
     def chunk_tokens(self, max_rows: int | None) -> int:
         return min(self.max_tokens, max_rows or self.max_tokens)
+
+    def first_replicas(self) -> Sequence[int]:
+        return [0] * len(self.peers.held)  # the same on all, so that exactly one rank takes each pair
 
     def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
         return self._localize(batches), self.peers.all_reduce

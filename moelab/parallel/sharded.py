@@ -1,0 +1,182 @@
+"""The module that `shard` returns: one real rank's part of an `MoE`."""
+
+import reprlib
+import warnings
+import zlib
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from moelab.experts.slots import SlotMap
+from moelab.layer import MoE
+from moelab.parallel import modes
+from moelab.parallel.all_to_all import AllToAll, check_counts
+from moelab.parallel.placing import Row, check_row_for, move_experts
+from moelab.parallel.plan import Plan, prepare_work
+from moelab.parallel.processes import Processes
+from moelab.routing import Routing
+
+PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
+
+
+class ShardedMoE(MoE):
+    """It has a copy of this rank's part of the experts, and the layer's own router and shared expert."""
+
+    def __init__(self, layer: MoE, plan: Plan, label: str, row: Sequence[int]) -> None:
+        names = ("router", "shared_width", "backend", "activation", "weight_input", "batch_invariant")
+        options = {name: getattr(layer, name) for name in (*names, "max_tokens")}
+        super().__init__(layer.hidden, layer.width, layer.num_experts, layer.top_k, **options, device="meta")
+        own = modes.cut(modes.weights_of(layer), plan.mode, plan.peers.held.start, plan.peers.size, row)
+        for name in PARTS:
+            if (part := getattr(own, name)) is not None:
+                copy = part.detach().clone(memory_format=torch.contiguous_format)
+                part = nn.Parameter(copy, getattr(layer, name).requires_grad)
+            setattr(self, name, part)
+        self.shared_gate_up, self.shared_down = layer.shared_gate_up, layer.shared_down
+        self.training, self.mode, self._plan, self._label = layer.training, plan.mode, plan, label
+        self._slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
+        self._placed, self._captured = describe_row(row), False
+
+    @property
+    def _peers(self) -> Processes:
+        return cast(Processes, self._plan.peers)
+
+    @property
+    def comm(self) -> str:
+        return self._plan.comm
+
+    @property
+    def reason(self) -> str:
+        return self._plan.reason
+
+    @property
+    def all_to_all(self) -> AllToAll | None:
+        """The workspace that the last call used, if it was one-sided."""
+        return self._plan.exchange
+
+    @property
+    def _row(self) -> tuple[int, ...]:
+        return self._slots.row if self._slots else ()
+
+    @property
+    def placement(self) -> Tensor | None:
+        """[slots] int64: a copy of the row in force, for all ranks. None if the layer was given none."""
+        return torch.tensor(self._row, device="cpu") if self._slots else None
+
+    def place(self, placement: Row) -> None:
+        """Change the placement between steps. Every rank calls it, with the same row.
+
+        A rank receives only the experts that it lacks, from ranks that hold them. If the layer had a
+        placement with as many slots, its tensors are updated in place, and captured CUDA graphs stay valid.
+        """
+        peers, old = self._peers, self._row
+        with peers.before_roll_call():
+            row = check_row_for(self, placement, self.mode, peers.size)
+            if self.down.is_meta:
+                raise ValueError("a layer on the meta device has no experts to move: use shard(placement=)")
+        kind = f"{self.down.dtype} on {self.down.device.type}"
+        peers.agree(f"{describe_row(row)} to follow {self._placed} in {self._label}, {kind}")
+        parts = {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+        with peers.in_step(), torch.inference_mode(False), torch.no_grad():
+            moved = move_experts(peers, list(parts.values()), old or range(self.num_experts), row)
+            for (name, part), new in zip(parts.items(), moved, strict=True):
+                if new is not part:
+                    setattr(self, name, nn.Parameter(new, part.requires_grad))
+        self._placed = describe_row(row)
+        if self._slots and len(row) == len(old):
+            self._slots.update(row)
+            return
+        self._slots = SlotMap(row, self.num_experts, self.down.device)
+        if self._captured:
+            self._captured = False
+            warnings.warn(
+                "capture this layer's CUDA graphs again: they last only from one placement to another with "
+                "as many slots",
+                stacklevel=2,
+            )
+
+    def forward(
+        self, x: Tensor, routing: Routing | None = None, *, tokens_per_rank: Sequence[int] | None = None
+    ) -> Tensor:
+        """Every rank calls it, with no tokens if it has none.
+
+        The ranks first tell each other their token counts, on the host. If all pass the same
+        `tokens_per_rank`, they skip that.
+        """
+        run = torch.compiler.disable(self._forward) if torch.compiler.is_compiling() else self._forward
+        return run(x, routing, tokens_per_rank)
+
+    def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
+        peers, same_tokens = self._peers, not modes.MODES[self.mode].own_tokens
+        if tokens_per_rank is None:
+            with peers.before_roll_call():
+                work = prepare_work(self, x, routing, modes.weights_of(self))
+            kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}"
+            setting = f"{self._label}, {kind}, weight_input {self.weight_input}, chunks of {self.max_tokens}"
+            setting += f", {self._placed}"
+            if same_tokens:
+                ids, shares = work.routing
+                which = fingerprint(work.x, ids.long(), shares.float()) if self._plan.check else "unchecked"
+                setting += f", {len(work.x)} tokens {which} (mode {self.mode} needs the same on all)"
+            counts = tuple(peers.agree(setting, len(work.x)))
+        else:
+            counts, me = check_counts(tokens_per_rank, peers.size), peers.held.start
+            if same_tokens and len(set(counts)) > 1:
+                raise ValueError(f"tokens_per_rank must be all equal in mode {self.mode}, got {list(counts)}")
+            with peers.in_step():  # the others are going ahead, whatever this rank finds
+                work = prepare_work(self, x, routing, modes.weights_of(self))
+                if counts[me] != len(work.x):
+                    raise ValueError(
+                        f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"
+                    )
+        self._plan.choose(self, work.routing.ids.shape[1])
+        self._captured |= x.is_cuda and torch.cuda.is_current_stream_capturing()
+        with peers.in_step():
+            return self._plan.run(self, [work], counts, self._slots)[0].reshape(x.shape)
+
+    def get_extra_state(self) -> Tensor:
+        """The rank, the number of ranks and the placement's row. No shape would tell these apart."""
+        return torch.tensor([self._peers.held.start, self._peers.size, *self._row], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """It was compared before anything was loaded."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        own, key = self.get_extra_state().tolist(), f"{prefix}_extra_state"
+        saved = state[key].tolist() if key in state else own[:2]
+        if saved[:2] != own[:2]:
+            raise ValueError(
+                f"this state_dict is the part of rank {saved[0]} of {saved[1]}, and this is rank {own[0]} "
+                f"of {own[1]}: save one for each rank, or load the whole layer and then shard it"
+            )
+        in_order = list(range(self.num_experts))
+        if (saved[2:] or in_order) != (own[2:] or in_order) and any(prefix + name in state for name in PARTS):
+            mend = f"pass state_dict[{key!r}][2:] to place()" if saved[2:] else "load it with no placement"
+            raise ValueError(
+                f"this state_dict has {describe_row(saved[2:])}, and the layer has {self._placed}: first {mend}"
+            )
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def extra_repr(self) -> str:
+        place = f"rank {self._peers.held.start} of {self._peers.size}"
+        place += f", {len(self._row)} slots" if self._slots else ""
+        return f"{super().extra_repr()}, {place}, mode={self.mode!r}, comm={self.comm!r}"
+
+
+def fingerprint(*tensors: Tensor) -> str:
+    """A checksum of about a thousand elements from each, spread evenly."""
+    checksum = 0
+    for tensor in tensors:
+        if tensor.numel() and not tensor.is_meta:
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1024 | 1]
+            checksum = zlib.crc32(repr(sample.tolist()).encode(), checksum)
+    return f"#{checksum:08x}"
+
+
+def describe_row(row: Sequence[int]) -> str:
+    """Short enough for a roll call, with a checksum of every slot."""
+    if not row:
+        return "no placement"
+    return f"placement {reprlib.repr(list(row))} #{zlib.crc32(repr(list(row)).encode()):08x}"
