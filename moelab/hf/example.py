@@ -7,8 +7,9 @@ import torch
 
 from moelab.hf.recording import record
 from moelab.traces import RoutingTrace
-from moelab.traces.files import EXAMPLE
+from moelab.traces.examples import FILES, FOLDER
 
+EXAMPLE = FOLDER / FILES["short"]
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LABELS = ("prose", "code", "maths", "russian")
 
