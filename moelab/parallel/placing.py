@@ -34,7 +34,11 @@ def check_row(placement: Row, num_experts: int, mode: str, ranks: int) -> tuple[
                 "placement.layers[i] is this layer"
             )
         placement = placement.table[0]
-    row = _tensor("placement", placement, ("slots",), INTEGERS)
+    if isinstance(placement, Tensor) and placement.ndim == 2:
+        raise ValueError(f"placement must be one layer's row, table[i], got shape {list(placement.shape)}")
+    row = _tensor(
+        "placement", list(placement) if isinstance(placement, range) else placement, ("slots",), INTEGERS
+    )
     try:
         return tuple(Placement(row[None], ranks=ranks, num_experts=num_experts).table[0].tolist())
     except ValueError as error:

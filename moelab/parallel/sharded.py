@@ -153,9 +153,9 @@ class ShardedMoE(MoE):
             )
         in_order = list(range(self.num_experts))
         if (saved[2:] or in_order) != (own[2:] or in_order) and any(prefix + name in state for name in PARTS):
-            mend = f"pass state_dict[{key!r}][2:] to place()" if saved[2:] else "load it with no placement"
+            mend = f"first place(state_dict[{key!r}][2:])" if saved[2:] else "shard without one, and load it"
             raise ValueError(
-                f"this state_dict has {describe_row(saved[2:])}, and the layer has {self._placed}: first {mend}"
+                f"this state_dict has {describe_row(saved[2:])}, and the layer has {self._placed}: {mend}"
             )
         super()._load_from_state_dict(state, prefix, *args)
 

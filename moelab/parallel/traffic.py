@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from moelab.checks import FLOATS, check_flags
+from moelab.experts.slots import SlotMap
 from moelab.layout import MAX_RANKS, MAX_TOP_K, WorkspaceLayout, split
 from moelab.parallel.all_to_all import check_counts
 from moelab.parallel.modes import MODES, check_mode
+from moelab.parallel.placing import Row, check_row
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
 
@@ -63,6 +65,7 @@ def count_traffic(
     layer: Integer | None = None,
     mode: str = "DEP",
     comm: str = "auto",
+    placement: Row | None = None,
     dtype: torch.dtype = torch.bfloat16,
     tokens_per_rank: Sequence[int] | None = None,
     token_bytes: Integer | None = None,
@@ -76,7 +79,7 @@ def count_traffic(
         ranks: R, up to 64.
         hidden: the model's H, which a trace does not record.
         layer: one of `trace.layers`, by default the first.
-        mode: as in `shard`, and so are `comm` and `fp8_combine`. "auto" is what `simulate` picks.
+        mode: as in `shard`, and so are `comm`, `placement` and `fp8_combine`. "auto" is `simulate`'s pick.
         tokens_per_rank: in DEP and DTP, how the trace is cut into consecutive runs. By default evenly.
         token_bytes: of one token's quantised activations with their scales, if they travel quantised.
     """
@@ -90,7 +93,8 @@ def count_traffic(
     check_flags(fp8_combine=fp8_combine)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
-    if MODES[mode].own_experts and ranks > trace.num_experts:
+    placed = () if placement is None else check_row(placement, trace.num_experts, mode, ranks)
+    if MODES[mode].own_experts and not placed and ranks > trace.num_experts:
         raise ValueError(
             f"ranks must be at most the trace's {trace.num_experts} experts in mode {mode}, which shares "
             f"them out, got {ranks}; DTP and TTP cut each expert instead"
@@ -108,7 +112,10 @@ def count_traffic(
     row += top_k * (4 + max(dtype.itemsize, 4))  # all K ids and weights go with every copy
     pairs = None
     if mode == "DEP":
-        rows, pairs = _count_rows(ids, counts, trace.num_experts)
+        if placed:
+            slots = SlotMap(placed, trace.num_experts, ids.device)
+            ids = torch.cat([slots.assign(own, rank) for rank, own in enumerate(ids.split(counts))])
+        rows, pairs = _count_rows(ids, counts, len(placed) or trace.num_experts)
     if comm in ("allgather", "allreduce"):
         rows = torch.full((ranks, ranks), max(counts) if comm == "allgather" else 0)
     dispatch, combine = rows * row, rows.T * (hidden if fp8_combine else wide)

@@ -15,6 +15,7 @@ VALID = [
     ("TEP", "allreduce"),
     ("TTP", "allreduce"),
 ]
+PLACEABLE = [(mode, comm) for mode, comm in VALID if mode.endswith("EP")]
 VARIANTS = [
     {"router": "gpt_oss", "shared_width": 8},  # biases, which a slice of the width must add once
     {"activation": "relu2", "bias": True},  # no gate rows to slice
@@ -43,6 +44,12 @@ def make_layer(backend="reference", experts=7, width=11, top_k=3, **options):
         if bias is not None:
             torch.nn.init.normal_(bias)
     return layer
+
+
+def draw_row(slots, experts=7):
+    """Every expert, in any order. Spare slots fall anywhere, so a rank may hold an expert twice."""
+    row = torch.cat([torch.arange(experts), torch.randint(experts, (slots - experts,))])
+    return row[torch.randperm(slots)]
 
 
 def make_inputs(layer, mode, counts):

@@ -53,6 +53,23 @@ for comm in ("one_sided", "two_sided", "allgather"):
     y = moelab.parallel.shard(layer, comm=comm, max_tokens=64)(x)
     torch.testing.assert_close(y, layer(x), rtol=2e-3, atol=5e-4)
 
+# A graph captured under one placement runs under the next. Each spare slot adds a replica of a random expert.
+pick = random.Random(1)  # rank 1 has drawn more from the first
+rows = [pick.sample([*range(7), *pick.choices(range(7), k=5)], 12) for _ in range(4)]
+sharded = moelab.parallel.shard(layer, max_tokens=64, placement=rows[0])
+x, graph = torch.randn(100, 256, device="cuda").half(), torch.cuda.CUDAGraph()
+sharded(x)
+with torch.cuda.graph(graph):
+    y = sharded(x, tokens_per_rank=[100] * ranks)
+for row in rows:
+    sharded.place(row)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, layer(x), rtol=2e-3, atol=5e-4)
+with pytest.warns(UserWarning, match="capture this layer's CUDA graphs again"):
+    sharded.place(rows[0] + rows[1][:6])
+torch.testing.assert_close(sharded(x), layer(x), rtol=2e-3, atol=5e-4)
+
 exchange.timeout, exchange.check, exchange.watch = 0.5, True, None
 if rank == 0:
     with pytest.raises(RuntimeError, match="no flag came from rank 1"):

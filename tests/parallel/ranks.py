@@ -22,7 +22,8 @@ import moelab
 from moelab.checks import why_not_triton
 from moelab.experts.backends import Reference
 from moelab.parallel import shard
-from tests.parallel.layers import VALID, VARIANTS, H, assert_same, make_inputs, make_layer
+from tests.parallel import placed
+from tests.parallel.layers import PLACEABLE, VALID, VARIANTS, H, assert_same, make_inputs, make_layer
 
 LIFETIME = 150  # seconds, after which a rank is killed
 SHORT = 4  # the timeout, where a scenario has to sit it out
@@ -47,6 +48,8 @@ def matrix(rank, size):
         for backend in kernels if size == 2 or comm == "one_sided" else ():  # the interpreter is slow
             layer = make_layer(backend, experts=size, top_k=2, bias=True)
             compare(shard(layer, mode=mode, comm=comm, max_tokens=4), layer, [1, 2, 0, 1][:size], rank)
+    for mode, comm in PLACEABLE:
+        placed.walk(rank, size, mode, comm)
     dist.destroy_process_group()
     with pytest.raises(RuntimeError, match="has been destroyed"):
         sharded(torch.ones(1, H, dtype=sharded.down.dtype))
@@ -110,6 +113,7 @@ def module(rank, size):
     with torch.autocast("cpu", torch.bfloat16):
         assert_same(sharded(x), layer(x))
     assert_same(shard(layer, fp8_combine=True)(x), layer(x), 0.06)
+    placed.module(rank)
 
 
 def mistakes(rank, size):
@@ -144,6 +148,7 @@ def mistakes(rank, size):
             refused("needs the same on all", sharded, x, moelab.Routing(ids, weights + odd))
             refused("must be all equal", sharded, x, tokens_per_rank=range(size))
         assert_same(sharded(x), layer(x))
+    placed.mistakes(rank, size, refused)
 
 
 def fault(rank, size, kind, when, comm):

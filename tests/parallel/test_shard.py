@@ -84,6 +84,12 @@ def test_the_page_s_simulation_runs():
     assert scope["result"].comm == "one_sided"
 
 
+def test_the_page_s_placement_runs():
+    scope = {}
+    exec(EXAMPLES[2], scope)
+    assert scope["result"].all_to_all.num_experts == 40
+
+
 def test_the_page_s_script_runs_under_torchrun(tmp_path):
     (script := tmp_path / "sharded.py").write_text(EXAMPLES[1])
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
