@@ -1,5 +1,6 @@
 """`Placement`: the expert in each slot of each layer, and how evenly that spreads a trace's load."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,6 +80,33 @@ class Placement:
         if (other.layers, other.table.shape, other.ranks) != (self.layers, self.table.shape, self.ranks):
             raise ValueError(f"other must have the layers, slots and ranks of {self!r}, got {other!r}")
         return (self.table != other.table).sum(dim=1)
+
+    def save(self, path: str | os.PathLike[str], engine: str, *, num_layers: Integer | None = None) -> None:
+        """Write the file that "sglang" or "tensorrt-llm" loads. A failed save leaves an earlier file whole.
+
+        Layers below `num_layers` that the placement lacks get the engine's default. SGLang wants a row for
+        every hidden layer, dense ones too, so there it defaults to the last MoE layer's number plus one.
+        """
+        from moelab.placement import engines  # it imports this module
+
+        engines.save(self, path, engine, num_layers)
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str],
+        *,
+        ranks: Integer | None = None,
+        num_experts: Integer | None = None,
+        layers: Sequence[int] | None = None,
+    ) -> "Placement":
+        """Read SGLang's JSON or TensorRT-LLM's YAML, of up to 2 MiB. Neither states `ranks`, so pass it.
+
+        `layers` picks rows, such as `trace.layers` to leave SGLang's dense ones out. A file that cannot be
+        opened raises OSError, and a bad one ValueError; both name it.
+        """
+        from moelab.placement import engines
+
+        return engines.load(path, ranks, num_experts, layers)
 
     def _rows_for(self, trace: RoutingTrace) -> list[int]:
         if check_trace(trace).num_experts != self.num_experts:

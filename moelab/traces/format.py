@@ -1,9 +1,10 @@
 """The trace file: safetensors with one JSON header entry. docs/traces.md specifies it."""
 
+import contextlib
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,13 @@ def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
     size = sum(tensor.nbytes for tensor in tensors.values()) + (1 << 16)  # the header is smaller than this
     if size > MAX_BYTES:
         raise ValueError(f"cannot save {path}: {_too_large(size)}; save each `trace.text(i)` by itself")
+    with replacing(path) as draft:
+        save_file(tensors, draft, {HEADER: header})
 
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft to write to. It takes the place of `path` only if the block ends well."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
@@ -44,7 +51,7 @@ def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
     try:
         draft.touch()
         mode = (target if target.exists() else draft).stat().st_mode
-        save_file(tensors, draft, {HEADER: header})
+        yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.chmod(mode)  # safetensors makes its files private, whatever the umask
