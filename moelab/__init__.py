@@ -6,19 +6,21 @@ I expert width, L layers, R ranks, B rows of logits, V tokens in the vocabulary.
 
 import importlib
 import os
+import sys
 from typing import Any
 
 from moelab import parallel, reference
 from moelab.experts import Backend, run_experts, tile_schedule
 from moelab.hf.experts import accelerate
 from moelab.hf.recording import record
+from moelab.hf.replaying import replay
 from moelab.layer import MoE, Router
 from moelab.ops.route import route
 from moelab.ops.sample import sample, sampling_probs
 from moelab.ops.speculate import verify_draft
 from moelab.placement import Placement, plan_placement
 from moelab.routing import Routing
-from moelab.traces import RoutingTrace, example_trace, load_trace
+from moelab.traces import RoutingTrace, diff, example_trace, load_trace, stats
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "Routing",
     "RoutingTrace",
     "accelerate",
+    "diff",
     "example_trace",
     "explore",
     "load_trace",
@@ -36,13 +39,16 @@ __all__ = [
     "plan_placement",
     "record",
     "reference",
+    "replay",
     "route",
     "run_experts",
     "sample",
     "sampling_probs",
+    "stats",
     "tile_schedule",
     "verify_draft",
 ]
+sys.modules["moelab.stats"] = stats  # so that `from moelab.stats import balance` works
 
 
 def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:

@@ -85,13 +85,13 @@ def real_positions(mask: Any, shape: tuple[int, int], past: int) -> Tensor:
             return (itself > -1e3 if itself.is_floating_point() else itself != 0).expand(shape)
     came = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
     raise ValueError(
-        f"record cannot find the padding: attention_mask must be a 2D or 4D tensor that covers a batch of "
+        f"cannot find the padding: attention_mask must be a 2D or 4D tensor that covers a batch of "
         f"shape {list(shape)}, got {came}"
     )
 
 
 def _unsupported(what: str) -> ValueError:
     return ValueError(
-        f"record follows greedy and sampled generation only, got {what}, which runs tokens that may not be "
-        "in the output. Generate outside the block, then record one forward pass over the result."
+        f"record and replay follow greedy and sampled generation only, got {what}, which runs tokens that "
+        "may not be in the output. Generate outside the block, then run one forward pass over the result."
     )

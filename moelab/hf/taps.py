@@ -31,7 +31,7 @@ def find_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
     if not found:
         raise ValueError(
-            f"model ({type(model).__name__}) has no experts to record: expected moelab.MoE layers, "
+            f"model ({type(model).__name__}) has no experts to record or replay: expected moelab.MoE layers, "
             "or a transformers model that uses the common experts interface (Llama 4 does not)"
         )
     return found

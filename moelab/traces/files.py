@@ -1,4 +1,4 @@
-"""Opening traces: a user's file, or the example that ships with the package."""
+"""Opening a trace file."""
 
 import os
 from pathlib import Path
@@ -7,8 +7,6 @@ from typing import Any
 from moelab.traces.format import read
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import RoutingTrace
-
-EXAMPLE = Path(__file__).with_name("example.safetensors")
 
 
 def load_trace(
@@ -36,14 +34,6 @@ def load_trace(
         if hint not in (None, actual):
             raise ValueError(f"cannot load {path}: {name}={hint} was given, but the file has {actual}")
     return trace
-
-
-def example_trace() -> RoutingTrace:
-    """Granite 3.1 1B-A400M (24 layers, top-8 of 32 experts) reading prose, code, maths and Russian.
-
-    A real fp32 recording with weights, logits and token text. `python -m moelab.hf.example` remakes it.
-    """
-    return load_trace(EXAMPLE)
 
 
 def _build(fields: dict[str, Any]) -> RoutingTrace:

@@ -11,7 +11,7 @@ import moelab
 from moelab import RoutingTrace, load_trace
 from moelab.hf.example import LABELS, read_texts, record_example
 from moelab.traces import format
-from moelab.traces.files import EXAMPLE
+from moelab.traces.examples import FILES, FOLDER
 
 
 def full_trace():
@@ -163,7 +163,7 @@ def test_hints_must_agree(path):
 
 def test_example_is_small_and_reroutes_to_its_own_experts():
     trace = moelab.example_trace()
-    assert EXAMPLE.stat().st_size < 3_000_000
+    assert (FOLDER / FILES["short"]).stat().st_size < 3_000_000
     assert (trace.layers, trace.num_experts, trace.labels) == (tuple(range(24)), 32, LABELS)
     assert ["".join(trace.text(label).tokens) for label in LABELS] == read_texts()
     routing = moelab.route(trace.logits.flatten(0, 1), 8)

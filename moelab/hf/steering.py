@@ -1,0 +1,100 @@
+"""Making a live router choose given experts, and weigh them by its own formula."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from moelab import reference
+from moelab.layer import Router
+from moelab.layer.presets import PRESETS
+from moelab.routing import Routing
+
+
+class Steering(TorchFunctionMode):
+    """While this is entered, and until `check`, a top-K of [N,E] scores returns `ids` and their scores.
+
+    All that a router does after its top-k (gathering unbiased scores, normalising, scaling) is then its own
+    code, so no family's formula is copied here.
+
+    Args:
+        ids: [N,K] integer.
+        forced: [N] bool. Other rows, such as padding, keep the router's choice.
+        where: names the layer in errors.
+    """
+
+    def __init__(self, ids: Tensor, forced: Tensor, num_experts: int, where: str) -> None:
+        super().__init__()
+        self.ids, self.forced, self.num_experts, self.where = ids, forced, num_experts, where
+        self._choosing = True
+        self._masked: tuple[Tensor, Tensor] | None = None  # the last masked_fill's result and input
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._choosing and func in (torch.masked_fill, Tensor.masked_fill) and args:
+            self._masked = (result, args[0].expand_as(result))
+        elif self._choosing and func in (torch.topk, Tensor.topk):
+            return self._top_k(args[0] if args else kwargs["input"], result)
+        return result
+
+    def _top_k(self, scores: Tensor, live: Any) -> Any:
+        if live.indices.shape != (*scores.shape[:-1], self.ids.shape[1]):
+            return live
+        if live.indices.numel() != self.ids.numel() or scores.shape[-1] < self.num_experts:
+            return live  # a choice of groups, or within them
+        if scores.shape[-1] > self.num_experts:
+            raise ValueError(
+                f"cannot replay {self.where}: its router has {scores.shape[-1]} choices for "
+                f"{self.num_experts} experts, and a trace does not hold the others, such as skipping a layer"
+            )
+        ids, changed = self._choose(live.indices)
+        if self._masked is not None and self._masked[0] is scores:
+            # DeepSeek-V2 takes its weights from here, after zeroing the groups that it would not have chosen.
+            scores = torch.where(changed, self._masked[1], scores)
+        return type(live)((scores.gather(-1, ids), ids))
+
+    def select(self, router: Router, original: Callable[[Tensor], Routing], logits: Tensor) -> Routing:
+        """In place of `Router.select`, whose choice is made by a sort or in a kernel."""
+        self._choosing = False
+        live, method = original(logits), PRESETS[router.preset].method
+        if live.ids.shape != self.ids.shape or method == "sparse_mixer":
+            return live
+        ids, changed = self._choose(live.ids)
+        if method == "round_robin" or not changed.any():
+            return Routing(ids, live.weights)
+        size = 1 if router.batch_invariant else len(ids)
+        weights = [
+            reference.weigh(rows, chosen, router.score, router.normalize, router.scale)
+            for rows, chosen in zip(logits.split(size), ids.split(size), strict=True)
+        ]
+        return Routing(ids, torch.where(changed, torch.cat(weights), live.weights))  # keeps a kernel's bits
+
+    def check(self, ids: Tensor) -> None:
+        """`ids` are about to reach the experts. A router that was not steered must have agreed by itself."""
+        self._choosing, self._masked = False, None
+        if (ids.shape[:-1].numel(), ids.shape[-1]) != self.ids.shape:
+            raise ValueError(
+                f"cannot replay {self.where}: the trace has top-{self.ids.shape[1]} for these "
+                f"{len(self.ids)} tokens, and the layer routes with ids of shape {list(ids.shape)}"
+            )
+        ids = ids.reshape(self.ids.shape).long().cpu()
+        ids = ids.where((ids >= 0) & (ids < self.num_experts), -1)
+        if (ids.sort().values != self.ids.sort().values)[self.forced].any():
+            raise ValueError(
+                f"cannot replay {self.where}: it chose other experts than the trace's, and not by a top-k "
+                "of its scores or a moelab.Router's, so it has no weights for the trace's. Sparse mixers "
+                "(Phi-3.5-MoE), hash tables and a `routing` passed to the layer are like this."
+            )
+
+    def _choose(self, live: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids to use, shaped as `live`, and [..., 1] bool: the rows in which they are not `live`."""
+        if (self.ids[self.forced] < 0).any():
+            raise ValueError(
+                f"cannot replay {self.where}: the trace has -1 (no expert) there, and the router "
+                f"weighs exactly {self.ids.shape[1]} experts for each token"
+            )
+        forced = self.forced.to(live.device).view(*live.shape[:-1], 1)
+        ids = torch.where(forced, self.ids.to(live).view(live.shape), live)
+        return ids, (ids != live).any(-1, keepdim=True)

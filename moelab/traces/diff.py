@@ -1,0 +1,167 @@
+"""`diff`: where two runs over the same tokens chose different experts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moelab.traces.table import Table
+from moelab.traces.trace import RoutingTrace
+
+_CHUNK = 1 << 18  # ids compared at a time
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Flips(Table):
+    """One row for each token and layer at which the sets differ, token after token. All are [N].
+
+    Attributes:
+        token: its place in the traces.
+        layer: the model's own number.
+        first: bool, whether this is the token's first flip.
+        margin_a, margin_b: `trace.margins()` there, or None for a trace without logits.
+    """
+
+    token: Tensor
+    layer: Tensor
+    first: Tensor
+    margin_a: Tensor | None
+    margin_b: Tensor | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value.numpy().copy() for name, value in vars(self).items() if value is not None}
+
+    def _title(self) -> str:
+        return f"Flips: {len(self.token):,}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RoutingDiff(Table):
+    """What `diff` returns. As a table it has a row for each layer.
+
+    Attributes:
+        layers: the model's numbers of the L layers that both traces have, ascending.
+        differs: [T,L] bool, True at a flip: the token's set of experts differs in that layer.
+        share: [L] float64, the share of tokens that flip.
+        first_layer: [T] int64, the number of the layer of each token's first flip, or -1 if it has none.
+        margins_a, margins_b: [N] fp32, that trace's `margins()` at each of the N flips, in the order of
+            `differs.nonzero()`. None for a trace without logits.
+    """
+
+    layers: tuple[int, ...]
+    differs: Tensor
+    share: Tensor
+    first_layer: Tensor
+    margins_a: Tensor | None
+    margins_b: Tensor | None
+
+    def flips(self) -> Flips:
+        """A table of the flips themselves. It takes about 25 bytes for each."""
+        token, column = self.differs.nonzero().unbind(1)
+        layer = torch.tensor(self.layers)[column]
+        return Flips(token, layer, layer == self.first_layer[token], self.margins_a, self.margins_b)
+
+    def to_dict(self) -> dict[str, Any]:
+        diverged = torch.searchsorted(torch.tensor(self.layers), self.first_layer[self.first_layer >= 0])
+        columns = {
+            "layer": list(self.layers),
+            "share": self.share.tolist(),
+            "first_flips": diverged.bincount(minlength=len(self.layers)).tolist(),
+        }
+        for name, margins in (("a", self.margins_a), ("b", self.margins_b)):
+            if margins is not None:
+                column = self.differs.nonzero()[:, 1]
+                each = margins[column.argsort()].split(column.bincount(minlength=len(self.layers)).tolist())
+                columns[f"median_margin_{name}"] = [_median(part) for part in each]
+        return columns
+
+    def _title(self) -> str:
+        return (
+            f"Routing diff: {int((self.first_layer >= 0).sum()):,} of {len(self.differs):,} tokens flip in "
+            f"some layer, and {float(self.share.mean()):.2%} of all expert sets differ"
+        )
+
+
+def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
+    """Compare two traces of the same tokens, in the layers that both have.
+
+    A token's experts count as a set: their order, repeats and -1 make no difference.
+    """
+    a, b = _ids("trace_a", trace_a), _ids("trace_b", trace_b)
+    _check_comparable(trace_a, trace_b)
+    layers = tuple(sorted(set(trace_a.layers) & set(trace_b.layers)))
+    in_a, in_b = ([trace.layers.index(layer) for layer in layers] for trace in (trace_a, trace_b))
+    differs = np.empty((len(a), len(layers)), dtype=bool)
+    step = max(1, _CHUNK // (len(layers) * a.shape[2]))
+    for start in range(0, len(a), step):
+        rows = slice(start, start + step)
+        # With K first, each comparison runs along long rows of memory.
+        ours = np.ascontiguousarray(a[rows, in_a].transpose(2, 0, 1))
+        theirs = np.ascontiguousarray(b[rows, in_b].transpose(2, 0, 1))
+        differs[rows] = ~(_is_subset(ours, theirs) & _is_subset(theirs, ours))
+    first_layer = np.where(differs.any(1), np.array(layers)[differs.argmax(1)], -1)
+    flipped = torch.from_numpy(differs)
+    return RoutingDiff(
+        layers=layers,
+        differs=flipped,
+        share=torch.from_numpy(differs.mean(0)),
+        first_layer=torch.from_numpy(first_layer),
+        margins_a=None if trace_a.logits is None else trace_a.margins()[:, in_a][flipped],
+        margins_b=None if trace_b.logits is None else trace_b.margins()[:, in_b][flipped],
+    )
+
+
+def _is_subset(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    found = ours < 0
+    for experts in theirs:
+        found |= ours == experts
+    return found.all(0)
+
+
+def _median(values: Tensor) -> float:
+    known = values[~values.isnan()].numpy()
+    return float(np.median(known)) if len(known) else math.nan
+
+
+def _ids(name: str, trace: RoutingTrace) -> np.ndarray:
+    if not isinstance(trace, RoutingTrace):
+        raise TypeError(f"{name} must be a RoutingTrace, got {type(trace).__name__}; load_trace opens a file")
+    if trace.ids is None or not len(trace.ids):
+        raise ValueError(f"{name} must hold the experts of at least one token, got {trace!r}")
+    return trace.ids.numpy()
+
+
+def _check_comparable(a: RoutingTrace, b: RoutingTrace) -> None:
+    assert a.ids is not None and b.ids is not None and a.text_ids is not None and b.text_ids is not None
+    for what, ours, theirs in (
+        ("number of experts", a.num_experts, b.num_experts),
+        ("top-k", a.ids.shape[2], b.ids.shape[2]),
+        ("number of tokens", len(a.ids), len(b.ids)),
+    ):
+        if ours != theirs:
+            raise ValueError(f"trace_a and trace_b must have the same {what}, got {ours:,} and {theirs:,}")
+    if not set(a.layers) & set(b.layers):
+        raise ValueError(f"trace_a and trace_b must have a layer in common, got {a.layers} and {b.layers}")
+
+    problem = "trace_a and trace_b must be of the same tokens, but"
+    if a.token_ids is not None and b.token_ids is not None:
+        known = (a.token_ids >= 0) & (b.token_ids >= 0)
+        if len(other := (known & (a.token_ids != b.token_ids)).nonzero()):
+            at = int(other[0])
+            raise ValueError(
+                f"{problem} token {at} has id {int(a.token_ids[at])} in one and {int(b.token_ids[at])} in "
+                "the other. If two generations went apart, record one forward pass of each model on one text."
+            )
+    elif a.tokens is not None and b.tokens is not None:
+        for at, (left, right) in enumerate(zip(a.tokens, b.tokens, strict=True)):
+            if left != right:
+                raise ValueError(
+                    f"{problem} token {at} is {left!r:.40} in one and {right!r:.40} in the other"
+                )
+    elif len(a.labels) > 1 and len(b.labels) > 1:  # a dump may hold all its texts as one
+        other = ((a.text_ids.diff() != 0) != (b.text_ids.diff() != 0)).nonzero()
+        if len(other):
+            raise ValueError(f"{problem} only one of them starts a text at token {int(other[0]) + 1}")
