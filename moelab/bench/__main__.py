@@ -1,4 +1,4 @@
-"""Time moelab's experts, sampler and all-to-all beside torch, the hardware floor and anyone's kernel."""
+"""Time moelab's experts, sampler, all-to-all and planner beside torch, the floor and anyone's kernel."""
 
 import argparse
 import contextlib

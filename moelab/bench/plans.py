@@ -9,6 +9,7 @@ import torch
 
 from moelab.bench import all_to_all, contenders, exchanges, problems, results, samplers, sampling, suites
 from moelab.bench.contenders import Contender
+from moelab.bench.placement import REAL, placement_suite
 from moelab.bench.problems import Shape
 from moelab.bench.results import Cell
 from moelab.checks import check_choice, check_fits, check_int, why_not_triton
@@ -51,8 +52,12 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
         check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
     if args.peer and "experts" in args.suite and results.SAMPLER_SUITES.keys() & args.suite:
         raise ValueError("--peer is either an expert kernel or a sampler: run --suite experts on its own")
-    if args.peer and args.suite == ["all_to_all"]:
-        raise ValueError("--peer is an expert kernel or a sampler, and --suite all_to_all times neither")
+    if args.peer and set(args.suite) <= {"all_to_all", "placement"}:
+        raise ValueError(
+            f"--peer is an expert kernel or a sampler, and --suite {args.suite[0]} times neither"
+        )
+    if args.suite == ["placement"] and (args.shapes or args.tokens or args.rounds):
+        raise ValueError("--suite placement has a fixed grid, and takes no --shapes, --tokens or --rounds")
     peers = {spec: contenders.load_peer(spec) for spec in args.peer}
     own = {"sampling": samplers.timed(device), "tail": samplers.counted(device)}
     entrants = {suite: own[suite] | peers for suite in args.suite if suite in own}
@@ -71,6 +76,8 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
         if suite in planners
         else _plan_all_to_all(args, device, job)
         if suite == "all_to_all"
+        else Plan(len(REAL) + 1, lambda _: placement_suite())
+        if suite == "placement"
         else _plan_experts(suite, args, device, peers)
         for suite in args.suite
     }

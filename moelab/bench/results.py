@@ -28,6 +28,8 @@ SAMPLER_SUITES = {
     "tail": "Tail: tokens drawn from the tail (over the number expected)",
 }
 SUITES = EXPERT_SUITES | SAMPLER_SUITES | {"all_to_all": "All-to-all: median us"}
+SUITES["placement"] = "Placement, on the CPU: busiest rank over the mean, on held-out steps"
+PLACEMENT_SIZES = ("layers", "experts", "ranks", "slots", "steps")
 # Of the all_to_all suite's table: an entry's key, its heading and its format.
 EXCHANGE_COLUMNS = (
     ("dispatch_us", "dispatch", ".1f"),
@@ -133,6 +135,9 @@ def table_head(suite: str, cell: Cell) -> str:
             ranks = f"{cell['ranks']} processes on {cell['backend']}, no graph, the slowest rank's time"
         names = "".join(f"{name:>11}" for _, name, _ in EXCHANGE_COLUMNS)
         return f"\n{SUITES[suite]}; {ranks}\n{'':<15}{names}"
+    if suite == "placement":
+        names = "".join(f"{name:>11}" for name in (*cell["contenders"], "excess cut", "seconds"))
+        return f"\n{SUITES[suite]}\n{'traffic':<11}{''.join(f'{key:>8}' for key in PLACEMENT_SIZES)}{names}"
     if suite == "tail":
         names = "".join(f"  {name:>17}" for name in cell["contenders"])
         title = f"{SUITES[suite]}; {cell['vocab']:,} tokens, {cell['draws']:,} draws"
@@ -145,7 +150,7 @@ def table_head(suite: str, cell: Cell) -> str:
 
 
 def table_row(cell: Cell, suite: str = "experts") -> str:
-    own = {"tail": _tail_row, "all_to_all": _exchange_rows}
+    own = {"tail": _tail_row, "all_to_all": _exchange_rows, "placement": _placement_row}
     line = own[suite](cell) if suite in own else _timed_row(cell, suite)
     return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
 
@@ -161,6 +166,12 @@ def _exchange_rows(cell: Cell) -> str:
         if name == OURS and cell["speedup"] is not None:
             lines[-1] += f"  {_times(cell['speedup'])} over {cell['fastest_peer']}"
     return "\n".join(lines)
+
+
+def _placement_row(cell: Cell) -> str:
+    line = f"{cell['traffic']:<11}" + "".join(f"{cell[key]:>8}" for key in PLACEMENT_SIZES)
+    line += "".join(f"{entry['score']:>11.3f}" for entry in cell["contenders"].values())
+    return f"{line}{cell['excess_cut']:>11.1%}{cell['contenders'][OURS]['seconds']:>11.2f}"
 
 
 def _tail_row(cell: Cell) -> str:

@@ -10,8 +10,10 @@ from moelab.plots.communication import plot_time_model, plot_traffic, plot_traff
 from moelab.plots.exchange import plot_exchange
 from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
+from moelab.plots.placement import plot_placement, plot_placement_scores
 from moelab.plots.routers import plot_router_loads, plot_routing
 from moelab.plots.sampling_speed import plot_sampling_times
+from moelab.plots.stats import plot_stats
 from moelab.plots.strategies import plot_next_token, plot_speculation
 from moelab.plots.traces import plot_load, plot_margins, plot_path
 from moelab.plots.workspace import plot_workspace
@@ -24,6 +26,8 @@ __all__ = [
     "plot_margins",
     "plot_next_token",
     "plot_path",
+    "plot_placement",
+    "plot_placement_scores",
     "plot_reply_cost",
     "plot_roofline",
     "plot_router_loads",
@@ -32,6 +36,7 @@ __all__ = [
     "plot_schedule",
     "plot_speculation",
     "plot_speedups",
+    "plot_stats",
     "plot_tail_ratios",
     "plot_time_model",
     "plot_traffic",

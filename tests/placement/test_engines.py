@@ -1,6 +1,7 @@
 import json
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -167,3 +168,10 @@ def test_a_failed_save_leaves_the_earlier_file(folder, monkeypatch):
     with pytest.raises(OSError, match=r"cannot save plan\.json: No space"):
         PLAN.save("plan.json", "sglang")
     assert {file.name: file.read_text() for file in folder.iterdir()} == {"plan.json": "earlier"}
+
+
+def test_the_page_shows_the_files_that_are_written(folder):
+    page = (Path(__file__).parents[2] / "docs" / "placement_files.md").read_text(encoding="utf-8")
+    for engine, name in NAMES.items():
+        Placement(ROWS[:1], ranks=2, num_experts=4, layers=[1]).save(name, engine)
+        assert f"\n{(folder / name).read_text()}```" in page

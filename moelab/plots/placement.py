@@ -1,0 +1,96 @@
+"""Pictures of a `Placement` under a trace's traffic. Steps run along the x axis."""
+
+from collections.abc import Mapping
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from moelab.placement import Placement
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, side_legend
+from moelab.plots.traces import relative_load
+from moelab.traces import RoutingTrace
+from moelab.traces.integers import Integer, as_int
+
+
+def plot_placement(
+    placement: Placement,
+    trace: RoutingTrace,
+    layer: Integer,
+    *,
+    step_tokens: Integer | None = None,
+    colorbar: bool = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each rank's load in each step of one layer, over the step's mean, on a fixed scale from 0 to 2.
+
+    With up to 16 ranks of up to 10 slots, each row is labelled with its experts, and a star marks one that
+    has replicas.
+    """
+    loads = _relative_loads("placement", placement, trace, step_tokens)
+    layer = as_int("layer", layer, 0)
+    if layer not in trace.layers:
+        raise ValueError(f"layer must be one of the trace's layers {trace.layers}, got {layer}")
+    ax, loads = axes(ax, (7, 3.2)), loads[:, trace.layers.index(layer)]
+    image = ax.imshow(loads.T.numpy(), cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", interpolation="nearest")
+    if colorbar:
+        label = "rank's load / mean"
+        ax.figure.colorbar(image, ax=ax, ticks=[0, 1, 2], extend="max", pad=0.02, label=label)
+    row = placement.layers.index(layer)
+    held, replicas = placement.table[row].view(placement.ranks, -1).tolist(), placement.replicas()[row]
+    if len(held) <= 16 and len(held[0]) <= 10:
+        names = [" ".join(f"{expert}{'*' * bool(replicas[expert] > 1)}" for expert in own) for own in held]
+        ax.set_yticks(range(len(held)), names, fontsize=8)
+        ax.set_ylabel("each rank's experts")
+    else:
+        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        ax.set_ylabel("rank")
+    _label_steps(ax, len(loads))
+    ax.set_title(f"Layer {layer}: score {loads.amax(dim=1).nanmean():.2f}")
+    return ax
+
+
+def plot_placement_scores(
+    placements: Mapping[str, Placement],
+    trace: RoutingTrace,
+    *,
+    step_tokens: Integer | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """For each named placement, each step's busiest rank over the mean, averaged over the trace's layers.
+
+    The legend gives `Placement.score`. The last placement is drawn in blue.
+    """
+    if not isinstance(placements, Mapping):
+        raise TypeError(f"placements must be a dict of named placements, got {type(placements).__name__}")
+    if not 1 <= len(placements) <= 8:
+        raise ValueError(f"placements must hold 1 to 8 placements, got {len(placements)}")
+    peaks = {
+        name: _relative_loads(f"placements[{name!r:.40}]", placement, trace, step_tokens).amax(dim=2)
+        for name, placement in placements.items()
+    }
+    ax, lines = axes(ax, (8, 2.8)), []
+    colors = [*[MUTED, WARNING, *expert_colors(13)[8:]][: len(peaks) - 1], ACCENT]
+    for (name, peak), color in zip(peaks.items(), colors, strict=True):
+        label = f"{name!s:.32}: {peak.nanmean():.2f}"
+        marker = "." if len(peak) <= 64 else None
+        lines += ax.plot(peak.nanmean(dim=1).numpy(), color=color, marker=marker, linewidth=1.2, label=label)
+    side_legend(ax, [*lines, ax.axhline(1, color=INK, linewidth=0.8, linestyle="--", label="even load")])
+    _label_steps(ax, len(peak))
+    ax.set_ylabel("busiest rank / mean")
+    return ax
+
+
+def _relative_loads(name: str, placement: Placement, trace: RoutingTrace, size: Integer | None) -> Tensor:
+    """[steps,L,R], and NaN in a step without tokens."""
+    if not isinstance(placement, Placement):
+        raise TypeError(f"{name} must be a moelab.Placement, got {type(placement).__name__}")
+    loads = placement.rank_loads(trace, size)
+    if not loads.any():
+        raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
+    return relative_load(loads)
+
+
+def _label_steps(ax: Axes, steps: int) -> None:
+    ax.set(xlabel="step", xlim=(-0.5, steps - 0.5))
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

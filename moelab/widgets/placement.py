@@ -1,0 +1,90 @@
+"""A layer's rank loads before and after planning, with controls."""
+
+import functools
+from dataclasses import replace
+
+import ipywidgets
+from matplotlib.figure import Figure
+
+from moelab.placement import Placement, plan_placement
+from moelab.plots.placement import plot_placement
+from moelab.traces import RoutingTrace
+from moelab.traces.integers import Integer
+from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
+from moelab.widgets.figure import FigureImage
+
+MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 1024, 64, 4
+
+
+def explore_placement(trace_or_path: TraceOrPath, *, step_tokens: Integer | None = None) -> ipywidgets.Widget:
+    """One layer's rank loads with no plan and with each method's: fitted on even steps, shown on odd ones.
+
+    It uses the first 512 steps. The controls are its `ranks`, `spare` (slots a rank) and `layer`
+    attributes, and `placements` holds the three that are shown, for that layer alone.
+    """
+    return PlacementExplorer(open_trace(trace_or_path), step_tokens)
+
+
+class PlacementExplorer(ipywidgets.VBox):
+    def __init__(self, trace: RoutingTrace, step_tokens: Integer | None) -> None:
+        if trace.num_experts > MAX_EXPERTS:
+            raise ValueError(f"trace_or_path must have at most {MAX_EXPERTS} experts, got {trace!r}")
+        trace = replace(trace, weights=None, logits=None, tokens=None)
+        self._halves = [trace.steps(slice(first, MAX_STEPS, 2), step_tokens=step_tokens) for first in (0, 1)]
+        fit, held_out = (half.counts().any(dim=1) for half in self._halves)
+        layers = [layer for layer, busy in zip(trace.layers, fit & held_out, strict=True) if busy]
+        if not layers:
+            raise ValueError(
+                "trace_or_path must have a layer with tokens in an even step, to fit on, and in an odd one, "
+                f"to hold out, got {trace!r}; a smaller step_tokens cuts more steps"
+            )
+        self._plans = functools.lru_cache(256)(self._plan)
+        most = min(trace.num_experts, MAX_RANKS)
+        self.ranks = slider("ranks", min(2, most), most, min(8, most))
+        self.spare = slider("spare a rank", 0, MAX_SPARE, 1)
+        self.layer = layer_slider(replace(trace, layers=tuple(layers)))
+        self.caption, self.image = ipywidgets.HTML(), FigureImage(self._draw, (9.5, 3.4))
+        super().__init__([row([self.ranks, self.spare, self.layer]), self.caption, self.image])
+        connect((self.ranks, self.spare, self.layer), self._update)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to explore placements."
+
+    def _plan(self, layer: int, ranks: int, slots: int) -> dict[str, Placement]:
+        fit = _one_layer(self._halves[0], layer)
+        return {
+            "no plan": Placement.contiguous(fit, ranks=ranks, slots=slots),
+            "from totals": plan_placement(fit, ranks=ranks, slots=slots, method="totals"),
+            "from steps": plan_placement(fit, ranks=ranks, slots=slots),
+        }
+
+    def _update(self) -> None:
+        experts, ranks = self._halves[0].num_experts, self.ranks.value
+        fewest = -(-experts // ranks)
+        self.spare.max = min(MAX_SPARE, experts - fewest)  # no rank holds an expert twice
+        slots = ranks * (fewest + self.spare.value)
+        self.placements = self._plans(self.layer.value, ranks, slots)
+        self.caption.value = (
+            f"{experts} experts in {slots} slots, {slots // ranks} a rank. Fitted on the even steps; shown "
+            "and scored on the odd ones. A score of 1 is even load."
+        )
+        self.image.redraw()
+
+    def _draw(self, figure: Figure) -> None:
+        figure.set_layout_engine("none")  # fixed places: nothing jumps, and it draws in half the time
+        held_out = _one_layer(self._halves[1], self.layer.value)
+        for index, (name, placement) in enumerate(self.placements.items()):
+            ax = figure.add_axes((0.06 + 0.285 * index, 0.14, 0.27, 0.77))
+            plot_placement(placement, held_out, self.layer.value, colorbar=False, ax=ax)
+            ax.set(title=f"{name}: {placement.score(held_out):.2f}", xlabel="held-out step", ylabel="")
+            ranks = range(0, placement.ranks, -(-placement.ranks // 8)) if index == 0 else range(0)
+            ax.set_yticks(ranks, map(str, ranks), fontsize=10)
+        figure.axes[0].set_ylabel("rank")
+        bar = figure.add_axes((0.92, 0.14, 0.015, 0.77))
+        figure.colorbar(ax.images[0], cax=bar, ticks=[0, 1, 2], extend="max", label="rank's load / mean")
+
+
+def _one_layer(trace: RoutingTrace, layer: int) -> RoutingTrace:
+    index, names = [trace.layers.index(layer)], ("ids", "step_counts")
+    parts = {name: getattr(trace, name)[:, index] for name in names if getattr(trace, name) is not None}
+    return replace(trace, layers=(layer,), **parts)
