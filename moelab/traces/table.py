@@ -1,6 +1,7 @@
 """`Table`: the base of the small results that print readably and go into pandas in one call."""
 
 import html
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,20 @@ class Table:
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
             f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table></div>"
         )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Columns(Table):
+    """A table and nothing more."""
+
+    title: str
+    columns: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.columns)
+
+    def _title(self) -> str:
+        return self.title
 
 
 def long_form(axes: dict[str, Any], **values: Tensor) -> dict[str, Any]:

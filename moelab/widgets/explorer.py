@@ -1,28 +1,34 @@
-"""`explore`: a trace's text, its load map and one token's path, under one set of controls."""
+"""`explore`: a trace's text, its load map, one token's path, and its statistics."""
 
 import html
 from dataclasses import replace
 
 import ipywidgets
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from moelab.plots.stats import plot_stats
 from moelab.plots.style import INK
 from moelab.plots.traces import one_token, plot_load, plot_margins, plot_path, relative_load
 from moelab.traces import RoutingTrace
+from moelab.traces.stats.counting import MAX_RESULT, count_by_group, totals
+from moelab.traces.stats.tokens import number_labels
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
 from moelab.widgets.picker import text_control
+from moelab.widgets.stats import VIEWS, Statistics, View
 from moelab.widgets.text import PAGE, printable, quote_token, text_html
 
+_GROUPS = 200  # the most texts, or labels, that are counted apart on opening
 _SAMPLE = 4096  # tokens searched for a choice that the logits do not explain
 
 
 def explore(trace_or_path: TraceOrPath) -> ipywidgets.Widget:
     """The routing explorer, for a trace or a file that `load_trace` opens.
 
-    It shows as much as the trace holds: only the load map for one made from counts, and margins only where
-    there are logits. The controls are its `text`, `layer`, `expert` and `token` attributes.
+    It shows as much as the trace holds, and says what is missing. The controls are its `view`, `text`,
+    `layer`, `expert`, `token`, `ranks` and `capacity` attributes.
     `text.value` takes an index or a label, as `RoutingTrace.text` does, or -1 for the whole trace.
     """
     return Explorer(open_trace(trace_or_path))
@@ -39,33 +45,56 @@ class Explorer(ipywidgets.VBox):
             self._by_logits = not (margins < 0).any()
             if margins.any():
                 self._margin_limits = min(0, float(margins.min())), max(0.01, float(margins.quantile(0.99)))
-        self._totals = {-1: _totals(trace)}  # by text; counting a long trace is the one slow step
+        self._counts = _count_texts(trace)  # counting a long trace is the one slow step
+        self._statistics, self._view = Statistics(trace, self._totals), View([], [])
         self._shown = -1
 
+        self.view = ipywidgets.Dropdown(options=list(VIEWS), description="view")
         self.text = text_control(trace.labels)
         self.layer = layer_slider(trace)
         experts = [("all", -1), *((str(expert), expert) for expert in range(trace.num_experts))]
         self.expert = ipywidgets.Dropdown(options=experts, description="expert")
         self.token = slider("token", 0, 0)
         self.token.layout.width = "min(100%, 900px)"
+        divisors = [(str(n), n) for n in range(2, trace.num_experts) if trace.num_experts % n == 0]
+        self.ranks = ipywidgets.Dropdown(options=[("one per expert", 0), *divisors], description="ranks")
+        self.capacity = ipywidgets.FloatSlider(
+            1.25, min=1, max=4, step=0.05, description="capacity", continuous_update=False
+        )
         self.words, self.caption = ipywidgets.HTML(), ipywidgets.HTML()
-        self.image = FigureImage(self._draw, (10, 4.2) if self._has_tokens else (7, 4.2))
+        self.image = FigureImage(self._draw, (10, 4.2))
 
-        controls = [self.layer, self.expert]
-        if self._has_tokens:
-            controls = [self.text, *controls, self.token]
+        names = ["text", "layer", "expert", "token"] if self._has_tokens else ["layer", "expert"]
+        self._controls = {name: getattr(self, name) for name in [*names, "ranks", "capacity"]}
+        controls = [self.view, *self._controls.values()]
         super().__init__([row(controls), self.words, self.image, self.caption])
         connect(controls, self._update)
 
     def __repr__(self) -> str:
         return "Run this cell in JupyterLab to get the routing explorer."
 
+    def _totals(self, text: int | str) -> RoutingTrace:
+        if text not in self._counts:
+            self._counts[text] = totals(self._trace.text(text))
+        return RoutingTrace.from_counts(self._counts[text][None], layers=self._trace.layers)
+
     def _update(self) -> None:
+        view = self.view.value
+        for name, control in self._controls.items():
+            control.layout.display = None if name in VIEWS[view] else "none"
+        if view == "tokens":
+            self._update_tokens()
+        else:
+            settings = self.text.value, self.layer.value, self.ranks.value, round(self.capacity.value, 6)
+            self._view = self._statistics.view(view, *settings)
+            self.words.value, self.caption.value = "", _lines(*self._view.lines)
+        self.image.layout.display = None if view == "tokens" or self._view.results else "none"
+        self.image.redraw()
+
+    def _update_tokens(self) -> None:
         if self.text.value != self._shown:
             self._shown = self.text.value
             self._part = self._trace if self._shown == -1 else self._trace.text(self._shown)
-            if self._shown not in self._totals:
-                self._totals[self._shown] = _totals(self._part)
             self.token.value = 0
         part, expert = self._part, None if self.expert.value < 0 else self.expert.value
         if part.ids is not None and len(part.ids):
@@ -77,15 +106,27 @@ class Explorer(ipywidgets.VBox):
             self.token.max = 0
             self.words.value = "Only counts were recorded." if part.ids is None else "There are no tokens."
             self.caption.value = _lines(self._describe_layer())
-        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
+        if self.view.value == "tokens":
+            self._draw_tokens(figure)
+            return
+        figure.set_layout_engine("none")
+        places = [(0.07, 0.12, 0.43, 0.8), (0.6, 0.12, 0.39, 0.8)]
+        if len(self._view.results) == 1:
+            alone = {"co-activation": (0.07, 0.12, 0.44, 0.8), "specialisation": (0.19, 0.12, 0.81, 0.8)}
+            places = [alone.get(self.view.value, (0.08, 0.12, 0.9, 0.8))]
+        for result, place in zip(self._view.results, places, strict=False):
+            ax = plot_stats(result, self.layer.value, ax=figure.add_axes(place))
+            ax.set_ylim(top=self._view.top)
+
+    def _draw_tokens(self, figure: Figure) -> None:
         part, token = self._part, self.token.value
         if part.ids is None or not len(part.ids):
-            self._mark(plot_load(self._totals[self._shown], ax=figure.add_subplot()))
+            self._mark(plot_load(self._totals(self._shown), ax=figure.add_subplot()))
             return
         figure.set_layout_engine("none")  # fixed places: only the data moves, and it draws twice as fast
-        self._mark(plot_load(self._totals[self._shown], ax=figure.add_axes((0.06, 0.12, 0.43, 0.8))))
+        self._mark(plot_load(self._totals(self._shown), ax=figure.add_axes((0.06, 0.12, 0.43, 0.8))))
         if part.logits is None:
             self._mark(plot_path(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.8))))
             return
@@ -103,7 +144,7 @@ class Explorer(ipywidgets.VBox):
             ax.axhspan(expert - 0.5, expert + 0.5, fill=False, edgecolor=INK, linewidth=0.9)
 
     def _describe_layer(self) -> str:
-        counts = self._totals[self._shown].counts()[self.layer.index]
+        counts = self._totals(self._shown).counts()[self.layer.index]
         if not counts.any():
             return f"<b>Layer {self.layer.value}</b> routed no tokens."
         load, expert = relative_load(counts), self.expert.value
@@ -140,8 +181,18 @@ class Explorer(ipywidgets.VBox):
         return [*lines, f"<b>Margin {margin:.3g}:</b> {definition}. {meaning}"]
 
 
-def _totals(trace: RoutingTrace) -> RoutingTrace:
-    return RoutingTrace.from_counts(trace.counts()[None], layers=trace.layers)
+def _count_texts(trace: RoutingTrace) -> dict[int | str, torch.Tensor]:
+    """[L,E] counts of the whole trace (-1) and, from the same pass, of what the text control lists."""
+    names, label = number_labels(trace.labels)
+    cells = min(len(label), _GROUPS) * len(trace.layers) * trace.num_experts
+    if trace.text_ids is None or not 0 < len(names) <= _GROUPS or cells > MAX_RESULT:
+        return {-1: totals(trace)}
+    if len(label) > _GROUPS:
+        counts = count_by_group(trace, label[trace.text_ids], len(names))
+        return {-1: counts.sum(0), **dict(zip(names, counts, strict=True))}
+    counts = count_by_group(trace, trace.text_ids, len(label))
+    by_label = {name: counts[label == place].sum(0) for place, name in enumerate(names)}
+    return {-1: counts.sum(0), **dict(enumerate(counts)), **by_label}
 
 
 def _lines(*lines: str) -> str:

@@ -1,0 +1,157 @@
+"""Pictures of the results of `moelab.stats`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from torch import Tensor
+
+from moelab.plots.style import ACCENT, INK, WARNING, axes
+from moelab.plots.traces import _label_axes, draw_loads, relative_load
+from moelab.traces.integers import Integer
+from moelab.traces.stats.counting import layer_index
+from moelab.traces.stats.steps import Balance, Drops, Load
+from moelab.traces.stats.tokens import Coactivation, Specialization
+from moelab.traces.stats.totals import DeadExperts, Entropy
+
+_LABELS = 20  # rows of a specialisation map
+_BLANK = "#d9dde2"  # cells with no value
+
+
+def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = None) -> Axes:
+    """Any result of `moelab.stats`.
+
+    Balance and drops are drawn by layer, or by step in one `layer`. Load, co-activation and specialisation
+    are maps of one `layer`, by default the middle one. Entropy and dead experts are drawn by layer.
+    """
+    if type(result) not in _DRAW:
+        raise TypeError(f"result must come from a function of moelab.stats, got {type(result).__name__}")
+    index = None if layer is None else layer_index(result.layers, layer)
+    if index is None and isinstance(result, Load | Coactivation | Specialization):
+        index = len(result.layers) // 2
+    ax = axes(ax, (6, 4.6) if isinstance(result, Coactivation) else (7, 3.2))
+    _DRAW[type(result)](ax, result, index)
+    return ax
+
+
+def _load(ax: Axes, load: Load, index: int) -> None:
+    loads = relative_load(load.counts[:, index]).T
+    draw_loads(ax, loads if loads.numel() else torch.full((len(loads), 1), torch.nan))
+    ax.set_facecolor(_BLANK)
+    ax.set(ylabel=load.unit, ylim=(-0.5, len(loads) - 0.5))
+    ax.set_title(f"Load on each {load.unit} in layer {load.layers[index]}")
+    _whole_ticks(ax.yaxis)
+    _label_steps(ax, load.steps)
+
+
+def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
+    factor = balance.max / balance.mean
+    if index is None:
+        if len(factor):
+            low, high = torch.stack([each.nanquantile(each.new_tensor([0.1, 0.9])) for each in factor.T]).T
+            ax.vlines(range(len(low)), low, high, color=ACCENT, alpha=0.35, linewidth=4)
+        ax.plot(factor.nanmean(0), "o", color=ACCENT, markersize=4)
+        _label_axes(ax, balance.layers)
+        ax.set_title("Balance: the mean, and the middle 80% of steps")
+    else:
+        _by_step(ax, balance.steps, factor[:, index])
+        ax.set_title(f"Balance in layer {balance.layers[index]}")
+    ax.axhline(1, color=INK, linewidth=0.8, linestyle="--")
+    ax.set_ylabel(f"busiest {balance.unit} / mean (1 is even)")
+
+
+def _drops(ax: Axes, drops: Drops, index: int | None) -> None:
+    if index is None:
+        _bars(ax, drops.layers, drops.dropped.sum(0) / drops.pairs.sum(0))
+    else:
+        _by_step(ax, drops.steps, drops.dropped[:, index] / drops.pairs[:, index])
+    where = "" if index is None else f" in layer {drops.layers[index]}"
+    ax.set(title=f"Drops{where} at capacity factor {drops.capacity_factor:g}", ylabel="pairs dropped")
+    ax.set_ylim(0, max(0.01, ax.get_ylim()[1]))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _entropy(ax: Axes, entropy: Entropy, index: int | None) -> None:
+    _bars(ax, entropy.layers, entropy.effective_experts, index)
+    ax.axhline(entropy.num_experts, color=INK, linewidth=0.8, linestyle="--")
+    ax.set(title="Entropy of the load (dashes: even)", ylabel="effective experts (2 ^ bits)")
+    ax.set_ylim(0, entropy.num_experts * 1.05)
+
+
+def _dead(ax: Axes, dead: DeadExperts, index: int | None) -> None:
+    _bars(ax, dead.layers, dead.dead.sum(1), index)
+    got = f"at most {dead.threshold:g} of an even share" if dead.threshold else "no tokens"
+    ax.set(title=f"Experts with {got}", ylabel="experts", ylim=(0, max(1, int(dead.dead.sum(1).max())) * 1.1))
+    _whole_ticks(ax.yaxis)
+    if not dead.dead.any():
+        ax.text(0.5, 0.5, "none", transform=ax.transAxes, ha="center", color=INK)
+
+
+def _coactivation(ax: Axes, result: Coactivation, index: int) -> None:
+    rows = slice(index, index + 1)
+    values = Coactivation(result.layers[rows], result.tokens[rows], result.counts[rows]).correlation[0]
+    most = float(values.fill_diagonal_(torch.nan).nan_to_num().abs().max())
+    limit = next((limit for limit in (0.1, 0.2, 0.5) if most <= 1.5 * limit), 1)
+    _heat_map(ax, values, limit, "correlation", [-limit, -limit / 2, 0, limit / 2, limit])
+    ax.set(title=f"Experts that fire together in layer {result.layers[index]}", ylabel="expert")
+    ax.set_ylim(-0.5, len(values) - 0.5)
+    _whole_ticks(ax.yaxis)
+
+
+def _specialization(ax: Axes, result: Specialization, index: int) -> None:
+    one = Specialization(result.layers[index : index + 1], result.labels, result.counts[index : index + 1])
+    shown = one.counts[0].sum(1).argsort(descending=True, stable=True)[:_LABELS].sort().values
+    values = one.lift[0, shown].log2().clamp(min=-9)
+    values = values if len(values) else torch.full((1, values.shape[1]), torch.nan)
+    bar = _heat_map(ax, values, 2, "lift (1: no preference)", [-2, -1, 0, 1, 2])
+    bar.set_ticklabels(["1/4", "1/2", "1", "2", "4"])
+    names = [str(result.labels[row]) for row in shown.tolist()]
+    names = [name if name.isprintable() and name == name.strip() != "" else repr(name) for name in names]
+    ax.set_yticks(range(len(names)), [f"{name:.24}" for name in names], parse_math=False)
+    some = f" (the {_LABELS} commonest of {len(result.labels):,})" if len(result.labels) > _LABELS else ""
+    ax.set_title(f"Experts by label in layer {result.layers[index]}{some}")
+
+
+def _heat_map(ax: Axes, values: Tensor, limit: float, label: str, ticks: list[float]) -> Any:
+    colors = colormaps["RdBu_r"].with_extremes(bad=_BLANK)
+    image = ax.imshow(values.numpy(), colors, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+    ax.set_xlabel("expert")
+    _whole_ticks(ax.xaxis)
+    return ax.figure.colorbar(image, ax=ax, ticks=ticks, extend="both", pad=0.02, label=label)
+
+
+def _bars(ax: Axes, layers: Sequence[int], heights: Tensor, marked: int | None = None) -> None:
+    colors = [WARNING if index == marked else ACCENT for index in range(len(layers))]
+    ax.bar(range(len(layers)), heights.nan_to_num(0).numpy(), color=colors)
+    _label_axes(ax, layers)
+
+
+def _by_step(ax: Axes, steps: Tensor, values: Tensor) -> None:
+    ax.plot(values, color=ACCENT, linewidth=1, marker="o", markersize=3 if len(steps) <= 100 else 1)
+    _label_steps(ax, steps)
+
+
+def _label_steps(ax: Axes, steps: Tensor) -> None:
+    ax.set(xlabel="step", xlim=(-0.5, max(1, len(steps)) - 0.5))
+    _whole_ticks(ax.xaxis)
+    ax.xaxis.set_major_formatter(
+        FuncFormatter(lambda x, _: str(int(steps[int(x)])) if 0 <= x < len(steps) else "")
+    )
+
+
+def _whole_ticks(axis: Any) -> None:
+    axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+
+
+_DRAW: dict[type, Any] = {
+    Load: _load,
+    Balance: _balance,
+    Drops: _drops,
+    Entropy: _entropy,
+    DeadExperts: _dead,
+    Coactivation: _coactivation,
+    Specialization: _specialization,
+}

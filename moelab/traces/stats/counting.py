@@ -1,0 +1,111 @@
+"""The passes over a trace that the statistics share. None widens more than a chunk of it at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import RoutingTrace, step_of_tokens
+
+CHUNK = 1 << 19  # ids, or counts, worked on at a time
+MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
+
+
+def check_trace(trace: Any, needs_ids_for: str | None = None) -> None:
+    if not isinstance(trace, RoutingTrace):
+        raise TypeError(f"trace must be a RoutingTrace, as load_trace returns, got {type(trace).__name__}")
+    if needs_ids_for and trace.ids is None:
+        raise ValueError(f"{needs_ids_for} needs each token's experts, and trace holds only counts: {trace}")
+
+
+def check_size(advice: str, **sizes: int) -> None:
+    if math.prod(sizes.values()) > MAX_RESULT:
+        shape = " x ".join(f"{size:,} {name}" for name, size in sizes.items())
+        raise ValueError(f"{shape} is over the limit of {MAX_RESULT:,} counts in a result: {advice}")
+
+
+def as_factor(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r:.80}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, got {value}")
+    return float(value)
+
+
+def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
+    if (number := as_int("layer", layer, 0)) not in layers:
+        raise ValueError(f"layer must be one of the layers {layers}, got {number}")
+    return layers.index(number)
+
+
+def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:
+    """A view, not a copy."""
+    index = layer_index(trace.layers, layer)
+    names = (name for name in ("ids", "weights", "logits", "step_counts") if getattr(trace, name) is not None)
+    views = {name: getattr(trace, name)[:, index : index + 1] for name in names}
+    return replace(trace, layers=(trace.layers[index],), **views)
+
+
+def progress(total: int) -> Any:
+    return tqdm(desc="counting", total=total, unit=" tokens", unit_scale=True, delay=2, leave=False)
+
+
+def count_by_group(trace: RoutingTrace, group: Tensor, groups: int) -> Tensor:
+    """[groups,L,E] int64, where `group` [T] is each token's."""
+    with progress(len(group)) as bar:
+        return _count(trace, torch.arange(len(group)), group, groups, bar)
+
+
+def totals(trace: RoutingTrace) -> Tensor:
+    """`trace.counts()`, with a progress bar."""
+    if trace.ids is None:
+        return trace.counts()
+    return count_by_group(trace, torch.zeros(len(trace.ids), dtype=torch.int64), 1)[0]
+
+
+class Steps:
+    """Iterating gives a slice of the steps and their counts [n,L,E], so that all are never held at once."""
+
+    def __init__(self, trace: RoutingTrace, step_tokens: Integer | None) -> None:
+        check_trace(trace)
+        self._trace = trace
+        self._step, number = step_of_tokens(
+            0 if trace.ids is None else len(trace.ids), trace.step_ids, step_tokens
+        )
+        self.numbers = torch.arange(number if trace.step_counts is None else len(trace.step_counts))
+        if trace.step_ids is not None:
+            self.numbers[self._step] = trace.step_ids
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+        trace, number = self._trace, len(self.numbers)
+        size = max(1, CHUNK // (len(trace.layers) * trace.num_experts))
+        blocks = [slice(start, min(start + size, number)) for start in range(0, number, size)]
+        if trace.step_counts is not None:
+            yield from ((block, trace.step_counts[block]) for block in blocks)
+            return
+        step, rows = self._step.sort(stable=True)  # several ranks' files interleave their steps
+        with progress(len(step)) as bar:
+            for block in blocks:
+                low, high = torch.searchsorted(step, torch.tensor([block.start, block.stop])).tolist()
+                group = step[low:high] - block.start
+                yield block, _count(trace, rows[low:high], group, block.stop - block.start, bar)
+
+
+def _count(trace: RoutingTrace, rows: Tensor, group: Tensor, groups: int, bar: Any) -> Tensor:
+    assert trace.ids is not None
+    _, depth, top_k = trace.ids.shape
+    bins = trace.num_experts + 1  # the first is "no expert"
+    counts = torch.zeros(groups, depth, bins, dtype=torch.int64)
+    offsets, size = torch.arange(depth) * bins + 1, max(1, CHUNK // (depth * top_k))
+    for some, their in zip(rows.split(size), group.split(size), strict=True):
+        cells = trace.ids.index_select(0, some).long()
+        cells += (their[:, None] * (depth * bins) + offsets)[..., None]
+        counts.view(-1).scatter_add_(0, cells.view(-1), counts.new_ones(1).expand(cells.numel()))
+        bar.update(len(some))
+    return counts[..., 1:]

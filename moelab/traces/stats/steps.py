@@ -1,0 +1,192 @@
+"""What is measured step by step: load, balance, and drops at a capacity."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.traces.integers import Integer, as_int
+from moelab.traces.stats.counting import Steps, as_factor, check_size
+from moelab.traces.table import Columns, Table, long_form
+from moelab.traces.trace import RoutingTrace, _count
+
+ENGINES = (
+    "vllm_balancedness",
+    "sglang_balancedness",
+    "tensorrt_llm_imbalance_ratio",
+    "megatron_imbalance_factor",
+)
+_FEWER = "take fewer with trace.steps(...), or cut a trace without steps by a larger step_tokens"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Table):
+    """`counts` is [steps,L,E] int64, or [steps,L,R] if `unit` is "rank"."""
+
+    steps: Tensor
+    layers: tuple[int, ...]
+    unit: str
+    counts: Tensor
+
+    def to_dict(self) -> dict[str, Any]:
+        axes = {"step": self.steps, "layer": self.layers, self.unit: range(self.counts.shape[2])}
+        return long_form(axes, pairs=self.counts)
+
+    def _title(self) -> str:
+        return f"Load on {_count(self.counts.shape[2], self.unit)}, summed over {_steps(self.steps)}"
+
+    def _summary(self) -> dict[str, Any]:
+        total = self.counts.sum(0)
+        most, busiest = total.max(1)
+        return long_form(
+            {"layer": self.layers}, pairs=total.sum(1), least=total.amin(1), most=most, busiest=busiest
+        )
+
+
+def load(trace: RoutingTrace, *, ranks: Integer | None = None, step_tokens: Integer | None = None) -> Load:
+    """The pairs that each expert gets in each step and layer; or each of `ranks` equal runs of experts."""
+    steps = Steps(trace, step_tokens)
+    unit, units = _units(trace, ranks)
+    check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers), **{f"{unit}s": units})
+    loads = torch.zeros(len(steps.numbers), len(trace.layers), units, dtype=torch.int64)
+    for block, counts in steps:
+        loads[block] = _share_out(counts, units)
+    return Load(steps.numbers, trace.layers, unit, loads)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Balance(Table):
+    """`max` and `mean` are [steps,L] float64: the load of the busiest expert or rank, and of the average."""
+
+    steps: Tensor
+    layers: tuple[int, ...]
+    unit: str
+    max: Tensor
+    mean: Tensor
+
+    @property
+    def vllm_balancedness(self) -> float:
+        """In each step, the layers' means summed, over their maxima summed; then averaged. 1 is even."""
+        return float((self.mean.sum(1) / self.max.sum(1)).nanmean())
+
+    @property
+    def sglang_balancedness(self) -> float:
+        """mean/max, averaged over steps and layers. 1 is even, and lower is worse."""
+        return float((self.mean / self.max).nanmean())
+
+    @property
+    def tensorrt_llm_imbalance_ratio(self) -> float:
+        """(max - mean)/mean, averaged over steps and layers. 0 is even, and higher is worse."""
+        return self.megatron_imbalance_factor - 1
+
+    @property
+    def megatron_imbalance_factor(self) -> float:
+        """max/mean, averaged over steps and layers. 1 is even, and higher is worse."""
+        return float((self.max / self.mean).nanmean())
+
+    def by_layer(self) -> Columns:
+        """The four measures of each layer, averaged over steps."""
+        columns = self._measures({"layer": self.layers}, (self.mean / self.max).nanmean(0), 0)
+        return Columns(f"Balance over {self.unit}s, by layer", columns)
+
+    def by_step(self) -> Columns:
+        """The four measures of each step, over all layers. This is what an engine logs."""
+        columns = self._measures({"step": self.steps}, self.mean.sum(1) / self.max.sum(1), 1)
+        return Columns(f"Balance over {self.unit}s, by step", columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        evenness, factor = self.mean / self.max, self.max / self.mean
+        measures = dict(zip(ENGINES, (evenness, evenness, factor - 1, factor), strict=True))
+        return long_form({"step": self.steps, "layer": self.layers}, max=self.max, mean=self.mean, **measures)
+
+    def _measures(self, axes: dict[str, Any], vllm: Tensor, over: int) -> dict[str, Any]:
+        factor = (self.max / self.mean).nanmean(over)
+        values = vllm, (self.mean / self.max).nanmean(over), factor - 1, factor
+        return long_form(axes, **dict(zip(ENGINES, values, strict=True)))
+
+    def _title(self) -> str:
+        return f"Balance over {self.unit}s, in {_steps(self.steps)} of {_count(len(self.layers), 'layer')}"
+
+    def _summary(self) -> dict[str, Any]:
+        return {
+            "measure": ENGINES,
+            "definition": ["sum of means / sum of maxima", "mean / max", "(max - mean) / mean", "max / mean"],
+            "if even": [1, 1, 0, 1],
+            "value": [getattr(self, name) for name in ENGINES],
+        }
+
+
+def balance(
+    trace: RoutingTrace, *, ranks: Integer | None = None, step_tokens: Integer | None = None
+) -> Balance:
+    """Each engine's measure of balance, over experts, or over `ranks` equal runs of experts.
+
+    The engines log theirs over ranks. A layer without load in a step is NaN, and is left out of averages.
+    """
+    steps = Steps(trace, step_tokens)
+    unit, units = _units(trace, ranks)
+    check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers))
+    most, mean = torch.zeros(2, len(steps.numbers), len(trace.layers), dtype=torch.float64)
+    for block, counts in steps:
+        most[block], mean[block] = _share_out(counts, units).amax(2), counts.sum(2).double() / units
+    return Balance(steps.numbers, trace.layers, unit, most, mean)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Drops(Table):
+    """`pairs`, `capacity` (of one expert) and `dropped` are [steps,L] int64."""
+
+    steps: Tensor
+    layers: tuple[int, ...]
+    capacity_factor: float
+    pairs: Tensor
+    capacity: Tensor
+    dropped: Tensor
+
+    @property
+    def share(self) -> float:
+        """The dropped share of all pairs."""
+        return float(self.dropped.sum().double() / self.pairs.sum())
+
+    def to_dict(self) -> dict[str, Any]:
+        axes = {"step": self.steps, "layer": self.layers}
+        return long_form(axes, pairs=self.pairs, capacity=self.capacity, dropped=self.dropped)
+
+    def _title(self) -> str:
+        return f"Capacity factor {self.capacity_factor:g} drops {self.share:.1%} in {_steps(self.steps)}"
+
+    def _summary(self) -> dict[str, Any]:
+        pairs, dropped = self.pairs.sum(0), self.dropped.sum(0)
+        return long_form({"layer": self.layers}, pairs=pairs, dropped=dropped, share=dropped / pairs)
+
+
+def drops(trace: RoutingTrace, capacity_factor: float = 1.0, *, step_tokens: Integer | None = None) -> Drops:
+    """The pairs lost if, in each step, an expert takes at most ceil(even share * `capacity_factor`)."""
+    steps, factor = Steps(trace, step_tokens), as_factor("capacity_factor", capacity_factor)
+    check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers))
+    pairs, capacity, dropped = torch.zeros(3, len(steps.numbers), len(trace.layers), dtype=torch.int64)
+    for block, counts in steps:
+        pairs[block] = counts.sum(2)
+        capacity[block] = (pairs[block].double() / trace.num_experts * factor).ceil().clamp(max=2.0**62)
+        dropped[block] = (counts - capacity[block, :, None]).clamp_(min=0).sum(2)
+    return Drops(steps.numbers, trace.layers, factor, pairs, capacity, dropped)
+
+
+def _units(trace: RoutingTrace, ranks: Integer | None) -> tuple[str, int]:
+    if ranks is None:
+        return "expert", trace.num_experts
+    if trace.num_experts % (number := as_int("ranks", ranks)):
+        raise ValueError(
+            f"ranks must divide the {trace.num_experts} experts, got {number}; for any other layout, use "
+            "Placement.rank_loads"
+        )
+    return "rank", number
+
+
+def _share_out(counts: Tensor, units: int) -> Tensor:
+    return counts if counts.shape[2] == units else counts.unflatten(2, (units, -1)).sum(3)
+
+
+def _steps(numbers: Tensor) -> str:
+    return _count(len(numbers), "step")
