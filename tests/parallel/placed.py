@@ -97,6 +97,7 @@ def module(rank):
 
 
 def mistakes(rank, size, refused):
+    torch.manual_seed(0)  # one rank has built a layer more than the others
     layer, x, odd, row = make_layer(bias=True), torch.randn(3, H), rank == 1, draw_row(8).tolist()
     refused("rank 1 has no placement", shard, layer, placement=None if odd else row)
     refused("lacks 1" if odd else "rank 1 failed.*lacks 1", shard, layer, placement=[0] * 8 if odd else row)
