@@ -1,13 +1,20 @@
-"""`plan_placement`: check the arguments, and plan each layer."""
+"""`plan_placement`: check the arguments, then plan each layer afresh or from its last placement."""
+
+from numbers import Real
 
 import numpy as np
+from tqdm.auto import trange
 
 from moelab.checks import check_choice
 from moelab.placement import greedy
-from moelab.placement.search import Search
 from moelab.placement.placement import Placement, check_slots, check_trace
+from moelab.placement.samples import Samples
+from moelab.placement.search import Search, holdings
 from moelab.traces import RoutingTrace
-from moelab.traces.integers import Integer
+from moelab.traces.integers import Integer, as_int
+
+MAX_SEARCHED_SLOTS = 1024
+RESTARTS = 40  # for up to 64 slots; a descent's work grows with the square of that, so more get fewer
 
 
 def plan_placement(
@@ -17,24 +24,116 @@ def plan_placement(
     slots: Integer | None = None,
     step_tokens: Integer | None = None,
     method: str = "steps",
+    nodes: Integer = 1,
+    groups: Integer | None = None,
     previous: Placement | None = None,
     moves: Integer | None = None,
     decay: float = 1.0,
 ) -> Placement:
-    """Choose each expert's replicas and their ranks, so that the busiest rank of a step has little to do."""
+    """Choose each expert's replicas and their ranks, so that a step's busiest rank has little to do.
+
+    No rank gets an expert twice, and the same arguments give the same plan.
+
+    Args:
+        trace: the traffic to fit. Counts are enough, though ids give a better plan from few steps.
+        slots: on all ranks together. By default `previous`'s, or else the fewest that hold every expert.
+        step_tokens: cuts a trace that has no steps of its own, as in `RoutingTrace.steps`.
+        method: "steps" searches on each step's loads. "totals" is the engines' greedy method, on their sum.
+        nodes: machines, each with consecutive ranks. All of an expert's replicas stay in one.
+        groups: the router's groups of consecutive experts. Each stays in one node.
+        previous: the placement that is running. Experts that stay on a rank keep their slots, and none
+            moves to another node.
+        moves: the most slots of each layer that may differ from `previous`'s.
+        decay: a step counts this many times as much as the one after it. TensorRT-LLM takes 0.95.
+    """
     experts = check_trace(trace).num_experts
+    if previous is not None and not isinstance(previous, Placement):
+        raise TypeError(f"previous must be a Placement, got {type(previous).__name__}")
+    if previous is not None and slots is None:
+        slots = previous.table.shape[1]
     ranks, slots = check_slots(experts, ranks, slots)
     check_choice("method", method, ("steps", "totals"))
-    counts, rows = trace.counts_by_step(step_tokens), []
-    for layer in range(len(trace.layers)):
-        steps = counts[:, layer].double().numpy()
-        load = decay ** np.arange(len(steps))[::-1] @ steps
-        table = greedy.pack(load, greedy.replicate(load, slots, ranks), ranks)
-        if previous is not None:
-            table = previous.table[layer].view(ranks, -1).numpy()
-        if method == "steps":
-            steps = ranks * steps / steps.sum(axis=1, keepdims=True).clip(1)
-            search = Search(steps, table, np.ones((ranks, experts), dtype=bool), 6.0)
-            table = search.run(None if moves is None else int(moves))
-        rows.append(table.ravel())
-    return Placement(np.stack(rows), ranks=ranks, num_experts=experts, layers=trace.layers)
+    if isinstance(decay, bool) or not isinstance(decay, Real) or not 0 < float(decay) <= 1:
+        raise ValueError(f"decay must be a number above 0 and at most 1, got {decay!r}")
+    if slots > MAX_SEARCHED_SLOTS and (method == "steps" or previous):
+        raise ValueError(f"slots must be at most {MAX_SEARCHED_SLOTS} for a search, got {slots}")
+    nodes, groups = _check_nodes(experts, ranks, slots, nodes, groups)
+    if previous is None and moves is not None:
+        raise ValueError("moves counts changes to a placement: pass that as previous")
+    if previous is not None and (previous.ranks, previous.table.shape[1]) != (ranks, slots):
+        raise ValueError(f"previous must have the plan's {ranks} ranks and {slots} slots, got {previous!r}")
+    budget = np.inf if moves is None else as_int("moves", moves, 0)
+    before = None if previous is None else previous.table[previous._rows_for(trace)].numpy()
+
+    samples, rows, depth = Samples(trace, step_tokens, float(decay)), [], len(trace.layers)
+    slow = method == "steps" and depth * slots**2 > 500_000
+    for layer in trange(depth, desc="planning", unit="layer", leave=False, disable=None if slow else True):
+        load = samples.totals(layer)
+        steps = samples.steps(layer) if method == "steps" else None
+        if before is None:
+            rows.append(np.sort(_plan(load, steps, ranks, slots, nodes, groups), axis=1))
+        else:
+            steps = load[None] / max(load.sum(), 1e-300) if steps is None else steps
+            rows.append(_revise(before[layer].reshape(ranks, -1), load, steps, nodes, budget))
+    return Placement(
+        np.stack(rows).reshape(depth, slots), ranks=ranks, num_experts=experts, layers=trace.layers
+    )
+
+
+def _plan(
+    load: np.ndarray, steps: np.ndarray | None, ranks: int, slots: int, nodes: int, groups: int
+) -> np.ndarray:
+    """Share the groups out among the nodes, fill each node greedily, and search from there."""
+    members = np.arange(len(load))[None]
+    if nodes > 1:
+        by_group = None if steps is None else steps.reshape(len(steps), groups, -1).sum(axis=2)
+        homes = _plan(load.reshape(groups, -1).sum(axis=1), by_group, nodes, groups, 1, groups)
+        members = members.reshape(groups, -1)[homes].reshape(nodes, -1)
+    parts = []
+    for own in members:
+        replicas = greedy.replicate(load[own], slots // nodes, ranks // nodes)
+        parts.append(own[greedy.pack(load[own], replicas, ranks // nodes)])
+    table = np.concatenate(parts)
+    if steps is None:
+        return table
+    allowed = _within_nodes(table, len(load), nodes)
+    return Search(steps, allowed, allowed, np.inf).improve(table, int(RESTARTS * min(64 / slots, 1) ** 2))
+
+
+def _revise(before: np.ndarray, load: np.ndarray, steps: np.ndarray, nodes: int, moves: float) -> np.ndarray:
+    loaded, allowed = holdings(before, len(load)), _within_nodes(before, len(load), nodes)
+    table = before.copy()
+    for rank, slot in np.ndindex(table.shape):
+        if table[rank, slot] in table[rank, :slot]:  # another planner's second replica on this rank
+            wanted = load / np.bincount(table.ravel())
+            wanted[table[rank]] = -np.inf
+            table[rank, slot] = np.lexsort((-wanted, ~allowed[rank] | np.isinf(wanted)))[0]
+    if (forced := int((table != before).sum())) > moves:
+        raise ValueError(f"moves must be at least {forced}, to clear previous's replicas that share a rank")
+    table = Search(steps, allowed, loaded, moves).improve(table, restarts=0)
+
+    after = before.copy()
+    for rank, row in enumerate(after):
+        stays = np.zeros(len(row), dtype=bool)
+        stays[np.intersect1d(row, table[rank], return_indices=True)[1]] = True
+        row[~stays] = np.setdiff1d(table[rank], row)
+    return after
+
+
+def _within_nodes(table: np.ndarray, experts: int, nodes: int) -> np.ndarray:
+    """[R,E]: whether a rank's node holds an expert."""
+    return holdings(table.reshape(nodes, -1), experts).repeat(len(table) // nodes, axis=0)
+
+
+def _check_nodes(
+    experts: int, ranks: int, slots: int, nodes: Integer, groups: Integer | None
+) -> tuple[int, int]:
+    nodes, groups = as_int("nodes", nodes), experts if groups is None else as_int("groups", groups)
+    if experts % groups:
+        raise ValueError(f"groups must divide the {experts} experts, got {groups}")
+    if ranks % nodes or groups % nodes:
+        kind = "experts" if groups == experts else "groups"
+        raise ValueError(f"nodes must divide both the {ranks} ranks and the {groups} {kind}, got {nodes}")
+    if slots // ranks > experts // nodes:
+        raise ValueError(f"slots must be at most {ranks * experts // nodes} with {nodes} nodes, got {slots}")
+    return nodes, groups

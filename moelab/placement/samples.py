@@ -1,0 +1,70 @@
+"""Steps to fit on: the trace's own, blended with noise so that the search cannot learn their accidents.
+
+A few dozen steps show many correlations that are chance. So each sample is the mean load, plus part of a
+real step's deviation from it, plus a made-up deviation. With ids that comes from tokens drawn at random, and
+so keeps what thousands of tokens say about which experts fire together. With counts alone, each expert's
+comes from a step of its own. The blend follows Ledoit and Wolf's rule for shrinking a covariance.
+"""
+
+import numpy as np
+
+from moelab.traces import RoutingTrace
+from moelab.traces.integers import Integer
+from moelab.traces.trace import step_of_tokens
+
+DRAWN = 32  # tokens in a made-up step; its noise is scaled to the real steps' size
+
+
+class Samples:
+    """A step weighs `decay` times the one after it."""
+
+    def __init__(self, trace: RoutingTrace, step_tokens: Integer | None, decay: float) -> None:
+        self.counts = trace.counts_by_step(step_tokens).numpy()
+        busy = self.counts.any(axis=(1, 2))
+        if not busy.any():
+            raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
+        self.weights = busy * decay ** (busy.sum() - busy.cumsum())
+        self.number, self.random = 512 if trace.num_experts <= 128 else 1024, np.random.default_rng(0)
+        self.drawn = None
+        if trace.ids is not None:
+            step = step_of_tokens(len(trace.ids), trace.step_ids, step_tokens)[0].numpy()
+            self.tokens = np.bincount(step)
+            chance = (self.weights / self.tokens)[step]
+            picks = self.random.choice(len(step), (self.number, DRAWN), p=chance / chance.sum())
+            self.drawn = trace.ids.numpy()[picks]  # [samples,DRAWN,L,K]
+
+    def totals(self, layer: int) -> np.ndarray:
+        """[E]: the decayed load."""
+        return self.weights @ self.counts[:, layer]
+
+    def steps(self, layer: int) -> np.ndarray:
+        """[samples,E]: each expert's share of a step."""
+        counts = self.counts[:, layer]
+        (kept,) = (self.weights * counts.sum(axis=1)).nonzero()
+        if not len(kept):
+            return np.zeros((1, counts.shape[1]))
+        shares = counts[kept] / counts[kept].sum(axis=1, keepdims=True)
+        weights = self.weights[kept] / self.weights[kept].sum()
+        mean, random = weights @ shares, np.random.default_rng(1)
+        deviations = shares - mean
+        rows = weights.cumsum().searchsorted((np.arange(self.number) + 0.5) / self.number)
+        real = deviations[rows] - deviations[rows].mean(axis=0)
+        if self.drawn is None:
+            noise = random.permuted(real, axis=0)
+        else:
+            bins = len(mean) + 1
+            cells = self.drawn[:, :, layer] + 1 + bins * np.arange(self.number)[:, None, None]
+            noise = np.bincount(cells.ravel(), minlength=self.number * bins).reshape(-1, bins)[:, 1:]
+            noise = (noise - noise.mean(axis=0)) / max(noise.sum(axis=1).mean(), 1)
+            noise *= np.sqrt(DRAWN / self.tokens[kept[rows], None])
+        blend = _shrinkage(deviations, weights, noise)
+        return mean + np.sqrt(1 - blend) * real + np.sqrt(blend) * (noise - noise.mean(axis=0))
+
+
+def _shrinkage(deviations: np.ndarray, weights: np.ndarray, noise: np.ndarray) -> float:
+    """The share of the two covariances' squared distance that the steps' own sampling error explains."""
+    covariance = deviations.T @ (weights[:, None] * deviations)
+    spread = (deviations**2).sum(axis=1) ** 2 - 2 * (deviations @ covariance * deviations).sum(axis=1)
+    error = weights**2 @ (spread + (covariance**2).sum())
+    distance = ((covariance - noise.T @ noise / len(noise)) ** 2).sum()
+    return float(np.clip(error / max(distance, 1e-300), weights.max(), 1))
