@@ -1,5 +1,6 @@
 """`explore`: a trace's text, its load map, one token's path, and its statistics."""
 
+import functools
 import html
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from moelab.plots.stats import plot_stats
 from moelab.plots.style import INK
 from moelab.plots.traces import one_token, plot_load, plot_margins, plot_path, relative_load
 from moelab.traces import RoutingTrace
-from moelab.traces.stats.counting import MAX_RESULT, count_by_group, totals
+from moelab.traces.stats.counting import MAX_RESULT, count_by_group, one_layer, totals
 from moelab.traces.stats.tokens import number_labels
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
@@ -47,7 +48,7 @@ class Explorer(ipywidgets.VBox):
                 self._margin_limits = min(0, float(margins.min())), max(0.01, float(margins.quantile(0.99)))
         self._counts = _count_texts(trace)  # counting a long trace is the one slow step
         self._statistics, self._view = Statistics(trace, self._totals), View([], [])
-        self._shown = -1
+        self._shown, self._parts = -1, functools.lru_cache(2)(self._cut)
 
         self.view = ipywidgets.Dropdown(options=list(VIEWS), description="view")
         self.text = text_control(trace.labels)
@@ -78,6 +79,16 @@ class Explorer(ipywidgets.VBox):
             self._counts[text] = totals(self._trace.text(text))
         return RoutingTrace.from_counts(self._counts[text][None], layers=self._trace.layers)
 
+    def _cut(self, text: int | str, layer: int) -> RoutingTrace:
+        """One layer of one text, which is quick to copy. `token_ids` are places in the whole trace."""
+        places = None if self._trace.ids is None else torch.arange(len(self._trace.ids))
+        part = replace(one_layer(self._trace, layer), logits=None, token_ids=places)
+        return part if text == -1 else part.text(text)
+
+    def _place(self) -> int:
+        assert self._part.token_ids is not None
+        return int(self._part.token_ids[self.token.value])
+
     def _update(self) -> None:
         view = self.view.value
         for name, control in self._controls.items():
@@ -94,13 +105,13 @@ class Explorer(ipywidgets.VBox):
     def _update_tokens(self) -> None:
         if self.text.value != self._shown:
             self._shown = self.text.value
-            self._part = self._trace if self._shown == -1 else self._trace.text(self._shown)
             self.token.value = 0
+        self._part = self._parts(self._shown, self.layer.value)
         part, expert = self._part, None if self.expert.value < 0 else self.expert.value
         if part.ids is not None and len(part.ids):
             self.token.max = len(part.ids) - 1
             token = self.token.value
-            self.words.value = text_html(part, self.layer.index, expert, token // PAGE * PAGE, token)
+            self.words.value = text_html(part, 0, expert, token // PAGE * PAGE, token)
             self.caption.value = _lines(self._describe_layer(), *self._describe_token(token))
         else:
             self.token.max = 0
@@ -127,13 +138,15 @@ class Explorer(ipywidgets.VBox):
             return
         figure.set_layout_engine("none")  # fixed places: only the data moves, and it draws twice as fast
         self._mark(plot_load(self._totals(self._shown), ax=figure.add_axes((0.06, 0.12, 0.43, 0.8))))
-        if part.logits is None:
-            self._mark(plot_path(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.8))))
-            return
-        path = plot_path(part, token, ax=figure.add_axes((0.585, 0.32, 0.405, 0.6)))
-        path.set(xlabel="", xticks=[])
+        one = one_token(self._trace, self._place())
+        place = (0.585, 0.12, 0.405, 0.8) if one.logits is None else (0.585, 0.32, 0.405, 0.6)
+        path = plot_path(one, 0, ax=figure.add_axes(place))
+        path.set_title(path.get_title().replace("token 0", f"token {token}"))
         self._mark(path)
-        margins = plot_margins(part, token, ax=figure.add_axes((0.585, 0.12, 0.405, 0.17)))
+        if one.logits is None:
+            return
+        path.set(xlabel="", xticks=[])
+        margins = plot_margins(one, 0, ax=figure.add_axes((0.585, 0.12, 0.405, 0.17)))
         margins.set_ylim(self._margin_limits)
         self._mark(margins, experts=False)
 
@@ -158,19 +171,17 @@ class Explorer(ipywidgets.VBox):
         return line
 
     def _describe_token(self, token: int) -> list[str]:
-        part, index = self._part, self.layer.index
+        part = self._part
         assert part.ids is not None and part.text_ids is not None
-        ids = part.ids[token, index].tolist()
-        notes = (
-            [""] * len(ids) if part.weights is None else [f" ({w:.2f})" for w in part.weights[token, index]]
-        )
+        ids = part.ids[token, 0].tolist()
+        notes = [""] * len(ids) if part.weights is None else [f" ({w:.2f})" for w in part.weights[token, 0]]
         visits = ", ".join(f"{e}{note}" for e, note in zip(ids, notes, strict=True) if e >= 0) or "none"
         word = "" if part.tokens is None else f" {quote_token(part, token)}"
         label = html.escape(printable(part.labels[part.text_ids[token]]))
         lines = [f"<b>Token {token:,}</b>{word} ({label}). Its experts in this layer: {visits}."]
-        if part.logits is None:
+        if self._trace.logits is None:
             return [*lines, "The trace has no logits, so there are no margins."]
-        margin = float(one_token(part, token).margins()[0, index])
+        margin = float(one_token(self._trace, self._place()).margins()[0, self.layer.index])
         meaning = (
             "Near 0, a small change would send the token elsewhere."
             if self._by_logits and not margin < 0

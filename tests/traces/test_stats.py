@@ -1,7 +1,9 @@
 import importlib
 import itertools
 import math
+import re
 from collections import Counter
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -170,6 +172,16 @@ def test_a_row_says_where_its_value_is_from():
         first, second = values[::-1] if name == "step" else values
         expected = {(first, 7, 0), (first, 9, 2), (second, 7, 1), (second, 9, 2)}
         assert {row[:3] for row in rows if row[3]} == expected
+
+
+def test_the_page_s_example_runs_and_names_every_function():
+    pytest.importorskip("pandas")
+    page, scope = (Path(__file__).parents[2] / "docs" / "statistics.md").read_text(encoding="utf-8"), {}
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], scope)
+    assert all(
+        f"  # {value:.2f}\n" in page for value in (scope["balance"].sglang_balancedness, scope["dropped"])
+    )
+    assert all(f"`{name}(" in page for name in moelab.stats.__all__)
 
 
 def test_bad_arguments():
