@@ -83,7 +83,7 @@ def _parse(path: Path) -> dict[Any, Any]:
     text = data.decode(json.detect_encoding(data), "replace")  # which drops a BOM
     content = None
     try:
-        if f'"{MAP}"' in text:
+        if MAP in text and text.lstrip().startswith("{"):
             content = json.loads(text)
         elif SLOTS in text or ASSIGNMENTS in text:
             content = yaml.safe_load(text)

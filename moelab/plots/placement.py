@@ -39,7 +39,7 @@ def plot_placement(
     row = placement.layers.index(layer)
     held, replicas = placement.table[row].view(placement.ranks, -1).tolist(), placement.replicas()[row]
     if len(held) <= 16 and len(held[0]) <= 10:
-        names = [" ".join(f"{expert}{'*' * bool(replicas[expert] > 1)}" for expert in own) for own in held]
+        names = [", ".join(f"{expert}{'*' * bool(replicas[expert] > 1)}" for expert in own) for own in held]
         ax.set_yticks(range(len(held)), names, fontsize=8)
         ax.set_ylabel("each rank's experts")
     else:

@@ -13,7 +13,7 @@ from moelab.traces.integers import Integer
 from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
 from moelab.widgets.figure import FigureImage
 
-MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 1024, 64, 4
+MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 512, 64, 4
 
 
 def explore_placement(trace_or_path: TraceOrPath, *, step_tokens: Integer | None = None) -> ipywidgets.Widget:

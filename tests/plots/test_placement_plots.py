@@ -17,7 +17,7 @@ def test_the_map_is_each_rank_s_load_over_the_mean(ax):
     np.testing.assert_equal(
         ax.images[0].get_array().filled(np.nan), [[1.25, np.nan, 0.5], [0.75, np.nan, 1.5]]
     )
-    assert [label.get_text() for label in ax.get_yticklabels()] == ["0* 1", "0* 2"]
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["0*, 1", "0*, 2"]
     assert ax.get_title() == "Layer 7: score 1.38"
 
 
