@@ -1,47 +1,114 @@
-"""Opening a trace file."""
+"""Opening a user's routing: moelab's own file, or an engine's."""
 
 import os
+import struct
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moelab.traces.format import read
+from safetensors import SafetensorError
+from tqdm import tqdm
+
+from moelab.traces.fields import MAX_EXPERTS, as_tensor, layer_numbers
+from moelab.traces.format import check_bytes
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.readers.counts import checked
+from moelab.traces.readers.detect import files_of, reader_of
+from moelab.traces.readers.job import Job
 from moelab.traces.trace import RoutingTrace
+
+_QUIET_BYTES = 32 << 20  # less than this loads without a progress bar
+# What the parsers raise on bad bytes, and what a field of the wrong kind raises further on.
+_DAMAGE = (SafetensorError, zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError, EOFError)
+_NONSENSE = (AttributeError, IndexError, OverflowError, RuntimeError, SyntaxError, AssertionError)
 
 
 def load_trace(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     num_experts: Integer | None = None,
     top_k: Integer | None = None,
     num_layers: Integer | None = None,
+    layers: Sequence[int] | None = None,
+    physical_to_logical: Any = None,
 ) -> RoutingTrace:
-    """Open a file of up to 8 GiB that `RoutingTrace.save` wrote. Nothing in it is ever executed.
+    """Open a file, a folder or a list of them, up to 8 GiB in all. Nothing in them is ever executed.
 
-    The file states its own shape. `num_experts`, `top_k` and `num_layers` (MoE layers), where given, must
-    agree with it. A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
+    It reads what `RoutingTrace.save` wrote, vLLM and SGLang responses, SGLang's recorder files,
+    TensorRT-LLM's statistics, Megatron's router traces, and [T,L,K] ids in `.npy` or `.npz`.
+    A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
+
+    Args:
+        num_experts, top_k, num_layers: needed where the file does not say them, and then the error names
+            them. Otherwise they must agree with the file.
+        layers: the model's numbers for its MoE layers: those of the file's to keep, or a number for each.
+        physical_to_logical: [L,slots], the expert in each slot, for a file that holds slots without the map.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
-    given = {"num_experts": num_experts, "top_k": top_k, "num_layers": num_layers}
-    hints = {name: None if hint is None else as_int(name, hint) for name, hint in given.items()}
+    given = list(path) if isinstance(path, list | tuple) else [path]
+    if not given or not all(isinstance(item, str | os.PathLike) for item in given):
+        raise TypeError(f"path must be a string, a Path or a list of them, got {path!r:.80}")
+    paths = [Path(item).expanduser() for item in given]  # type: ignore[arg-type]
+    sizes = {"num_experts": num_experts, "top_k": top_k, "num_layers": num_layers}
+    job = Job(
+        where=f"{paths[0]}{f' and {len(paths) - 1} more' if paths[1:] else ''}",
+        bar=None,
+        hints={name: None if size is None else as_int(name, size) for name, size in sizes.items()},
+    )
+    if layers is not None:
+        job.layers = layer_numbers(layers, len(as_tensor("layers", layers, ("L",))))
+    if physical_to_logical is not None:
+        _set_map(job, physical_to_logical)
     try:
-        trace = _build(read(Path(path).expanduser()))
+        trace = _read(job, paths)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
-    found = (trace.num_experts, top_k if trace.ids is None else trace.ids.shape[2], len(trace.layers))
-    for (name, hint), actual in zip(hints.items(), found, strict=True):
-        if hint not in (None, actual):
-            raise ValueError(f"cannot load {path}: {name}={hint} was given, but the file has {actual}")
+        raise ValueError(f"cannot load {job.where}: {error}") from None
+    except KeyError as error:
+        raise ValueError(f"cannot load {job.where}: it lacks the field {error}") from None
+    except _DAMAGE + _NONSENSE as error:
+        raise ValueError(f"cannot load {job.where}: it is truncated or damaged ({error})") from error
+    except OSError as error:
+        if error.filename is not None:
+            raise
+        raise OSError(f"cannot load {job.where}: {error}") from error
+    if job.copies:
+        job.notes.append(f"ranks that saw the same tokens were counted once: {', '.join(job.copies):.300}")
+    for note in dict.fromkeys(job.notes):
+        warnings.warn(f"{job.where}: {note}", stacklevel=2)
     return trace
 
 
-def _build(fields: dict[str, Any]) -> RoutingTrace:
-    if ("ids" in fields) == ("step_counts" in fields):
-        raise ValueError("it must hold either ids or step_counts")
-    if "ids" in fields:
-        return RoutingTrace.from_ids(**fields)
-    trace = RoutingTrace.from_counts(fields["step_counts"], layers=fields["layers"])
-    if trace.num_experts != fields["num_experts"]:
-        raise ValueError(f"its header says {fields['num_experts']} experts, its counts {trace.num_experts}")
-    return trace
+def _set_map(job: Job, table: Any) -> None:
+    table = checked("physical_to_logical", table, ("L", "slots"))
+    if not table.numel() or max(table.shape[1], int(table.max()) + 1) > MAX_EXPERTS:
+        raise ValueError(f"physical_to_logical must have between 1 and {MAX_EXPERTS} slots and experts")
+    found, hint = int(table.max()) + 1, job.hints["num_experts"]  # every expert has a slot
+    if hint not in (None, found):
+        raise ValueError(f"num_experts={hint} was given, but physical_to_logical has {found}")
+    job.physical_to_logical, job.hints["num_experts"] = table, found
+
+
+def _read(job: Job, paths: list[Path]) -> RoutingTrace:
+    files = list({file.resolve(): file for path in paths for file in files_of(path)}.values())
+    size = sum(file.stat().st_size for file in files)
+    check_bytes(size)
+    with tqdm(
+        total=size,
+        desc="Loading routing",
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=size < _QUIET_BYTES,
+    ) as job.bar:
+        readers = {file: reader for file, _ in job.each(files) if (reader := reader_of(file))}
+        kinds = {reader: file.name for file, reader in readers.items()}
+        if not kinds:
+            raise ValueError("it is truncated, or was never written: it is empty")
+        if len(kinds) > 1:
+            raise ValueError(f"{' and '.join(kinds.values())} are different kinds of file: pass one kind")
+        if empty := [file.name for file in files if file not in readers]:
+            job.notes.append(f"empty files were left out: {', '.join(empty):.300}")
+        return next(iter(kinds)).read(job, list(readers))

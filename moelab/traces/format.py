@@ -17,6 +17,7 @@ from moelab.checks import check_int, check_tensor
 # A new optional entry keeps the version, because a reader skips what it does not know.
 VERSION = 1
 MAX_BYTES = 8 << 30
+MAX_IDS = MAX_BYTES // 2  # as int16
 HEADER = "moelab.trace"
 TENSORS = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids", "step_counts")
 STRINGS = ("tokens", "labels")  # JSON held in byte tensors, since a safetensors header ends at 100 MB
@@ -65,22 +66,19 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def read(path: Path) -> dict[str, Any]:
     """The fields that a file holds, unchecked. Its tensors may be views of the mapped file."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(_too_large(path.stat().st_size))
-    if not path.is_file():
-        raise ValueError("it is not a regular file")
-    path.open("rb").close()  # safetensors reports a file that it may not read as missing
-    try:
-        with safe_open(path, "pt") as file:
-            fields = _read_header(file.metadata() or {})
-            fields |= {name: file.get_tensor(name) for name in {*TENSORS, *STRINGS} & {*file.keys()}}
-    except SafetensorError as error:
-        raise ValueError(f"it is truncated, or is not a safetensors file ({error})") from None
+    with safe_open(path, "pt") as file:
+        fields = _read_header(file.metadata() or {})
+        fields |= {name: file.get_tensor(name) for name in {*TENSORS, *STRINGS} & {*file.keys()}}
     for name in STRINGS:
         if name in fields:
             check_tensor(name, fields[name], ("bytes",), (torch.uint8,))
             fields[name] = _parse(name, fields[name].numpy().tobytes())
     return fields
+
+
+def check_bytes(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(_too_large(size))
 
 
 def _read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -105,4 +103,4 @@ def _parse(name: str, text: str | bytes) -> Any:
 
 
 def _too_large(size: int) -> str:
-    return f"it takes {size / 2**30:.1f} GiB, and a trace file's limit is {MAX_BYTES / 2**30:g} GiB"
+    return f"it takes {size / 2**30:.1f} GiB, and a trace's limit is {MAX_BYTES / 2**30:g} GiB"

@@ -2,29 +2,38 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from moelab.checks import FLOATS, INTEGERS, check_int, check_tensor
+from moelab.checks import check_int
+from moelab.traces.fields import (
+    MAX_EXPERTS,
+    MAX_LAYERS,  # noqa: F401
+    MAX_STEP_COUNTS,
+    as_tensor,
+    chunks,
+    compact,
+    copied,
+    layer_numbers,
+    strings,
+    token_fields,
+)
 from moelab.traces.format import write
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.readers import router_logits as logits_reader
 
-MAX_EXPERTS = 32767  # ids are int16
-MAX_LAYERS = 1024
-MAX_STEP_COUNTS = 1 << 28
-_CHUNK = 1 << 20  # elements widened at a time, so that a long trace never needs an int64 copy
+_tensor, _layers = as_tensor, layer_numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RoutingTrace:
     """The routing of T tokens through L MoE layers. Its tensors are on the CPU.
 
-    Get one from `record`, `load_trace`, `from_ids` or `from_counts`. What was not recorded is None.
+    Get one from `record`, `load_trace` or one of the `from_` methods. What was not recorded is None.
 
     Attributes:
         num_experts: E.
@@ -73,27 +82,10 @@ class RoutingTrace:
         0..L-1 and `labels` to "text 0", "text 1" and so on.
         """
         num_experts = as_int("num_experts", num_experts, 1, MAX_EXPERTS)
-        ids = _tensor("ids", ids, ("T", "L", "K"), INTEGERS)
-        count, depth, top_k = ids.shape
-        layers = _layers(layers, depth)
-        check_int("K, the last size of ids,", top_k, 1, MAX_EXPERTS)
-        if weights is not None:
-            weights = _copy("weights", weights, (count, depth, top_k), torch.float32)
-        if logits is not None:
-            logits = _copy("logits", logits, (count, depth, num_experts), torch.float32)
-        if token_ids is not None:
-            token_ids = _copy("token_ids", token_ids, (count,), torch.int64)
-        if step_ids is not None:
-            step_ids = _copy("step_ids", step_ids, (count,), torch.int64)
-        if tokens is not None:
-            tokens = _strings("tokens", tokens)
-            if len(tokens) != count:
-                raise ValueError(f"tokens must have one string for each of {count} tokens, got {len(tokens)}")
-        text_ids, labels = _texts(text_ids, labels, count)
-        return cls(
-            num_experts=num_experts,
+        fields = token_fields(
+            compact(ids, num_experts),
+            num_experts,
             layers=layers,
-            ids=_compact(ids, num_experts),
             weights=weights,
             logits=logits,
             tokens=tokens,
@@ -102,15 +94,33 @@ class RoutingTrace:
             labels=labels,
             step_ids=step_ids,
         )
+        return cls(**fields)
+
+    @classmethod
+    def from_router_logits(
+        cls,
+        router_logits: Sequence[Any],
+        top_k: Integer,
+        *,
+        attention_mask: Any = None,
+        layers: Sequence[int] | None = None,
+    ) -> "RoutingTrace":
+        """The plain top-k of transformers' `router_logits`: [batch*seq,E] for each layer, or None if dense.
+
+        `attention_mask` [batch,seq] leaves out padding and makes each row a text. A router with a selection
+        bias or groups takes other routes than these, so `record` such a model.
+        """
+        return cls(**logits_reader.read(router_logits, top_k, attention_mask, layers))
 
     @classmethod
     def from_counts(cls, counts: Any, *, layers: Sequence[int] | None = None) -> "RoutingTrace":
         """A trace that knows only how many tokens each expert got: `counts` is [steps,L,E] integer."""
-        counts = _copy("counts", counts, ("steps", "L", "E"), torch.int64)
+        counts = copied("counts", counts, ("steps", "L", "E"), torch.int64)
         check_int("E, the last size of counts,", counts.shape[2], 1, MAX_EXPERTS)
         if counts.numel() and counts.min() < 0:
             raise ValueError(f"counts must be at least 0, got {int(counts.min())}")
-        return cls(num_experts=counts.shape[2], layers=_layers(layers, counts.shape[1]), step_counts=counts)
+        numbers = layer_numbers(layers, counts.shape[1])
+        return cls(num_experts=counts.shape[2], layers=numbers, step_counts=counts)
 
     def counts(self) -> Tensor:
         """[L,E] int64: how many times each expert was chosen."""
@@ -120,7 +130,7 @@ class RoutingTrace:
         depth, bins = len(self.layers), self.num_experts + 1  # each layer's first bin is "no expert"
         offsets = torch.arange(depth)[:, None] * bins + 1
         total = torch.zeros(depth * bins, dtype=torch.int64)
-        for rows in _chunks(self.ids):
+        for rows in chunks(self.ids.shape):
             total += torch.bincount((self.ids[rows] + offsets).flatten(), minlength=depth * bins)
         return total.view(depth, bins)[:, 1:].contiguous()
 
@@ -137,7 +147,7 @@ class RoutingTrace:
                 f"{MAX_STEP_COUNTS:,} counts: take fewer with trace.steps(...), or pass a larger step_tokens"
             )
         total = torch.zeros(number, depth, bins, dtype=torch.int64)
-        for rows in _chunks(self.ids):
+        for rows in chunks(self.ids.shape):
             cells = (step[rows, None] * depth + torch.arange(depth))[..., None] * bins + 1 + self.ids[rows]
             total.view(-1).index_add_(0, cells.flatten(), total.new_ones(1).expand(cells.numel()))
         return total[..., 1:]
@@ -175,7 +185,7 @@ class RoutingTrace:
         if self.ids is None or self.logits is None:
             raise ValueError(f"margins need the router's logits, which this trace lacks: {self!r}")
         margins = torch.empty(self.ids.shape[:2], dtype=torch.float32)
-        for rows in _chunks(self.logits):
+        for rows in chunks(self.logits.shape):
             logits = self.logits[rows]
             chosen = torch.zeros(*logits.shape[:2], self.num_experts + 1, dtype=torch.bool)
             chosen = chosen.scatter_(2, self.ids[rows].long() + 1, True)[..., 1:]
@@ -202,7 +212,7 @@ class RoutingTrace:
 
     def with_labels(self, labels: Sequence[str]) -> "RoutingTrace":
         """The same trace with its texts renamed. Several texts may share a label."""
-        labels = _strings("labels", labels)
+        labels = strings("labels", labels)
         if len(labels) != len(self.labels):
             raise ValueError(f"labels must name each of {len(self.labels)} texts, got {len(labels)} names")
         return replace(self, labels=labels)
@@ -237,68 +247,3 @@ def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | N
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _chunks(tensor: Tensor) -> Iterator[slice]:
-    step = max(1, _CHUNK // math.prod(tensor.shape[1:]))
-    return (slice(start, start + step) for start in range(0, len(tensor), step))
-
-
-def _tensor(name: str, value: Any, shape: tuple[int | str, ...], dtypes: Sequence[torch.dtype]) -> Tensor:
-    if isinstance(value, np.ndarray | list | tuple):
-        try:
-            array = np.asarray(value)
-            # torch takes neither read-only nor reversed nor byte-swapped arrays.
-            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
-    check_tensor(name, value, shape, dtypes)
-    return value.detach()
-
-
-def _copy(name: str, value: Any, shape: tuple[int | str, ...], dtype: torch.dtype) -> Tensor:
-    tensor = _tensor(name, value, shape, FLOATS if dtype.is_floating_point else INTEGERS)
-    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def _compact(ids: Tensor, num_experts: int) -> Tensor:
-    compact = torch.empty(ids.shape, dtype=torch.int16)
-    for rows in _chunks(ids):
-        chunk = ids[rows].long()
-        low, high = map(int, chunk.aminmax())
-        if low < -1 or high > num_experts:
-            raise ValueError(
-                f"ids must be between 0 and {num_experts - 1}, or -1 or {num_experts} for no expert, "
-                f"got {low if low < -1 else high}; is num_experts={num_experts} right?"
-            )
-        compact[rows] = chunk.masked_fill(chunk == num_experts, -1)
-    return compact
-
-
-def _layers(layers: Any, depth: int) -> tuple[int, ...]:
-    check_int("L, the number of layers,", depth, 1, MAX_LAYERS)
-    if layers is None:
-        return tuple(range(depth))
-    layers = list(layers) if isinstance(layers, range) else layers
-    numbers = tuple(_tensor("layers", layers, (depth,), INTEGERS).tolist())
-    if min(numbers) < 0 or len(set(numbers)) != depth:
-        raise ValueError(f"layers must be distinct and at least 0, got {numbers}")
-    return numbers
-
-
-def _strings(name: str, values: Any) -> tuple[str, ...]:
-    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
-        raise TypeError(f"{name} must be a list of strings, got {values!r:.80}")
-    return tuple(values)
-
-
-def _texts(text_ids: Any, labels: Any, count: int) -> tuple[Tensor, tuple[str, ...]]:
-    if text_ids is None:
-        text_ids = torch.zeros(count, dtype=torch.int64)
-    text_ids = _copy("text_ids", text_ids, (count,), torch.int64)
-    low, high = map(int, text_ids.aminmax()) if count else (0, -1)
-    texts = count if labels is None else len(_strings("labels", labels))
-    if low < 0 or high >= texts:
-        bound = f"the number of {'tokens' if labels is None else 'labels'}, {texts}"
-        raise ValueError(f"text_ids must be at least 0 and below {bound}, got {low if low < 0 else high}")
-    return text_ids, tuple(f"text {index}" for index in range(high + 1)) if labels is None else tuple(labels)

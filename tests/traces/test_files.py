@@ -92,9 +92,12 @@ def test_bad_paths(tmp_path):
         load_trace(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
         full_trace().save(tmp_path / "absent" / "trace")
+    with pytest.raises(ValueError, match="the folder has no routing file"):
+        load_trace(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
     for use in (load_trace, full_trace().save):
         with pytest.raises(ValueError, match="not a regular file"):
-            use(tmp_path)
+            use(tmp_path / "pipe")
     with pytest.raises(TypeError, match="path must be"):
         load_trace(3)
 
@@ -104,7 +107,7 @@ def test_foreign_and_oversized_files(path):
     with pytest.raises(ValueError, match=r"trace\.safetensors: .*not a moelab trace"):
         load_trace(path)
     torch.save({"ids": 1}, path)
-    with pytest.raises(ValueError, match=r"trace\.safetensors: .*not a safetensors file"):
+    with pytest.raises(ValueError, match=r"trace\.safetensors: .*a torch file, but not from"):
         load_trace(path)
     os.truncate(path, format.MAX_BYTES + 1)  # sparse
     with pytest.raises(ValueError, match="limit is 8 GiB"):
@@ -133,7 +136,7 @@ def test_every_truncation_is_refused_and_damage_never_crashes(path):
     [
         ({"version": 2}, {}, "version 2.*upgrade"),
         ({"version": "1"}, {}, "version must be an integer"),
-        ({"num_experts": 2}, {}, "logits must have shape"),
+        ({"num_experts": 9}, {}, "logits must have shape"),
         ({"num_experts": 10**12}, {}, "num_experts must be between"),
         ({"layers": [1, 2, 3]}, {}, "layers must have shape"),
         ({}, {"ids": torch.full((4, 2, 3), 99)}, "got 99"),
@@ -152,6 +155,13 @@ def test_edited_files(path, header, tensors, message):
     else:
         with pytest.raises(ValueError, match=f"edited: .*{message}"):
             load_trace(edited)
+
+
+@pytest.mark.parametrize(("experts", "dtype"), [(128, torch.int8), (129, torch.int16)])
+def test_ids_are_saved_as_narrow_as_they_fit(path, experts, dtype):
+    RoutingTrace.from_ids([[[experts - 1, -1]]], experts).save(path)
+    assert load_file(path)["ids"].dtype == dtype
+    assert load_trace(path).ids.tolist() == [[[experts - 1, -1]]]
 
 
 def test_hints_must_agree(path):

@@ -1,0 +1,125 @@
+"""Checking and copying the arrays that make a trace."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moelab.checks import FLOATS, INTEGERS, check_int, check_tensor
+
+MAX_EXPERTS = 32767  # ids are int16
+MAX_LAYERS = 1024
+MAX_STEP_COUNTS = 1 << 28
+_CHUNK = 1 << 20  # elements widened at a time, so that a long trace never needs an int64 copy
+
+
+def token_fields(
+    ids: Tensor,
+    num_experts: int,
+    *,
+    layers: Any = None,
+    weights: Any = None,
+    logits: Any = None,
+    tokens: Any = None,
+    token_ids: Any = None,
+    text_ids: Any = None,
+    labels: Any = None,
+    step_ids: Any = None,
+) -> dict[str, Any]:
+    """A trace's fields. `ids` are already compact and are kept; the rest is checked and copied."""
+    count, depth, top_k = ids.shape
+    fields = {"ids": ids, "num_experts": num_experts, "layers": layer_numbers(layers, depth)}
+    for name, value, shape, dtype in (
+        ("weights", weights, (count, depth, top_k), torch.float32),
+        ("logits", logits, (count, depth, num_experts), torch.float32),
+        ("token_ids", token_ids, (count,), torch.int64),
+        ("step_ids", step_ids, (count,), torch.int64),
+    ):
+        if value is not None:
+            fields[name] = copied(name, value, shape, dtype)
+    if tokens is not None:
+        fields["tokens"] = strings("tokens", tokens)
+        if len(tokens) != count:
+            raise ValueError(f"tokens must have one string for each of {count} tokens, got {len(tokens)}")
+    fields["text_ids"], fields["labels"] = _texts(text_ids, labels, count)
+    return fields
+
+
+def chunks(shape: Sequence[int], size: int = _CHUNK) -> Iterator[slice]:
+    """Runs of rows with about `size` elements each."""
+    step = max(1, size // math.prod(shape[1:]))
+    return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+def as_tensor(
+    name: str, value: Any, shape: tuple[int | str, ...], dtypes: Sequence[torch.dtype] = INTEGERS
+) -> Tensor:
+    if isinstance(value, np.ndarray | list | tuple | range):
+        try:
+            array = np.asarray(value)
+            # torch takes neither read-only nor reversed nor byte-swapped arrays.
+            value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    check_tensor(name, value, shape, dtypes)
+    return value.detach()
+
+
+def copied(name: str, value: Any, shape: tuple[int | str, ...], dtype: torch.dtype) -> Tensor:
+    tensor = as_tensor(name, value, shape, FLOATS if dtype.is_floating_point else INTEGERS)
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def check_ids_shape(shape: Sequence[int]) -> None:
+    if len(shape) != 3 or shape[0] < 0:
+        raise ValueError(f"ids must have shape [T, L, K], got {list(shape)}")
+    check_int("L, the number of layers,", shape[1], 1, MAX_LAYERS)
+    check_int("K, the last size of ids,", shape[2], 1, MAX_EXPERTS)
+
+
+def compact(ids: Any, num_experts: int) -> Tensor:
+    """An int16 copy of `ids` [T,L,K], with -1 for "no expert"."""
+    ids = as_tensor("ids", ids, ("T", "L", "K"))
+    check_ids_shape(ids.shape)
+    result = torch.empty(ids.shape, dtype=torch.int16)
+    for rows in chunks(ids.shape):
+        chunk = ids[rows].long()
+        low, high = map(int, chunk.aminmax())
+        if low < -1 or high > num_experts:
+            raise ValueError(
+                f"ids must be between 0 and {num_experts - 1}, or -1 or {num_experts} for no expert, "
+                f"got {low if low < -1 else high}; is num_experts={num_experts} right?"
+            )
+        result[rows] = chunk.masked_fill(chunk == num_experts, -1)
+    return result
+
+
+def layer_numbers(layers: Any, depth: int) -> tuple[int, ...]:
+    check_int("L, the number of layers,", depth, 1, MAX_LAYERS)
+    if layers is None:
+        return tuple(range(depth))
+    numbers = tuple(as_tensor("layers", layers, (depth,)).tolist())
+    if min(numbers) < 0 or len(set(numbers)) != depth:
+        raise ValueError(f"layers must be distinct and at least 0, got {numbers}")
+    return numbers
+
+
+def strings(name: str, values: Any) -> tuple[str, ...]:
+    if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
+        raise TypeError(f"{name} must be a list of strings, got {values!r:.80}")
+    return tuple(values)
+
+
+def _texts(text_ids: Any, labels: Any, count: int) -> tuple[Tensor, tuple[str, ...]]:
+    if text_ids is None:
+        text_ids = torch.zeros(count, dtype=torch.int64)
+    text_ids = copied("text_ids", text_ids, (count,), torch.int64)
+    low, high = map(int, text_ids.aminmax()) if count else (0, -1)
+    texts = count if labels is None else len(strings("labels", labels))
+    if low < 0 or high >= texts:
+        bound = f"the number of {'tokens' if labels is None else 'labels'}, {texts}"
+        raise ValueError(f"text_ids must be at least 0 and below {bound}, got {low if low < 0 else high}")
+    return text_ids, tuple(f"text {index}" for index in range(high + 1)) if labels is None else tuple(labels)

@@ -1,0 +1,103 @@
+"""Plain ids [T,L,K] in `.npy` and `.npz` files. Each file is one text."""
+
+import math
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from moelab.traces.fields import MAX_EXPERTS, chunks, layer_numbers
+from moelab.traces.format import check_bytes
+from moelab.traces.integers import as_int
+from moelab.traces.readers.ids import Ids
+from moelab.traces.readers.job import Job, check_expansion
+from moelab.traces.trace import RoutingTrace
+
+_ID_NAMES = ("ids", "routed_experts", "topk_ids")
+_EXTRAS = ("num_experts", "layers", "step_ids", "token_ids")
+
+
+def read(job: Job, paths: list[Path]) -> RoutingTrace:
+    ids, numbers = Ids(job), set()
+    for path, file in job.each(paths):
+        extras: dict[str, Any] = {}
+        is_zip = file.read(2) == b"PK"
+        file.seek(0)
+        if is_zip:
+            with open_zip(file, path) as archive:
+                extras = _add_npz(ids, archive)
+        else:
+            add_npy(ids, file, path.stat().st_size)
+        numbers.add(layer_numbers(extras.pop("layers", None), ids.shape[0]))
+        if len(numbers) > 1:
+            raise ValueError("its layers differ from those of the files before it")
+        ids.end_text(path.stem, **extras)
+    return ids.finish(numbers.pop())
+
+
+def open_zip(file: Any, path: Path) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(file)
+    size = sum(entry.file_size for entry in archive.infolist())
+    check_bytes(size)
+    check_expansion(path.stat().st_size, size)
+    return archive
+
+
+def add_npy(ids: Ids, file: Any, size: int) -> None:
+    """Add the ids in a `.npy` stream of `size` bytes."""
+    shape, fortran, dtype = _header(file)
+    ids.expect(shape)
+    if fortran:  # its rows are not contiguous, so it is read whole
+        _check_length(shape, dtype, size - file.tell())
+        ids.add(np.frombuffer(file.read(size - file.tell()), dtype).reshape(shape, order="F"))
+    else:
+        add_raw(ids, file, size - file.tell(), shape, dtype)
+
+
+def add_raw(ids: Ids, file: Any, size: int, shape: Sequence[int], dtype: np.dtype) -> None:
+    """Add the ids in the next `size` bytes, a block at a time."""
+    ids.expect(shape)
+    _check_length(shape, dtype, size)
+    for rows in chunks(shape):
+        block = (rows.stop - rows.start, *shape[1:])
+        ids.add(np.frombuffer(file.read(math.prod(block) * dtype.itemsize), dtype).reshape(block))
+
+
+def _add_npz(ids: Ids, archive: zipfile.ZipFile) -> dict[str, Any]:
+    entries = {entry.filename[:-4]: entry for entry in archive.infolist() if entry.filename.endswith(".npy")}
+    names = [name for name in _ID_NAMES if name in entries][:1] or sorted(entries.keys() - _EXTRAS)
+    if len(names) != 1:
+        raise ValueError(f"it must hold one array, or one named {' or '.join(_ID_NAMES)}, got {names[:20]}")
+    extras = {}
+    for name in entries.keys() & _EXTRAS:
+        with archive.open(entries[name]) as file:
+            shape, _, dtype = _header(file)
+            _check_length(shape, dtype, entries[name].file_size - file.tell())
+            extras[name] = np.frombuffer(file.read(), dtype).reshape(shape)
+    if "num_experts" in extras:
+        ids.job.states("num_experts", as_int("its num_experts", extras.pop("num_experts"), 1, MAX_EXPERTS))
+    for name in ("prompt_routed_experts", names[0]) if names[0] == "routed_experts" else names:
+        if name in entries:
+            with archive.open(entries[name]) as file:
+                add_npy(ids, file, entries[name].file_size)
+    return extras
+
+
+def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = npy.read_magic(file)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which can run code when opened; save an integer array")
+    if dtype.kind not in "iu":
+        raise ValueError(f"its array must hold integers, got {dtype}")
+    return shape, fortran, dtype
+
+
+def _check_length(shape: Sequence[int], dtype: np.dtype, size: int) -> None:
+    needed = math.prod(shape) * dtype.itemsize
+    if size != needed:
+        problem = "it is truncated" if size < needed else "it has data after its array"
+        raise ValueError(f"{problem}: shape {list(shape)} of {dtype} takes {needed:,} bytes, not {size:,}")

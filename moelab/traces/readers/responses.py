@@ -1,0 +1,31 @@
+"""Files of saved responses, from vLLM or SGLang."""
+
+from pathlib import Path
+
+from moelab.traces.readers import sglang, vllm
+from moelab.traces.readers.ids import Ids
+from moelab.traces.readers.job import NOT_CAPTURED, Job
+from moelab.traces.readers.text import records
+from moelab.traces.trace import RoutingTrace
+
+KEYS = {"choices", "meta_info", "routed_experts", "prompt_routed_experts", "response", "error", "object"}
+
+
+def read(job: Job, paths: list[Path]) -> RoutingTrace:
+    ids, found = Ids(job), list[bool]()
+    for path, file in job.each(paths):
+        for number, response in enumerate(records(file), 1):
+            job.where = f"{path}, record {number}"
+            if isinstance(response.get("response"), dict):  # a line of a batch job's output
+                response = response["response"].get("body") or response["response"]
+            engine = sglang if response.get("meta_info") or response.get("sglext") else vllm
+            found += engine.add(ids, response, str(response.get("id", f"{path.stem} {number}")))
+            job.where = str(path)
+    if not any(found):
+        raise ValueError(
+            f"{NOT_CAPTURED}: no response has routed_experts. Start the server with "
+            "--enable-return-routed-experts; SGLang also needs return_routed_experts in the request"
+        )
+    if not all(found):
+        job.notes.append(f"{found.count(False):,} of {len(found):,} responses have no routing: left out")
+    return ids.finish()

@@ -1,0 +1,52 @@
+"""SGLang's responses under `return_routed_experts`: raw ids with no shape. Each response is one text."""
+
+import io
+import zlib
+from typing import Any
+
+import numpy as np
+
+from moelab.checks import check_choice
+from moelab.traces.readers.arrays import add_raw
+from moelab.traces.readers.ids import Ids
+from moelab.traces.readers.job import check_expansion, expansion_limit
+from moelab.traces.readers.text import Base64
+
+_ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+
+
+def add(ids: Ids, response: dict[str, Any], label: str) -> list[bool]:
+    """Add a response from `/generate` or from the OpenAI routes, and say whether it had routing."""
+    info = response.get("meta_info") or response["sglext"]
+    if not info.get("routed_experts"):
+        return [False]
+    _, depth, top_k = ids.job.need("num_experts", "num_layers", "top_k")
+    data, size, dtype = _decode(info)
+    rows, rest = divmod(size, depth * top_k * dtype.itemsize)
+    usage = response.get("usage") or info
+    tokens = usage.get("prompt_tokens", rows) + usage.get("completion_tokens", rows)
+    if rest or rows > tokens:
+        raise ValueError(
+            f"its {size // dtype.itemsize:,} ids are not one row a token of num_layers={depth} by "
+            f"top_k={top_k}. num_layers counts dense layers too; if both are right, it is truncated"
+        )
+    add_raw(ids, data, size, (rows, depth, top_k), dtype)
+    ids.zero_filled = True
+    ids.end_text(str(info.get("id", label)))
+    return [True]
+
+
+def _decode(info: dict[str, Any]) -> tuple[Any, int, np.dtype]:
+    data, name = Base64(info["routed_experts"]), info.get("routed_experts_dtype")
+    if name is not None:
+        check_choice("routed_experts_dtype", name, ("uint8", "int8", "uint16", "int16", "int32"))
+        return data, data.size, np.dtype(name)
+    start = data.peek(4)
+    if start[:2] not in _ZLIB or start[2:] == b"\0\0":  # the int32 id 376 starts as zlib does
+        return data, data.size, np.dtype("<i4")
+    inflater = zlib.decompressobj()
+    raw = inflater.decompress(data.read(data.size), expansion_limit(data.size) + 1)
+    check_expansion(data.size, len(raw))
+    if not inflater.eof:
+        raise ValueError("its compressed routed_experts is truncated")
+    return io.BytesIO(raw), len(raw), np.dtype("<i2")

@@ -1,0 +1,83 @@
+import zipfile
+
+import numpy as np
+import pytest
+
+from moelab import load_trace
+from tests.traces.readers.writers import E, npy, routes, with_dense
+
+pytestmark = pytest.mark.filterwarnings("error")
+A, B = routes(), routes(4, seed=1)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", ">i2", "i4", "u8", "i8"])
+def test_any_integer_layout_with_both_marks_for_no_expert(tmp_path, dtype, order):
+    ids, expected = with_dense(A), A.copy()
+    ids[0, 1, 1], ids[1, 1, 0], ids[:, 2] = -1, E, -1
+    expected[0, 0, 1] = expected[1, 0, 0] = -1
+    np.save(tmp_path / "a.npy", ids.astype(dtype, order=order))
+    trace = load_trace(tmp_path / "a.npy", num_experts=E)
+    assert trace.layers == (1, 3, 4) and np.array_equal(trace.ids, expected)
+
+
+def test_255_is_an_expert_of_256_and_wide_ids_do_not_wrap(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([[[255, 0]]], np.uint8))
+    assert load_trace(tmp_path, num_experts=256).ids.tolist() == [[[255, 0]]]
+    np.save(tmp_path / "a.npy", [[[65537, 0]]])
+    with pytest.raises(ValueError, match="got 65537; is num_experts=256 right"):
+        load_trace(tmp_path, num_experts=256)
+
+
+def test_zeros_are_kept_where_they_may_be_real(tmp_path):
+    np.save(tmp_path / "a.npy", [[[0, 0], [1, 1]], [[1, 0], [0, 0]]])  # these rows repeat any expert
+    assert load_trace(tmp_path, num_experts=2).counts().tolist() == [[3, 1], [2, 2]]
+    np.save(tmp_path / "a.npy", [[[0], [1]]])
+    with pytest.warns(UserWarning, match=r"layers \[0\] .* kept"):
+        assert load_trace(tmp_path, num_experts=2).layers == (0, 1)
+
+
+def test_a_folder_s_files_are_texts_in_natural_order(tmp_path):
+    np.save(tmp_path / "r10.npy", B)
+    np.savez_compressed(tmp_path / "r2.npz", A)
+    trace = load_trace(tmp_path, num_experts=E)
+    assert trace.labels == ("r2", "r10") and np.array_equal(trace.ids, np.concatenate([A, B]))
+
+
+def test_npz_entries(tmp_path):
+    np.savez(tmp_path / "a.npz", ids=A, num_experts=E, layers=[3, 4, 6], step_ids=np.arange(9) // 5, x=[0.5])
+    trace = load_trace(tmp_path)
+    assert (trace.num_experts, trace.layers, len(trace.counts_by_step())) == (E, (3, 4, 6), 2)
+    np.savez(tmp_path / "a.npz", prompt_routed_experts=A, routed_experts=B)
+    assert np.array_equal(load_trace(tmp_path, num_experts=E).ids, np.concatenate([A, B]))
+    np.savez(tmp_path / "a.npz", A, B)
+    with pytest.raises(ValueError, match=r"one named ids.*arr_1"):
+        load_trace(tmp_path, num_experts=E)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (npy(A.astype(object)), "pickled objects"),
+        (npy(A / 1), "must hold integers"),
+        (npy(A[0]), r"shape \[T, L, K\]"),
+        (npy(A[:0]), "no tokens"),
+        (npy(A) + npy(B), "data after its array"),
+        (npy(A).replace(b"(9, 3, 2), }" + b" " * 7, b"(90000000, 3, 2), }"), "truncated"),
+        (npy(A).replace(b"(9, 3, 2), }" + b" " * 9, b"(9000000000, 3, 2), }"), "the limit is 4,294,967,296"),
+    ],
+    ids=range(7),
+)
+def test_bad_arrays(tmp_path, data, message):
+    (tmp_path / "a.npy").write_bytes(data)
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.writestr("ids.npy", data)
+    for name in ("a.npy", "a.npz"):
+        with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+            load_trace(tmp_path / name, num_experts=E)
+
+
+def test_a_zip_bomb_is_refused_by_its_index(tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", np.ones((1 << 20, 2, 2), np.uint8))
+    with pytest.raises(ValueError, match="compression bomb"):
+        load_trace(tmp_path, num_experts=E)
