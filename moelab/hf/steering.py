@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from moelab import reference
 from moelab.layer import Router
 from moelab.layer.presets import PRESETS
+from moelab.reference.routers import weigh
 from moelab.routing import Routing
 
 
@@ -66,7 +66,7 @@ class Steering(TorchFunctionMode):
             return Routing(ids, live.weights)
         size = 1 if router.batch_invariant else len(ids)
         weights = [
-            reference.weigh(rows, chosen, router.score, router.normalize, router.scale)
+            weigh(rows, chosen, router.score, router.normalize, router.scale)
             for rows, chosen in zip(logits.split(size), ids.split(size), strict=True)
         ]
         return Routing(ids, torch.where(changed, torch.cat(weights), live.weights))  # keeps a kernel's bits

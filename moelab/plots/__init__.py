@@ -7,6 +7,7 @@ except ModuleNotFoundError as error:
 
 from moelab.plots.audit import plot_audit
 from moelab.plots.communication import plot_time_model, plot_traffic, plot_traffic_costs
+from moelab.plots.drift import plot_diff, plot_flip_margins
 from moelab.plots.exchange import plot_exchange
 from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
@@ -21,7 +22,9 @@ from moelab.plots.workspace import plot_workspace
 __all__ = [
     "plot_audit",
     "plot_dense_vs_grouped",
+    "plot_diff",
     "plot_exchange",
+    "plot_flip_margins",
     "plot_load",
     "plot_margins",
     "plot_next_token",

@@ -1,0 +1,71 @@
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import moelab
+from moelab import RoutingTrace
+
+
+def test_a_case_worked_by_hand():
+    logits = torch.tensor([3.0, 2.0, 1.75, 0.0]).repeat(3, 2, 1)
+    logits[2, 1, 2] = 1.0
+    a = RoutingTrace.from_ids([[[0, 1]] * 2] * 3, 4, layers=[3, 5], logits=logits)
+    b = RoutingTrace.from_ids([[[1, 0], [0, 1]], [[0, 2], [2, 0]], [[0, 1], [0, 3]]], 4, layers=[3, 5])
+    result = moelab.diff(a, b)
+    assert result.first_layer.tolist() == [-1, 3, 5] and result.margins_b is None
+    assert result.to_dict() == dict(
+        layer=[3, 5], share=[1 / 3, 2 / 3], first_flips=[1, 1], median_margin_a=[0.25, 0.625]
+    )
+    assert {name: column.tolist() for name, column in result.flips().to_dict().items()} == dict(
+        token=[1, 1, 2], layer=[3, 5, 5], first=[True, False, True], margin_a=[0.25, 0.25, 1.0]
+    )
+    assert moelab.diff(b, a).margins_b.tolist() == [0.25, 0.25, 1.0]
+    assert "2 of 3 tokens" in repr(result) and "50.00%" in repr(result)
+    same = moelab.diff(a, a)
+    assert math.isnan(same.to_dict()["median_margin_a"][0]) and repr(same.flips()).startswith("Flips: 0")
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 5])
+def test_against_python_sets_with_repeats_gaps_chunks_and_shuffled_layers(monkeypatch, top_k):
+    monkeypatch.setattr(sys.modules["moelab.traces.diff"], "_CHUNK", 70)
+    ids = torch.randint(-1, 3, (2, 101, 4, top_k), generator=torch.Generator().manual_seed(top_k))
+    a = RoutingTrace.from_ids(ids[0], 3, layers=[9, 2, 4, 1])
+    b = RoutingTrace.from_ids(ids[1], 3, layers=[4, 7, 9, 2])
+    expected = [
+        [set(x[i]) - {-1} != set(y[j]) - {-1} for i, j in ((1, 3), (2, 0), (0, 2))]
+        for x, y in zip(*ids.tolist(), strict=True)
+    ]
+    result = moelab.diff(a, b)
+    assert result.layers == (2, 4, 9) and result.differs.tolist() == expected
+    assert result.first_layer.tolist() == [(2, 4, 9)[row.index(True)] if any(row) else -1 for row in expected]
+
+
+def trace(tokens=3, top_k=1, experts=4, **extras):
+    return RoutingTrace.from_ids(torch.zeros(tokens, 1, top_k, dtype=torch.int64), experts, **extras)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        (trace(), trace(tokens=4), "number of tokens, got 3 and 4"),
+        (trace(), trace(experts=5), "number of experts"),
+        (trace(), trace(top_k=2), "top-k"),
+        (trace(), trace(layers=[1]), "layer in common"),
+        (trace(), RoutingTrace.from_counts([[[1, 1, 1, 0]]]), "trace_b .*counts only"),
+        (trace(tokens=0), trace(tokens=0), "at least one token"),
+        (trace(token_ids=[1, 2, 3]), trace(token_ids=[-1, 2, 4]), "token 2 has id 3 in one and 4"),
+        (replace(trace(), tokens=tuple("abc")), replace(trace(), tokens=tuple("axc")), "token 1 is 'b'"),
+        (trace(text_ids=[0, 0, 1]), trace(text_ids=[0, 1, 1]), "starts a text at token 1"),
+    ],
+)
+def test_traces_that_cannot_be_compared(a, b, message):
+    with pytest.raises(ValueError, match=message):
+        moelab.diff(a, b)
+
+
+def test_a_path_is_not_a_trace():
+    with pytest.raises(TypeError, match=r"trace_a .* load_trace"):
+        moelab.diff("a.npy", trace())
