@@ -53,6 +53,8 @@ def finish(job: Job, steps: Sequence[Tensor], numbers: Sequence[int] | None = No
         raise ValueError(f"{NOT_CAPTURED}: every count is 0, as when no request ran while recording")
     counts = torch.stack(steps)
     depth = counts.shape[1]
+    if counts.shape[2] > 1 and not counts[..., 1:].any() and job.hints["top_k"] != 1:
+        raise ValueError(f"{NOT_CAPTURED}: every count is on expert 0. If a top-1 model did so, pass top_k=1")
     keep, layers = job.choose_layers(numbers or range(depth), counts.any(dim=2).any(dim=0).tolist())
     counts = counts[:, keep]
     if job.physical_to_logical is not None:

@@ -69,7 +69,7 @@ class Ids:
     def finish(
         self, numbers: Sequence[int] | None = None, *, real_zeros: bool = False, padded: bool = False
     ) -> RoutingTrace:
-        """`numbers` are the file's own for its layers. `real_zeros`: a 0 always means expert 0.
+        """`numbers` are the file's own for its layers. `real_zeros`: at top-1, 0 means expert 0.
         `padded`: columns past the model's top-k hold -1.
         """
         job = self.job
@@ -81,7 +81,7 @@ class Ids:
         repeats = _repeats(ids)
         if repeats and self.zero_filled:
             job.notes.append("its rows name an expert twice, which no top-k does: check top_k and num_layers")
-        blanks = np.zeros(depth, np.int64) if real_zeros or top_k == 1 else _clear_blanks(ids, repeats)
+        blanks = np.zeros(depth, np.int64) if top_k == 1 else _clear_blanks(ids, repeats)
         highest = np.max([ids[rows].max(axis=0) for rows in chunks(ids.shape)], axis=0)  # [L,K]
         used = highest.max(axis=1) >= 0
         if top_k == 1 and not real_zeros and job.layers is None:
@@ -129,7 +129,7 @@ class Ids:
                 f'{NOT_CAPTURED}: every id is 0 or "no expert". If this top-1 model does use only expert 0, '
                 "name its MoE layers with layers="
             )
-        if doubtful := [numbers[index] for index in np.flatnonzero(highest == 0)]:
+        if doubtful := [numbers[index] for index in np.flatnonzero(highest == 0).tolist()]:
             self.job.notes.append(
                 f"layers {doubtful} hold only zeros, which at top-1 may be a dense layer or expert 0; they "
                 f"were {'dropped' if self.zero_filled else 'kept'}. Name the MoE layers with layers="
@@ -175,7 +175,7 @@ def _clear_blanks(ids: np.ndarray, repeats: bool) -> np.ndarray:
     """Set to -1 each row of K > 1 zeros, which no top-k can choose. Returns how many each layer had."""
     blanks = np.zeros(ids.shape[1], np.int64)
     # Among rows that repeat other experts, one row of zeros proves nothing. A whole layer still does.
-    suspect = ~ids.any(axis=0).any(axis=1) if repeats else True
+    suspect = ~ids.any(axis=(0, 2)) if repeats else True
     for rows in chunks(ids.shape):
         block = ids[rows]
         blank = ((block[..., 0] | block[..., 1]) == 0) & suspect

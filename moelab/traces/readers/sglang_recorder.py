@@ -96,6 +96,7 @@ def _per_token(ids: Ids, records: list[dict[str, Any]], table: Tensor) -> None:
         if slots.size and not -1 <= slots.min() <= slots.max() <= table.shape[1]:
             raise ValueError(f"topk_ids_of_layer must be slots below {table.shape[1]}, or -1")
         slots = np.where(slots == table.shape[1], -1, slots).transpose(1, 0, 2)
+        slots[(slots == 0).sum(axis=2) > 1] = -1  # never filled: no top-k names a slot twice
         routed = (slots >= 0).any(axis=(1, 2))  # the others are padding, or were routed by another rank
         ids.add(to_logical(slots[routed], table.numpy()))
         steps.append(np.full(routed.sum(), int(record["forward_pass_id"])))

@@ -44,6 +44,13 @@ def test_truncation_is_refused_and_damage_never_escapes_unnamed(tmp_path, name):
             assert name in str(error)
 
 
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_capture_of_zeros_is_reported(tmp_path, name):
+    WRITERS[name](tmp_path / name, np.zeros((9, 3, 4), int))
+    with pytest.raises(ValueError, match=f"{name}: routing was not captured"):
+        load_trace(tmp_path / name, **SHAPE | {"top_k": 4})
+
+
 @pytest.mark.parametrize(
     "data", [b"", b"\n", b"a,b\n1,2\n", b"\x89PNG\r\n", b'{"a": 1}', b"[" * 9999, b"PK!"]
 )

@@ -100,6 +100,8 @@ def test_refusals(tmp_path):
         with pytest.raises(ValueError, match=rf"x\.pt: .*{message}"):
             load_trace(tmp_path / "x.pt")
     assert not (tmp_path / "ran").exists()
+    with pytest.raises(ValueError, match="not captured"):
+        load_trace(detail(tmp_path, 0, {1: 0 * slots(0)}, "per_token"))
     detail(tmp_path, 0, {1: slots(0)}, "per_pass")
     detail(tmp_path, 1, {1: slots(1)}, "per_token")
     with pytest.raises(ValueError, match="mix the recorder's modes"):
