@@ -11,7 +11,7 @@ from moelab.layout import split
 from moelab.parallel.modes import MODES
 from moelab.parallel.processes import Processes
 from moelab.placement import Placement
-from moelab.traces.trace import _tensor
+from moelab.traces.fields import as_tensor
 
 Row = Placement | Tensor | Sequence[int]
 
@@ -36,7 +36,7 @@ def check_row(placement: Row, num_experts: int, mode: str, ranks: int) -> tuple[
         placement = placement.table[0]
     if isinstance(placement, Tensor) and placement.ndim == 2:
         raise ValueError(f"placement must be one layer's row, table[i], got shape {list(placement.shape)}")
-    row = _tensor(
+    row = as_tensor(
         "placement", list(placement) if isinstance(placement, range) else placement, ("slots",), INTEGERS
     )
     try:

@@ -11,9 +11,9 @@ import yaml
 
 from moelab.checks import check_choice, check_int
 from moelab.placement.placement import MAX_SLOTS, Placement, check_slots
+from moelab.traces.fields import MAX_LAYERS
 from moelab.traces.format import replacing
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import MAX_LAYERS
 
 ENGINES = ("sglang", "tensorrt-llm")
 MAX_BYTES = 2 << 20  # 25 times DeepSeek-V3's file; PyYAML takes many seconds over this much

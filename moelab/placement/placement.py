@@ -9,8 +9,8 @@ from torch import Tensor
 
 from moelab.checks import INTEGERS
 from moelab.traces import RoutingTrace
+from moelab.traces.fields import as_tensor, layer_numbers
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import _layers, _tensor
 
 MAX_SLOTS = 4096
 
@@ -27,8 +27,8 @@ class Placement:
         self, table: Any, *, ranks: Integer, num_experts: Integer, layers: Sequence[int] | None = None
     ) -> None:
         self.num_experts = as_int("num_experts", num_experts, 1, MAX_SLOTS)
-        self.table = _tensor("table", table, ("L", "slots"), INTEGERS).to("cpu", torch.int64, copy=True)
-        self.layers = _layers(layers, len(self.table))
+        self.table = as_tensor("table", table, ("L", "slots"), INTEGERS).to("cpu", torch.int64, copy=True)
+        self.layers = layer_numbers(layers, len(self.table))
         self.ranks, _ = check_slots(self.num_experts, ranks, self.table.shape[1], repeats=True)
         low, high = map(int, self.table.aminmax())
         if low < 0 or high >= self.num_experts:

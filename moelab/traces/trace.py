@@ -12,9 +12,7 @@ from torch import Tensor
 from moelab.checks import check_int
 from moelab.traces.fields import (
     MAX_EXPERTS,
-    MAX_LAYERS,  # noqa: F401
     MAX_STEP_COUNTS,
-    as_tensor,
     chunks,
     compact,
     copied,
@@ -25,8 +23,6 @@ from moelab.traces.fields import (
 from moelab.traces.format import write
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.readers import router_logits as logits_reader
-
-_tensor, _layers = as_tensor, layer_numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
