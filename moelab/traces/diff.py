@@ -118,7 +118,7 @@ def _is_subset(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     found = ours < 0
     for experts in theirs:
         found |= ours == experts
-    return found.all(0)
+    return np.asarray(found.all(0))
 
 
 def _median(values: Tensor) -> float:

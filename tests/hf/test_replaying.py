@@ -189,6 +189,12 @@ def test_a_sparse_mixer_is_refused_unless_it_agrees(build):
         model(**batch(model))
 
 
+def test_a_router_with_more_choices_than_experts_is_refused():
+    layer, trace = moelab.MoE(8, 8, 4, 2, router=OwnRouter(8, 5)), RoutingTrace.from_ids([[[0, 1]]], 4)
+    with pytest.raises(ValueError, match="5 choices for 4 experts"), moelab.replay(layer, trace):
+        layer(torch.ones(1, 8))
+
+
 @pytest.mark.parametrize("preset", [name for name in PRESETS if name != "phimoe"])
 def test_moelab_layers_match_their_own_formula_and_its_gradient(device, preset):
     layer, x = moelab.MoE(16, 16, 8, 2, router=preset).to(device), torch.randn(2, 5, 16, device=device)
