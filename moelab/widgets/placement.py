@@ -41,7 +41,8 @@ class PlacementExplorer(ipywidgets.VBox):
         self._plans = functools.lru_cache(256)(self._plan)
         most = min(trace.num_experts, MAX_RANKS)
         self.ranks = slider("ranks", min(2, most), most, min(8, most))
-        self.spare = slider("spare a rank", 0, MAX_SPARE, 1)
+        self.spare = slider("spare slots a rank", 0, MAX_SPARE, 1)
+        self.spare.style.description_width = "initial"
         self.layer = layer_slider(replace(trace, layers=tuple(layers)))
         self.caption, self.image = ipywidgets.HTML(), FigureImage(self._draw, (9.5, 3.4))
         super().__init__([row([self.ranks, self.spare, self.layer]), self.caption, self.image])
