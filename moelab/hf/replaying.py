@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,8 @@ from moelab.layer import MoE, Router
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 
+_REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers inside a `replay` block
+
 
 @contextmanager
 def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
@@ -29,6 +32,7 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     numbers them: each row of each batch is the trace's next text, without its padding, and `generate` or a
     KV cache continues it. Other tokens than the trace's, or more, raise ValueError, as does a router that
     cannot be made to choose. Under gradient checkpointing, call `backward` inside the block.
+    A trace without token ids is matched by position alone, so leaving a text of it half used gives a warning.
 
     Args:
         model: a transformers MoE model, or any module that holds `moelab.MoE` layers.
@@ -39,12 +43,8 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
         player.attach(model, hooks)
         hooks.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code skips new hooks
         yield
-    if any(checkpoints.waiting for checkpoints in player.checkpoints.values()):
-        warnings.warn(
-            "a checkpointed forward pass had no backward pass inside the replay block. A later one would "
-            "run the layers again with their own experts, and give wrong gradients.",
-            stacklevel=3,
-        )
+    for doubt in player.doubts():
+        warnings.warn(doubt, stacklevel=3)
 
 
 class _Player(Passes):
@@ -73,11 +73,43 @@ class _Player(Passes):
         # [B,S], each position's token in the trace or -1: in this pass, and in all of its rows so far.
         self._places = self._fed = torch.empty(0, 0, dtype=torch.int64)
         self._steering: Steering | None = None
+        self._unchecked = torch.zeros_like(self._lengths, dtype=torch.bool)  # texts matched by position alone
+        self._tried = self._generated_unchecked = False
+
+    def doubts(self) -> Iterator[str]:
+        """What may have made the block's results wrong, although no call could tell."""
+        if not self._tried:
+            yield (
+                "no MoE layer of the model ran inside the replay block, so nothing was replayed. "
+                "Call the model that was passed to replay: a copy of it routes freely."
+            )
+        if any(checkpoints.waiting for checkpoints in self.checkpoints.values()):
+            yield (
+                "a checkpointed forward pass had no backward pass inside the replay block. A later one would "
+                "run the layers again with their own experts, and give wrong gradients."
+            )
+        if len(short := (self._unchecked & (self._used < self._lengths)).nonzero()):
+            text = int(short[0])
+            yield (
+                f"text {text} has {int(self._lengths[text])} tokens in the trace, and the model was given "
+                f"only {int(self._used[text])}, with no token ids to check them by. Unless those are its "
+                "first tokens, they got other tokens' experts: look for a missing BOS token, padding in the "
+                "trace, or several sequences without text_ids."
+            )
+        if self._generated_unchecked:
+            yield (
+                "generate replayed a trace that has no token ids. If it left the recorded text, the later "
+                "tokens got other tokens' experts. Give the trace token_ids, or replay one forward pass."
+            )
 
     def attach(self, model: nn.Module, hooks: Hooks) -> None:
         routers: set[Router] = set()
         for name in self._names:
             layer = model.get_submodule(name)
+            if layer in _REPLAYING:
+                raise ValueError(f"model's {self._where[name]} is already inside a replay block")
+            _REPLAYING.add(layer)
+            hooks.callback(_REPLAYING.discard, layer)
             if isinstance(layer, MoE):
                 hooks.wrap(layer, "_route", functools.partial(self._route, name))
                 routers |= {each for each in layer.router.modules() if isinstance(each, Router)}
@@ -112,7 +144,7 @@ class _Player(Passes):
 
     @contextmanager
     def _steer(self, name: str, x: Tensor) -> Iterator[Steering]:
-        again = in_backward()
+        again, self._tried = in_backward(), True
         try:
             ids, forced = self.checkpoints[name].recall(x) if again else self._look_up(name, x)
             self._steering = Steering(ids, forced, self._num_experts, self._where[name])
@@ -151,15 +183,18 @@ class _Player(Passes):
         if first + rows > len(self._lengths):
             raise ValueError(
                 f"the trace has {len(self._lengths)} text(s), and this call would make it {first + rows}: "
-                "each row of each batch is the next text. To start again, open a new replay block."
+                "each row of each batch is the next text. To start again, open a new replay block. "
+                "To split a trace into texts, give RoutingTrace.from_ids text_ids."
             )
         texts = keep.nonzero()[:, 0] + first
         offsets = self._used[texts] + keep.cumsum(1)[keep] - 1
         if len(beyond := texts[offsets >= self._lengths[texts]]):
             text = int(beyond[0])
+            has, got = int(self._lengths[text]), int(offsets[texts == text][-1]) + 1
+            hint = ". A generation's trace has no row for its last token, so leave that one out of the input."
             raise ValueError(
-                f"text {text} has {int(self._lengths[text])} tokens in the trace, "
-                f"and the model was given {int(offsets[texts == text][-1]) + 1}"
+                f"text {text} has {has} tokens in the trace, and the model was given {got}"
+                + (hint if got == has + 1 and self._generation.unfinished is None else "")
             )
         places = torch.full(keep.shape, -1)
         places[keep] = self._order[self._starts[texts] + offsets]
@@ -178,8 +213,14 @@ class _Player(Passes):
 
     def _finish_pass(self, keep: Tensor) -> None:
         first, new = self._text_of_row_0(), self._places
+        unchecked = keep
+        if self._call is not None and self._call.token_ids is not None and self._token_ids is not None:
+            unchecked = keep.clone()
+            unchecked[keep] = self._token_ids[new[keep]] < 0
+        self._unchecked[first : first + len(keep)] |= unchecked.any(1)
         if self._generation.unfinished is not None:
             new = new[:, -1:]
+            self._generated_unchecked |= bool(unchecked.any())
         continues = first == self._first_text and first < self._texts
         self._fed = torch.cat([self._fed, new], dim=1) if continues else new
         self._used[first : first + len(keep)] += keep.sum(1)

@@ -95,6 +95,13 @@ class Steering(TorchFunctionMode):
                 f"cannot replay {self.where}: the trace has -1 (no expert) there, and the router "
                 f"weighs exactly {self.ids.shape[1]} experts for each token"
             )
+        ordered = self.ids[self.forced].sort().values
+        if len(repeats := (ordered[:, 1:] == ordered[:, :-1]).any(1).nonzero()):
+            raise ValueError(
+                f"cannot replay {self.where}: the trace gives a token experts "
+                f"{ordered[int(repeats[0])].tolist()}, and a top-k never repeats one. Engines leave zeros "
+                "for padding, dense layers and tokens that they did not capture."
+            )
         forced = self.forced.to(live.device).view(*live.shape[:-1], 1)
         ids = torch.where(forced, self.ids.to(live).view(live.shape), live)
         return ids, (ids != live).any(-1, keepdim=True)

@@ -30,19 +30,30 @@ def plot_diff(result: RoutingDiff, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
-    """A histogram of `trace.margins()`, with the flips in red. `trace` is one of the two compared."""
+    """A histogram of `trace.margins()`, with the flips in red. `trace` is one of the two compared.
+
+    Negative margins, which a selection bias or groups give, are not near ties. They are left out and counted.
+    """
     _check_result(result)
     _check_trace(trace)
     margins = trace.margins()
-    if len(margins) != len(result.differs) or not set(result.layers) <= set(trace.layers):
+    margins = margins[:, [trace.layers.index(layer) for layer in result.layers if layer in trace.layers]]
+    if margins.shape != result.differs.shape or not any(
+        known is not None and torch.allclose(margins[result.differs], known, rtol=0, atol=0, equal_nan=True)
+        for known in (result.margins_a, result.margins_b)
+    ):
         raise ValueError(f"trace must be one of the two that result compares, got {trace!r}")
-    margins = margins[:, [trace.layers.index(layer) for layer in result.layers]]
     ax = axes(ax, (7, 3.4))
     for part, color, label in ((margins, MUTED, "all choices"), (margins[result.differs], WARNING, "flips")):
-        part = part[~part.isnan()].to(torch.float64).clamp(_EDGES[0], _EDGES[-1])
+        part = part[part >= 0].to(torch.float64).clamp(_EDGES[0], _EDGES[-1])
         ax.stairs(np.histogram(part.numpy(), _EDGES)[0], _EDGES, fill=True, color=color, label=label)
     ax.set(xscale="log", xlim=(_EDGES[0], _EDGES[-1]), title="How close each choice was")
     ax.set(xlabel="margin in logits (the end bins hold all beyond them)", ylabel="(token, layer) pairs")
+    if negative := int((margins < 0).sum()):
+        ax.set_title(
+            "Margins do not say how close these choices were.\n"
+            f"Left out: {negative:,} negative margins, {int((margins[result.differs] < 0).sum()):,} at flips"
+        )
     ax.legend(loc="upper left", frameon=False)
     return ax
 

@@ -1,6 +1,7 @@
 """`diff`: where two runs over the same tokens chose different experts."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,22 +80,32 @@ class RoutingDiff(Table):
         return columns
 
     def _title(self) -> str:
+        biased = any(m is not None and (m < 0).any() for m in (self.margins_a, self.margins_b))
+        note = ". Some margins are negative: experts were not chosen by logits alone" if biased else ""
         return (
             f"Routing diff: {int((self.first_layer >= 0).sum()):,} of {len(self.differs):,} tokens flip in "
-            f"some layer, and {float(self.share.mean()):.2%} of all expert sets differ"
+            f"some layer, and {float(self.share.mean()):.2%} of all expert sets differ{note}"
         )
 
 
 def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
     """Compare two traces of the same tokens, in the layers that both have.
 
-    A token's experts count as a set: their order, repeats and -1 make no difference.
+    A token's experts count as a set: their order, repeats and -1 make no difference. There is a warning
+    if the traces seem to number their layers differently, or if flips are only gaps in one trace.
     """
     a, b = _ids("trace_a", trace_a), _ids("trace_b", trace_b)
     _check_comparable(trace_a, trace_b)
     layers = tuple(sorted(set(trace_a.layers) & set(trace_b.layers)))
     in_a, in_b = ([trace.layers.index(layer) for layer in layers] for trace in (trace_a, trace_b))
-    differs = np.empty((len(a), len(layers)), dtype=bool)
+    if len(layers) < min(len(trace_a.layers), len(trace_b.layers)):
+        only_a, only_b = (sorted(set(trace.layers) - set(layers)) for trace in (trace_a, trace_b))
+        warnings.warn(
+            f"only trace_a has layers {only_a}, and only trace_b has {only_b}. If one of them does not count "
+            "dense layers, diff is comparing different layers: give it the model's numbers with layers=.",
+            stacklevel=2,
+        )
+    differs, gaps = np.empty((len(a), len(layers)), dtype=bool), 0
     step = max(1, _CHUNK // (len(layers) * a.shape[2]))
     for start in range(0, len(a), step):
         rows = slice(start, start + step)
@@ -102,6 +113,13 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
         ours = np.ascontiguousarray(a[rows, in_a].transpose(2, 0, 1))
         theirs = np.ascontiguousarray(b[rows, in_b].transpose(2, 0, 1))
         differs[rows] = ~(_is_subset(ours, theirs) & _is_subset(theirs, ours))
+        gaps += int((differs[rows] & (_is_gap(ours) != _is_gap(theirs))).sum())
+    if gaps:
+        warnings.warn(
+            f"at {gaps:,} of the {int(differs.sum()):,} flips, one trace has only -1 or only zeros. Engines "
+            "leave these for padding and for tokens that they dropped or did not capture.",
+            stacklevel=2,
+        )
     first_layer = np.where(differs.any(1), np.array(layers)[differs.argmax(1)], -1)
     flipped = torch.from_numpy(differs)
     return RoutingDiff(
@@ -119,6 +137,11 @@ def _is_subset(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     for experts in theirs:
         found |= ours == experts
     return np.asarray(found.all(0))
+
+
+def _is_gap(ids: np.ndarray) -> np.ndarray:
+    """Where [K,...] ids hold no choice. At top-1, a zero is one."""
+    return np.asarray((ids < 0).all(0) | (~ids.any(0) & (len(ids) > 1)))
 
 
 def _median(values: Tensor) -> float:
@@ -139,10 +162,15 @@ def _check_comparable(a: RoutingTrace, b: RoutingTrace) -> None:
     for what, ours, theirs in (
         ("number of experts", a.num_experts, b.num_experts),
         ("top-k", a.ids.shape[2], b.ids.shape[2]),
-        ("number of tokens", len(a.ids), len(b.ids)),
     ):
         if ours != theirs:
             raise ValueError(f"trace_a and trace_b must have the same {what}, got {ours:,} and {theirs:,}")
+    if len(a.ids) != len(b.ids):
+        hint = ". A generation's trace has no row for each text's last token: leave it out of the other run."
+        raise ValueError(
+            f"trace_a and trace_b must have the same number of tokens, got {len(a.ids):,} and {len(b.ids):,}"
+            + (hint if abs(len(a.ids) - len(b.ids)) == max(len(a.labels), len(b.labels)) else "")
+        )
     if not set(a.layers) & set(b.layers):
         raise ValueError(f"trace_a and trace_b must have a layer in common, got {a.layers} and {b.layers}")
 

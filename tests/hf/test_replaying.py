@@ -1,4 +1,5 @@
 import copy
+import warnings
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -109,7 +110,7 @@ def test_generate_agrees_with_one_pass_over_each_text(build, options):
     texts = torch.tensor([0] * 8 + [1] * 5 + [2] * 7)  # each prompt and three new tokens
     trace = scrambled(RoutingTrace.from_ids(torch.zeros(20, 2, 2, dtype=torch.int64), 8, text_ids=texts))
     options = options | dict(max_new_tokens=4, output_logits=True, return_dict_in_generate=True)
-    with moelab.replay(model, trace):
+    with pytest.warns(UserWarning, match="If it left the recorded text"), moelab.replay(model, trace):
         output = model.generate(**batch(model), **options)
     with torch.no_grad(), moelab.replay(model, trace):
         for row, padding in enumerate((0, 3, 1)):
@@ -165,7 +166,9 @@ def test_other_tokens_or_more_are_refused_and_use_none_of_the_trace(build, devic
     with torch.no_grad(), moelab.replay(model, trace):
         with pytest.raises(ValueError, match=r"token 0 of text 0 has id 3 in the trace, .* given 4"):
             model(x[:, 1:])
-        with pytest.raises(ValueError, match=r"text 0 has 5 tokens in the trace, .* given 6"):
+        with pytest.raises(
+            ValueError, match=r"text 0 has 5 tokens in the trace, .* given 6.* its last token"
+        ):
             model(x)
         assert torch.equal(model(x[:, :5]).logits, logits)
         with pytest.raises(ValueError, match="has 1 text"):
@@ -175,6 +178,31 @@ def test_other_tokens_or_more_are_refused_and_use_none_of_the_trace(build, devic
         copy.deepcopy(model)(x + 1)  # a copy is not bound to the trace
     assert [set(vars(module)) for module in model.modules()] == before
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_part_of_a_text_warns_only_if_its_tokens_cannot_be_checked(build, device):
+    model, x = build(), torch.arange(3, 15, device=device).view(2, 6)
+    trace = recorded(model, lambda: model(x))[0]
+    dump = replace(trace, token_ids=None)
+    with pytest.warns(UserWarning, match=r"text 0 has 6 tokens .* only 5"), moelab.replay(model, dump):
+        model(x[:, 1:])  # as if the BOS token were missing
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*token ids")
+        with moelab.replay(model, trace):
+            model.generate(x[:, :3], max_new_tokens=1)
+        with moelab.replay(model, dump):
+            model(x[:1])  # a whole text, and none of the next
+
+
+def test_a_block_that_replays_nothing_warns_and_a_nested_one_is_refused():
+    layer, trace = moelab.MoE(8, 8, 4, 2), RoutingTrace.from_ids([[[0, 1]]], 4)
+    with pytest.warns(UserWarning, match="nothing was replayed"), moelab.replay(layer, trace):
+        copy.deepcopy(layer)(torch.ones(1, 8))
+    with moelab.replay(layer, trace):
+        for _ in range(2):
+            with pytest.raises(ValueError, match="already inside"), moelab.replay(layer, trace):
+                pass
+        assert torch.equal(recorded(layer, lambda: layer(torch.ones(1, 8)))[0].ids, trace.ids)
 
 
 def test_a_sparse_mixer_is_refused_unless_it_agrees(build):
@@ -257,6 +285,7 @@ def test_a_user_s_router_and_a_checkpoint_around_several_layers(device):
         (RoutingTrace.from_ids([[[0, 1]]], 4, layers=[2]), r"layers \(0,\), got \(2,\)"),
         (RoutingTrace.from_ids([[[0, 1, 2]]], 4), "top-3"),
         (RoutingTrace.from_ids([[[0, -1]]], 4), "no expert"),
+        (RoutingTrace.from_ids([[[0, 0]]], 4), r"experts \[0, 0\], and a top-k never repeats"),
         (RoutingTrace.from_counts([[[1, 1, 0, 0]]]), "counts only"),
     ],
 )

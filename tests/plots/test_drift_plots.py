@@ -23,6 +23,17 @@ def test_the_histogram_counts_every_choice_and_every_flip_even_at_a_tie():
     assert (every.sum(), flips.sum(), flips[0]) == (4, 2, 1)
 
 
+def test_negative_margins_are_not_shown_as_near_ties():
+    biased = RoutingTrace.from_ids(B.ids, 2, layers=[3, 7], logits=LOGITS)  # one tie, and one margin of -0.5
+    result = moelab.diff(biased, A)
+    ax = plots.plot_flip_margins(result, biased)
+    assert [patch.get_data().values.sum() for patch in ax.patches] == [3, 1]
+    assert "1 negative margins, 1 at flips" in ax.get_title()
+    assert "negative" in repr(result) and "negative" not in repr(moelab.diff(A, B))
+    with pytest.raises(ValueError, match="one of the two"):
+        plots.plot_flip_margins(moelab.diff(A, B), biased)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="result must be"):
         plots.plot_diff(A)

@@ -28,6 +28,7 @@ def test_a_case_worked_by_hand():
     assert math.isnan(same.to_dict()["median_margin_a"][0]) and repr(same.flips()).startswith("Flips: 0")
 
 
+@pytest.mark.filterwarnings("ignore:only trace_a has", "ignore:.*only -1 or only zeros")
 @pytest.mark.parametrize("top_k", [1, 2, 5])
 def test_against_python_sets_with_repeats_gaps_chunks_and_shuffled_layers(monkeypatch, top_k):
     monkeypatch.setattr(sys.modules["moelab.traces.diff"], "_CHUNK", 70)
@@ -50,7 +51,8 @@ def trace(tokens=3, top_k=1, experts=4, **extras):
 @pytest.mark.parametrize(
     ("a", "b", "message"),
     [
-        (trace(), trace(tokens=4), "number of tokens, got 3 and 4"),
+        (trace(), trace(tokens=4), "number of tokens, got 3 and 4.* last token"),
+        (trace(), trace(tokens=5), "number of tokens, got 3 and 5$"),
         (trace(), trace(experts=5), "number of experts"),
         (trace(), trace(top_k=2), "top-k"),
         (trace(), trace(layers=[1]), "layer in common"),
@@ -64,6 +66,24 @@ def trace(tokens=3, top_k=1, experts=4, **extras):
 def test_traces_that_cannot_be_compared(a, b, message):
     with pytest.raises(ValueError, match=message):
         moelab.diff(a, b)
+
+
+@pytest.mark.filterwarnings("error")
+def test_layers_numbered_in_two_ways_warn_and_a_subset_does_not():
+    ids = torch.arange(4).view(1, 4, 1)
+    model = RoutingTrace.from_ids(ids, 4, layers=[1, 2, 3, 4])
+    with pytest.warns(UserWarning, match=r"only trace_a has layers \[4\], and only trace_b has \[0\]"):
+        moelab.diff(model, RoutingTrace.from_ids(ids, 4))
+    assert not moelab.diff(model, RoutingTrace.from_ids(ids[:, :2], 4, layers=[1, 2])).differs.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_flips_that_are_gaps_in_a_dump_warn():
+    whole = RoutingTrace.from_ids([[[0, 1]]] * 4, 4)
+    dump = RoutingTrace.from_ids([[[-1, -1]], [[0, 0]], [[0, -1]], [[1, 0]]], 4)
+    with pytest.warns(UserWarning, match="at 2 of the 3 flips"):
+        moelab.diff(whole, dump)
+    assert moelab.diff(trace(1), RoutingTrace.from_ids([[[1]]], 4)).differs.all()  # at top-1, 0 is a choice
 
 
 def test_a_path_is_not_a_trace():
