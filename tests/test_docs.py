@@ -23,6 +23,11 @@ def test_the_all_to_all_page_s_examples_run():
     assert run_examples("all_to_all.md")["exchange"].view(0, "epoch") == 2
 
 
+def test_the_placement_page_s_examples_run():
+    scope = run_examples("placement.md")
+    assert scope["placement"].score(scope["held_out"]) < 1.2 < 1.5 < scope["before"].score(scope["held_out"])
+
+
 def test_the_sampling_page_s_examples_run():
     scope = run_examples("sampling.md")
     assert 1 <= len(scope["new_tokens"]) <= 4 and (scope["new_tokens"] >= 0).all()

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from moelab.bench.results import OURS, Cell
 from moelab.placement import Placement, plan_placement
@@ -12,7 +13,7 @@ from moelab.traces import RoutingTrace, example_trace
 # The text to fit on, the text to score on, ranks and slots: no spare slot, and one a rank.
 REAL = [
     (fitted, scored, ranks, 32 + spare)
-    for fitted, scored in (("prose", "prose"), ("code", "code"), ("prose", "code"))
+    for fitted, scored in (("mixed", "mixed"), ("prose", "prose"), ("code", "code"), ("prose", "code"))
     for ranks in (4, 8, 16)
     for spare in (0, ranks)
 ]
@@ -22,9 +23,12 @@ TOPICS, PAIRS = 16, 4096 * 8
 
 def placement_suite() -> Iterator[Cell]:
     granite = example_trace("long")
+    texts = {label: granite.text(label) for label in granite.labels}
+    halves = [text.ids[:1024] for text in texts.values() if text.ids is not None]
+    texts["mixed"] = RoutingTrace.from_ids(torch.cat(halves), granite.num_experts)
     for fitted, scored, ranks, slots in REAL:
         name = fitted if fitted == scored else f"{fitted}>{scored}"
-        yield _cell(name, granite.text(fitted), granite.text(scored), ranks, slots)
+        yield _cell(name, texts[fitted], texts[scored], ranks, slots)
     synthetic = synthetic_trace(2 * STEPS, LAYERS, EXPERTS)
     yield _cell("synthetic", synthetic, synthetic, RANKS, SLOTS)
 

@@ -8,6 +8,7 @@ product rates every move over all the steps.
 import numpy as np
 
 TINY = 1e-7  # a smaller gain is rounding
+DIGITS = 9  # ratings are rounded, so that ties fall the same way whatever the machine's BLAS
 SHARPNESS = 1.5  # the smooth maximum's unit is the rank loads' standard deviation over this
 
 
@@ -54,7 +55,7 @@ class Search:
         change = (weight[:, ranks] / factor).T @ factor - weight.sum(axis=0)[ranks, None]
         free, price, left = self._options(table)
         change[~free[:, experts]] = np.inf
-        change = change + change.T
+        change = (change + change.T).round(DIGITS)
         change[price[:, experts] + price[:, experts].T > left] = np.inf
         partner, best = change.argmin(axis=1), change.min(axis=1)
         busy: set[int] = set()
@@ -84,7 +85,7 @@ class Search:
         change[~free[spare] | (price[spare] > left)] = np.inf
         now = self._cost(table)
         # A rating is off where the two experts share a rank, so the best few are checked.
-        for flat in np.argsort(change, axis=None, kind="stable")[:3]:
+        for flat in np.argsort(change.round(DIGITS), axis=None, kind="stable")[:3]:
             i, expert = divmod(flat, change.shape[1])
             trial = table.copy()
             trial.flat[spare[i]] = expert
