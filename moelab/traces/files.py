@@ -6,7 +6,7 @@ import tokenize
 import warnings
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from moelab.traces.fields import MAX_EXPERTS, as_tensor, layer_numbers
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.readers.counts import checked
-from moelab.traces.readers.detect import files_of, reader_of
+from moelab.traces.readers.detect import files_of, natural, reader_of
 from moelab.traces.readers.job import Job
 from moelab.traces.trace import RoutingTrace
 
@@ -28,7 +28,7 @@ _NONSENSE = (AttributeError, IndexError, OverflowError, RuntimeError, SyntaxErro
 
 
 def load_trace(
-    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     num_experts: Integer | None = None,
     top_k: Integer | None = None,
@@ -48,6 +48,8 @@ def load_trace(
         layers: the model's numbers for its MoE layers: those of the file's to keep, or a number for each.
         physical_to_logical: [L,slots], the expert in each slot, for a file that holds slots without the map.
     """
+    if isinstance(path, Iterator | set):  # such as Path.glob's, which comes in no order
+        path = sorted(path, key=lambda item: natural(Path(item)))
     given = list(path) if isinstance(path, list | tuple) else [path]
     if not given or not all(isinstance(item, str | os.PathLike) for item in given):
         raise TypeError(f"path must be a string, a Path or a list of them, got {path!r:.80}")

@@ -22,6 +22,7 @@ _EXTRAS = ("num_experts", "layers", "step_ids", "token_ids")
 
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
     ids, numbers = Ids(job), set()
+    stems_differ = len({path.stem for path in paths}) == len(paths)
     for path, file in job.each(paths):
         extras: dict[str, Any] = {}
         is_zip = file.read(2) == b"PK"
@@ -34,7 +35,7 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
         numbers.add(layer_numbers(extras.pop("layers", None), ids.shape[0]))
         if len(numbers) > 1:
             raise ValueError("its layers differ from those of the files before it")
-        ids.end_text(path.stem, **extras)
+        ids.end_text(path.stem if stems_differ else str(path), **extras)
     return ids.finish(numbers.pop())
 
 
@@ -49,6 +50,11 @@ def open_zip(file: Any, path: Path) -> zipfile.ZipFile:
 def add_npy(ids: Ids, file: Any, size: int) -> None:
     """Add the ids in a `.npy` stream of `size` bytes."""
     shape, fortran, dtype = _header(file)
+    if len(shape) == 2:
+        raise ValueError(
+            f"ids must have shape [T, L, K], got {list(shape)}. For one layer save ids[:, None]; "
+            "loads [L, E] go to RoutingTrace.from_counts(loads[None])"
+        )
     ids.expect(shape)
     if fortran:  # its rows are not contiguous, so it is read whole
         _check_length(shape, dtype, size - file.tell())

@@ -79,8 +79,9 @@ class Ids:
         depth, top_k = self.shape
         numbers = range(depth) if numbers is None else numbers
         repeats = _repeats(ids)
-        if repeats and self.zero_filled:
-            job.notes.append("its rows name an expert twice, which no top-k does: check top_k and num_layers")
+        if repeats and not real_zeros:  # the other formats leave no doubt about their axes
+            check = "top_k and num_layers" if self.zero_filled else "that it holds ids [T,L,K], not counts"
+            job.notes.append(f"its rows name an expert twice, which no top-k does: check {check}")
         blanks = np.zeros(depth, np.int64) if top_k == 1 else _clear_blanks(ids, repeats)
         highest = np.max([ids[rows].max(axis=0) for rows in chunks(ids.shape)], axis=0)  # [L,K]
         used = highest.max(axis=1) >= 0

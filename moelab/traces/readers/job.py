@@ -43,7 +43,7 @@ class Job:
     def need(self, *names: str) -> list[int]:
         missing = [f"{name}= ({_HINTS[name]})" for name in names if self.hints[name] is None]
         if missing:
-            raise ValueError(f"it does not state its whole shape: pass {' and '.join(missing)}")
+            raise ValueError(f"it does not state its whole shape: pass {' and '.join(missing)} to load_trace")
         return [as_int(name, self.hints[name], 1, MAX_EXPERTS) for name in names]
 
     def states(self, name: str, *values: int, advice: str = "") -> None:
@@ -79,7 +79,8 @@ class Job:
                 f"layers must be some of the file's {len(numbers)} layers ({numbers[0]} to {numbers[-1]}), "
                 f"or a number for each of them, got {self.layers}"
             )
-        self.states("num_layers", len(numbers), len(keep), max(numbers) + 1)
+        advice = "; if it leaves out dense layers, number the others with layers="
+        self.states("num_layers", len(numbers), len(keep), max(numbers) + 1, advice=advice)
         return keep, [numbers[index] for index in keep]
 
     def slot_table(self, keep: list[int], depth: int) -> Tensor:

@@ -12,20 +12,25 @@ KEYS = {"choices", "meta_info", "routed_experts", "prompt_routed_experts", "resp
 
 
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
-    ids, found = Ids(job), list[bool]()
+    ids, found, refusal = Ids(job), list[bool](), ""
     for path, file in job.each(paths):
         for number, response in enumerate(records(file), 1):
             job.where = f"{path}, record {number}"
             if isinstance(response.get("response"), dict):  # a line of a batch job's output
                 response = response["response"].get("body") or response["response"]
+            if not refusal and (error := response.get("error") or response.get("message")):
+                refusal = f". The server answered with an error: {error!r:.200}"
             engine = sglang if response.get("meta_info") or response.get("sglext") else vllm
-            found += engine.add(ids, response, str(response.get("id", f"{path.stem} {number}")))
+            found += engine.add(ids, response, str(response.get("id") or f"{path.stem} {number}"))
             job.where = str(path)
     if not any(found):
-        raise ValueError(
-            f"{NOT_CAPTURED}: no response has routed_experts. Start the server with "
-            "--enable-return-routed-experts; SGLang also needs return_routed_experts in the request"
+        advice = refusal or (
+            ". Start the server with --enable-return-routed-experts; SGLang also needs "
+            "return_routed_experts in the request"
         )
+        raise ValueError(f"{NOT_CAPTURED}: no response has routed_experts{advice}")
     if not all(found):
-        job.notes.append(f"{found.count(False):,} of {len(found):,} responses have no routing: left out")
+        job.notes.append(
+            f"{found.count(False):,} of {len(found):,} responses have no routing: left out{refusal}"
+        )
     return ids.finish()

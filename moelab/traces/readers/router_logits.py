@@ -11,8 +11,9 @@ from moelab.traces.integers import Integer, as_int
 
 def read(router_logits: Any, top_k: Integer, attention_mask: Any, layers: Any) -> dict[str, Any]:
     if not isinstance(router_logits, list | tuple) or all(layer is None for layer in router_logits):
+        got = "one tensor" if isinstance(router_logits, torch.Tensor) else f"{router_logits!r:.80}"
         raise TypeError(
-            f"router_logits must be a tuple with a tensor for each MoE layer, got {router_logits!r:.80}; "
+            f"router_logits must be a tuple with a tensor for each MoE layer, got {got}; "
             "pass output_router_logits=True to the model, or use moelab.record"
         )
     present = [index for index, layer in enumerate(router_logits) if layer is not None]
@@ -20,7 +21,10 @@ def read(router_logits: Any, top_k: Integer, attention_mask: Any, layers: Any) -
     shape: tuple[int | str, ...] = ("batch*seq", "E")
     found = []
     for index in present:
-        found.append(as_tensor(f"router_logits[{index}]", router_logits[index], shape, FLOATS))
+        layer = router_logits[index]
+        if getattr(layer, "ndim", None) == 3:  # [batch,seq,E]
+            layer = layer.reshape(-1, layer.shape[2])
+        found.append(as_tensor(f"router_logits[{index}]", layer, shape, FLOATS))
         shape = tuple(found[0].shape)
     count, num_experts = found[0].shape
     check_int("E, the last size of router_logits,", num_experts, 1, MAX_EXPERTS)

@@ -32,7 +32,7 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
         if trace.num_experts != num_experts:
             raise ValueError(f"its header says {num_experts} experts, its counts {trace.num_experts}")
     job.states("num_experts", num_experts)
-    job.states("num_layers", len(trace.layers))
+    job.states("num_layers", len(trace.layers), max(trace.layers) + 1)
     return trace
 
 

@@ -20,25 +20,36 @@ def add(ids: Ids, response: dict[str, Any], label: str) -> list[bool]:
     info = response.get("meta_info") or response["sglext"]
     if not info.get("routed_experts"):
         return [False]
+    if isinstance(info["routed_experts"], list):  # decoded before it was saved
+        ids.add(np.array(info["routed_experts"]))
+    else:
+        _add_encoded(ids, info, response.get("usage") or info)
+    ids.zero_filled = True
+    ids.end_text(str(info.get("id") or label))
+    return [True]
+
+
+def _add_encoded(ids: Ids, info: dict[str, Any], usage: dict[str, Any]) -> None:
     _, depth, top_k = ids.job.need("num_experts", "num_layers", "top_k")
     data, size, dtype = _decode(info)
     rows, rest = divmod(size, depth * top_k * dtype.itemsize)
-    usage = response.get("usage") or info
     tokens = usage.get("prompt_tokens", rows) + usage.get("completion_tokens", rows)
     if rest or rows > tokens:
         raise ValueError(
             f"its {size // dtype.itemsize:,} ids are not one row a token of num_layers={depth} by "
             f"top_k={top_k}. num_layers counts dense layers too; if both are right, it is truncated"
         )
+    if "prompt_tokens" in usage and rows < usage["prompt_tokens"] + usage.get("completion_tokens", 0) - 1:
+        ids.job.notes.append(
+            "it has fewer rows than tokens: unless some were skipped, num_layers or top_k is too large"
+        )
     add_raw(ids, data, size, (rows, depth, top_k), dtype)
-    ids.zero_filled = True
-    ids.end_text(str(info.get("id", label)))
-    return [True]
 
 
 def _decode(info: dict[str, Any]) -> tuple[Any, int, np.dtype]:
     data, name = Base64(info["routed_experts"]), info.get("routed_experts_dtype")
     if name is not None:
+        name = str(name).removeprefix("torch.")
         check_choice("routed_experts_dtype", name, ("uint8", "int8", "uint16", "int16", "int32"))
         return data, data.size, np.dtype(name)
     start = data.peek(4)

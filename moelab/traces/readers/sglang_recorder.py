@@ -14,6 +14,7 @@ from moelab.traces.readers import counts
 from moelab.traces.readers.arrays import open_zip
 from moelab.traces.readers.ids import Ids, to_logical
 from moelab.traces.readers.job import Job, check_expansion
+from moelab.traces.readers.text import records as json_records
 from moelab.traces.trace import RoutingTrace
 
 
@@ -48,24 +49,41 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
 
 
 def _load(path: Path, file: BinaryIO) -> dict[str, Any]:
-    open_zip(file, path).close()
+    is_zip = file.read(2) == b"PK"
+    if is_zip:
+        open_zip(file, path).close()
     file.seek(0)
     try:
-        dump = torch.load(file, map_location="cpu", weights_only=True)
+        # --init-expert-location takes the same dict as JSON.
+        dump = torch.load(file, map_location="cpu", weights_only=True) if is_zip else _json(file)
     except pickle.UnpicklingError:
         raise ValueError(
             "it is damaged, or holds more than tensors and plain data, which can run code when opened"
         ) from None
-    if not isinstance(dump, dict) or not {"logical_count", "records"} & dump.keys():
-        raise ValueError("it is a torch file, but not from SGLang's recorder: no logical_count or records")
+    keys = set(dump) if isinstance(dump, dict) else set()
+    if "physical_to_logical_map" in keys and "logical_count" not in keys:
+        raise ValueError("it is a placement, not routing: open it with Placement.load")
+    if not {"logical_count", "records"} & keys:
+        raise ValueError(
+            "it is a torch file, but not from SGLang's recorder: no logical_count or records. Pass tensors "
+            "of your own to RoutingTrace.from_ids, from_counts or from_router_logits"
+        )
     # A tensor with a stride of 0, or one that many records share, is larger than its bytes in the file.
     values = [value for part in (dump, *dump.get("records", ())) for value in part.values()]
     check_expansion(path.stat().st_size, sum(value.nbytes for value in values if isinstance(value, Tensor)))
     return dump
 
 
+def _json(file: BinaryIO) -> dict[str, Any]:
+    first, *rest = json_records(file)
+    if rest:
+        raise ValueError(f"it must be one JSON object, got {len(rest) + 1}")
+    return first
+
+
 def _stat(steps: Any) -> Tensor:
-    if isinstance(steps, Tensor) and steps.ndim == 2:  # summed over the steps
+    steps = np.array(steps) if isinstance(steps, list) else steps
+    if np.ndim(steps) == 2:  # summed over the steps
         steps = steps[None]
     counts.check_size(as_tensor("logical_count", steps, ("steps", "L", "E")).shape)
     return counts.checked("logical_count", steps, ("steps", "L", "E"))

@@ -8,14 +8,22 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 _PIECE = 1 << 20
-_GAP = re.compile(r"[\s,]*")
+_GAP = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their BOMs
+_FIELD = re.compile(r'"?(nrlre1:|k05VTVBZ)')  # how NeMo RL's string, and base64 of a .npy file, begin
+_VALUE = re.compile(r'"?([\w:+/=]+)"?')
 
 
 def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
-    """The objects in one JSON object, a list of them, or lines of either."""
+    """The objects in one JSON object, a list of them, or lines of either.
+
+    The text of a `routed_experts` field, saved by itself, becomes an object with that field.
+    """
+    encoding = json.detect_encoding(file.read(4))  # PowerShell's > writes UTF-16
+    file.seek(0)
     decoder = json.JSONDecoder()
     text, at, in_list, number = "", 0, False, 1
-    with io.TextIOWrapper(file, encoding="utf-8-sig") as stream:
+    # Routing is ASCII, so it survives a completion's text in some other encoding.
+    with io.TextIOWrapper(file, encoding, errors="replace") as stream:
         while True:
             at = _GAP.match(text, at).end()  # type: ignore[union-attr]  # it matches "" too
             if at == len(text):
@@ -25,7 +33,14 @@ def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
             elif text[at] == ("]" if in_list else "["):
                 at, in_list = at + 1, not in_list
             elif text[at] != "{":
-                raise ValueError(f"record {number} must be a JSON object, got {text[at : at + 20]!r}")
+                if len(text) - at < 20:
+                    text, at = text[at:] + stream.read(20), 0
+                if _FIELD.match(text, at) and text.find("\n", at) < 0:
+                    text, at = text[at:] + stream.readline() + "\n", 0
+                if not (_FIELD.match(text, at) and (value := _VALUE.match(text, at))):
+                    raise ValueError(f"record {number} must be a JSON object, got {text[at : at + 20]!r}")
+                at, number = value.end(), number + 1
+                yield {"routed_experts": value[1]}
             else:
                 try:
                     record, at = decoder.raw_decode(text, at)
@@ -33,8 +48,8 @@ def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
                     cut_short = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
                     # Doubling keeps the time linear, however long a record is.
                     if not (more := cut_short and stream.read(max(_PIECE, len(text) - at))):
-                        reason = f"record {number} is not valid JSON ({error.msg})"
-                        raise ValueError(f"it is truncated or damaged: {reason}") from None
+                        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+                        raise ValueError(f"record {number} is cut short or damaged ({reason})") from None
                     text, at, more = text[at:] + more, 0, ""
                 else:
                     if at > _PIECE:

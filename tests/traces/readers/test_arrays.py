@@ -31,7 +31,8 @@ def test_255_is_an_expert_of_256_and_wide_ids_do_not_wrap(tmp_path):
 
 def test_zeros_are_kept_where_they_may_be_real(tmp_path):
     np.save(tmp_path / "a.npy", [[[0, 0], [1, 1]], [[1, 0], [0, 0]]])  # these rows repeat any expert
-    assert load_trace(tmp_path, num_experts=2).counts().tolist() == [[3, 1], [2, 2]]
+    with pytest.warns(UserWarning, match="name an expert twice.*not counts"):
+        assert load_trace(tmp_path, num_experts=2).counts().tolist() == [[3, 1], [2, 2]]
     np.save(tmp_path / "a.npy", [[[0], [1]]])
     with pytest.warns(UserWarning, match=r"layers \[0\] .* kept"):
         assert load_trace(tmp_path, num_experts=2).layers == (0, 1)
