@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from matplotlib import colormaps
+from matplotlib import colormaps, rcParams
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from torch import Tensor
 
 from moelab.plots.style import ACCENT, INK, WARNING, axes
-from moelab.plots.traces import _label_axes, draw_loads, relative_load
+from moelab.plots.traces import _label_axes, draw_loads, map_height, relative_load
 from moelab.traces.integers import Integer
 from moelab.traces.stats.counting import layer_index
 from moelab.traces.stats.steps import Balance, Drops, Load
@@ -32,7 +33,11 @@ def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = N
     index = None if layer is None else layer_index(result.layers, layer)
     if index is None and isinstance(result, Load | Coactivation | Specialization):
         index = len(result.layers) // 2
-    ax = axes(ax, (6, 4.6) if isinstance(result, Coactivation) else (7, 3.2))
+    if isinstance(result, Coactivation):
+        height = map_height(result.counts.shape[2], 4.6)
+        ax = axes(ax, (height + 1.4, height))
+    else:
+        ax = axes(ax, (7, map_height(result.counts.shape[2], 3.2) if isinstance(result, Load) else 3.2))
     _DRAW[type(result)](ax, result, index)
     return ax
 
@@ -108,11 +113,18 @@ def _specialization(ax: Axes, result: Specialization, index: int) -> None:
     values = values if len(values) else torch.full((1, values.shape[1]), torch.nan)
     bar = _heat_map(ax, values, 2, "lift (1: no preference)", [-2, -1, 0, 1, 2])
     bar.set_ticklabels(["1/4", "1/2", "1", "2", "4"])
-    names = [str(result.labels[row]) for row in shown.tolist()]
-    names = [name if name.isprintable() and name == name.strip() != "" else repr(name) for name in names]
-    ax.set_yticks(range(len(names)), [f"{name:.24}" for name in names], parse_math=False)
+    ax.set_yticks(range(len(shown)), [_tick(result.labels[row]) for row in shown.tolist()], parse_math=False)
     some = f" (the {_LABELS} commonest of {len(result.labels):,})" if len(result.labels) > _LABELS else ""
     ax.set_title(f"Experts by label in layer {result.layers[index]}{some}")
+
+
+def _tick(label: str | int) -> str:
+    """Characters that the font lacks are spelt out. The end is kept, since requests' ids differ there."""
+    name = str(label)
+    name = name if name.isprintable() and name == name.strip() != "" else repr(name)
+    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in rcParams["font.family"]]
+    name = "".join(c if any(f.get_char_index(ord(c)) for f in fonts) else ascii(c)[1:-1] for c in name)
+    return name if len(name) <= 20 else f"{name[:11]}…{name[-8:]}"
 
 
 def _heat_map(ax: Axes, values: Tensor, limit: float, label: str, ticks: list[float]) -> Any:

@@ -17,7 +17,7 @@ from moelab.traces.integers import Integer, as_int
 def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     """Each expert's tokens in each layer, as a multiple of an even share."""
     _check_trace(trace)
-    ax = axes(ax, (7, 4))
+    ax = axes(ax, (7, map_height(trace.num_experts, 4)))
     draw_loads(ax, relative_load(trace.counts()).T)
     _label_axes(ax, trace.layers, trace.num_experts)
     ax.set_title("Load on each expert")
@@ -73,6 +73,11 @@ def top_experts(ids: Tensor, weights: Tensor | None) -> Tensor:
     """[...,K] -> [...]: the expert with the largest weight, or else the first one; -1 if there is none."""
     rank = (ids >= 0).float() if weights is None else weights.nan_to_num().where(ids >= 0, -torch.inf)
     return ids.gather(-1, rank.argmax(-1, keepdim=True))[..., 0]
+
+
+def map_height(rows: int, least: float) -> float:
+    """Inches that give each of up to 1024 rows a pixel. With fewer, the one hot expert may not be drawn."""
+    return max(least, min(rows, 1024) / 100 + 1)
 
 
 def draw_loads(ax: Axes, loads: Tensor) -> None:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from moelab.plots.stats import plot_stats
 from moelab.plots.style import INK
-from moelab.plots.traces import one_token, plot_load, plot_margins, plot_path, relative_load
+from moelab.plots.traces import map_height, one_token, plot_load, plot_margins, plot_path, relative_load
 from moelab.traces import RoutingTrace
 from moelab.traces.stats.counting import MAX_RESULT, count_by_group, one_layer, totals
 from moelab.traces.stats.tokens import number_labels
@@ -63,7 +63,7 @@ class Explorer(ipywidgets.VBox):
             1.25, min=1, max=4, step=0.05, description="capacity", continuous_update=False
         )
         self.words, self.caption = ipywidgets.HTML(), ipywidgets.HTML()
-        self.image = FigureImage(self._draw, (10, 4.2))
+        self.image = FigureImage(self._draw, (10, map_height(trace.num_experts, 4.2)))
 
         names = ["text", "layer", "expert", "token"] if self._has_tokens else ["layer", "expert"]
         self._controls = {name: getattr(self, name) for name in [*names, "ranks", "capacity"]}

@@ -6,6 +6,7 @@ from moelab import RoutingTrace, stats
 
 plots = pytest.importorskip("moelab.plots")
 Figure = pytest.importorskip("matplotlib.figure").Figure
+pyplot = pytest.importorskip("matplotlib.pyplot")
 
 
 def draw(result, layer=None):
@@ -52,3 +53,21 @@ def test_bad_arguments():
         draw(trace)
     with pytest.raises(ValueError, match="layer must be one of"):
         draw(stats.load(trace), 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_long_labels_and_those_outside_the_font_can_be_told_apart():
+    labels = ["路", "由", "да", *(f"chatcmpl-{'0' * 32}/{choice}" for choice in range(2))]
+    ax = draw(stats.specialization(RoutingTrace.from_ids([[[0]]] * 5, 2), labels))
+    ax.figure.draw_without_rendering()
+    names = [text.get_text() for text in ax.get_yticklabels()]
+    assert names == [r"\u8def", r"\u7531", "да", "chatcmpl-00…000000/0", "chatcmpl-00…000000/1"]
+
+
+def test_each_of_many_experts_gets_a_pixel():
+    trace = RoutingTrace.from_ids([[[0, 1]]], 512)
+    maps = [plots.plot_stats(stats.load(trace)), plots.plot_stats(stats.coactivation(trace))]
+    for ax in (plots.plot_load(trace), *maps):
+        ax.figure.draw_without_rendering()
+        pyplot.close(ax.figure)
+        assert ax.bbox.height >= 512
