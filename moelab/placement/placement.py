@@ -74,12 +74,16 @@ class Placement:
         return float((loads.amax(dim=2) / loads.mean(dim=2)).nanmean())
 
     def moves_from(self, other: "Placement") -> Tensor:
-        """[L] int64: the slots that must load another expert, to get here from `other`."""
+        """[L] int64: the slots that must load another expert, to get here from `other`.
+
+        `other` may have more layers, such as the dense ones of SGLang's file.
+        """
         if not isinstance(other, Placement):
             raise TypeError(f"other must be a Placement, got {type(other).__name__}")
-        if (other.layers, other.table.shape, other.ranks) != (self.layers, self.table.shape, self.ranks):
+        alike = (other.table.shape[1], other.ranks) == (self.table.shape[1], self.ranks)
+        if not alike or not set(self.layers) <= set(other.layers):
             raise ValueError(f"other must have the layers, slots and ranks of {self!r}, got {other!r}")
-        return (self.table != other.table).sum(dim=1)
+        return (self.table != other.table[[other.layers.index(layer) for layer in self.layers]]).sum(dim=1)
 
     def save(self, path: str | os.PathLike[str], engine: str, *, num_layers: Integer | None = None) -> None:
         """Write the file that "sglang" or "tensorrt-llm" loads. A failed save leaves an earlier file whole.
@@ -147,6 +151,8 @@ def check_slots(
         raise ValueError(
             f"slots must be a multiple of the {ranks} ranks and hold all {experts} experts, as {fewest} "
             f"would, got {slots}"
+            + ": count all the slots, not the spare ones or one rank's"
+            * (slots < experts)
         )
     if not repeats and slots > ranks * experts:
         raise ValueError(f"slots must be at most {ranks * experts}, every expert on every rank, got {slots}")

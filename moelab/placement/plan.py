@@ -1,5 +1,6 @@
 """`plan_placement`: check the arguments, then plan each layer afresh or from its last placement."""
 
+import warnings
 from numbers import Real
 
 import numpy as np
@@ -64,6 +65,10 @@ def plan_placement(
         raise ValueError(f"previous must have the plan's {ranks} ranks and {slots} slots, got {previous!r}")
     budget = np.inf if moves is None else as_int("moves", moves, 0)
     before = None if previous is None else previous.table[previous._rows_for(trace)].numpy()
+    if before is not None and nodes > 1:
+        _warn_if_split(
+            before // (experts // groups), nodes, groups, "expert" if groups == experts else "group"
+        )
 
     samples, rows, depth = Samples(trace, step_tokens, float(decay)), [], len(trace.layers)
     slow = method == "steps" and depth * slots**2 > 500_000
@@ -125,6 +130,17 @@ def _within_nodes(table: np.ndarray, experts: int, nodes: int) -> np.ndarray:
     return holdings(table.reshape(nodes, -1), experts).repeat(len(table) // nodes, axis=0)
 
 
+def _warn_if_split(table: np.ndarray, nodes: int, groups: int, kind: str) -> None:
+    """`table` is [L,slots], the group in each slot."""
+    homes = holdings(table.reshape(len(table) * nodes, -1), groups).reshape(-1, nodes, groups).sum(axis=1)
+    if len(split := (homes > 1).nonzero()[1]):
+        warnings.warn(
+            f"previous has {kind} {split[0]} in several nodes, and so may this plan: re-placing moves "
+            "nothing between nodes. Plan once without previous to give each its own.",
+            stacklevel=3,
+        )
+
+
 def _check_nodes(
     experts: int, ranks: int, slots: int, nodes: Integer, groups: Integer | None
 ) -> tuple[int, int]:
@@ -133,7 +149,13 @@ def _check_nodes(
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
     if ranks % nodes or groups % nodes:
         kind = "experts" if groups == experts else "groups"
-        raise ValueError(f"nodes must divide both the {ranks} ranks and the {groups} {kind}, got {nodes}")
+        raise ValueError(
+            f"nodes must divide both the {ranks} ranks and the {groups} {kind}, got {nodes}: leave nodes out "
+            "to plan over all ranks, as EPLB's global policy does"
+        )
     if slots // ranks > experts // nodes:
-        raise ValueError(f"slots must be at most {ranks * experts // nodes} with {nodes} nodes, got {slots}")
+        raise ValueError(
+            f"slots must be at most {ranks * experts // nodes} with {nodes} nodes, got {slots}: an expert's "
+            "replicas stay in one node, each on a rank of its own"
+        )
     return nodes, groups

@@ -13,10 +13,13 @@ from moelab.traces.integers import Integer
 from moelab.traces.trace import step_of_tokens
 
 DRAWN = 32  # tokens in a made-up step; its noise is scaled to the real steps' size
+# A step weighs its size to this power. At 0, the chance in small decode steps unbalances the large prefill
+# ones. At 1, a few prefill steps hide what decode steps repeat.
+SIZE_POWER = 0.75
 
 
 class Samples:
-    """A step weighs `decay` times the one after it."""
+    """A step weighs `decay` times the one after it, and a large one more than a small one."""
 
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None, decay: float) -> None:
         self.counts = trace.counts_by_step(step_tokens).numpy()
@@ -29,7 +32,7 @@ class Samples:
         if trace.ids is not None:
             step = step_of_tokens(len(trace.ids), trace.step_ids, step_tokens)[0].numpy()
             self.tokens = np.bincount(step)
-            chance = (self.weights / self.tokens)[step]
+            chance = (self.weights * _by_size(self.tokens) / self.tokens)[step]
             picks = self.random.choice(len(step), (self.number, DRAWN), p=chance / chance.sum())
             self.drawn = trace.ids.numpy()[picks]  # [samples,DRAWN,L,K]
 
@@ -40,11 +43,12 @@ class Samples:
     def steps(self, layer: int) -> np.ndarray:
         """[samples,E]: each expert's share of a step."""
         counts = self.counts[:, layer]
-        (kept,) = (self.weights * counts.sum(axis=1)).nonzero()
+        weights = self.weights * _by_size(counts.sum(axis=1))
+        (kept,) = weights.nonzero()
         if not len(kept):
             return np.zeros((1, counts.shape[1]))
         shares = counts[kept] / counts[kept].sum(axis=1, keepdims=True)
-        weights = self.weights[kept] / self.weights[kept].sum()
+        weights = weights[kept] / weights[kept].sum()
         mean, random = weights @ shares, np.random.default_rng(1)
         deviations = shares - mean
         rows = weights.cumsum().searchsorted((np.arange(self.number) + 0.5) / self.number)
@@ -59,6 +63,10 @@ class Samples:
             noise *= np.sqrt(DRAWN / self.tokens[kept[rows], None])
         blend = _shrinkage(deviations, weights, noise)
         return mean + np.sqrt(1 - blend) * real + np.sqrt(blend) * (noise - noise.mean(axis=0))
+
+
+def _by_size(sizes: np.ndarray) -> np.ndarray:
+    return (sizes / max(sizes.max(), 1)) ** SIZE_POWER
 
 
 def _shrinkage(deviations: np.ndarray, weights: np.ndarray, noise: np.ndarray) -> float:

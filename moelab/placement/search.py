@@ -9,7 +9,7 @@ import numpy as np
 
 TINY = 1e-7  # a smaller gain is rounding
 DIGITS = 9  # ratings are rounded, so that ties fall the same way whatever the machine's BLAS
-SHARPNESS = 1.5  # the smooth maximum's unit is the rank loads' standard deviation over this
+SHARPNESS = (1.5, 6, 24)  # the smooth maximum's unit is the rank loads' standard deviation over one of these
 
 
 class Search:
@@ -26,13 +26,25 @@ class Search:
         self.steps, self.allowed, self.price, self.moves = steps, allowed, (~loaded).astype(np.int64), moves
 
     def improve(self, table: np.ndarray, restarts: int) -> np.ndarray:
-        """Descend. Then, `restarts` times, shake the best table so far and descend again."""
+        """A table whose true maximum is no higher, on average over the steps.
+
+        Among hundreds of ranks, many middling loads can outweigh the busiest in a smooth maximum. If its
+        best table has the higher true maximum, a sharper one is tried.
+        """
         self.rank_of = np.arange(table.size) // table.shape[1]
-        spread = self._loads(table)[1].std()
+        steps, spread = self.steps, self._loads(table)[1].std()
         if spread < TINY:
             return table
-        scale = min(SHARPNESS / spread, 300 / np.abs(self.steps).max())  # no exponential may overflow
-        self.steps = self.steps * scale
+        for sharpness in SHARPNESS:
+            scale = min(sharpness / spread, 300 / np.abs(steps).max())  # no exponential may overflow
+            self.steps = steps * scale
+            best = self._restart(table, restarts)
+            if self._peak(best) < self._peak(table) + TINY:
+                return best
+        return table
+
+    def _restart(self, table: np.ndarray, restarts: int) -> np.ndarray:
+        """Descend. Then, `restarts` times, shake the best table so far and descend again."""
         best, random = self._descend(table.copy()), np.random.default_rng(0)
         for _ in range(restarts):
             trial = self._descend(self._shake(best.copy(), random))
@@ -115,6 +127,9 @@ class Search:
         experts = table.ravel()
         shares = self.steps[:, experts] / np.bincount(experts)[experts]
         return shares, shares.reshape(len(shares), *table.shape).sum(axis=2)
+
+    def _peak(self, table: np.ndarray) -> float:
+        return float(self._loads(table)[1].max(axis=1).mean())
 
     def _cost(self, table: np.ndarray) -> float:
         loads = self._loads(table)[1]

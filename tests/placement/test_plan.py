@@ -101,6 +101,30 @@ def test_two_experts_a_rank_leave_the_hottest_in_the_way(granite):
     assert 1.5 < hottest < ours < totals - 0.05
 
 
+@pytest.mark.parametrize("ids", [False, True])
+def test_small_steps_do_not_unbalance_large_ones(ids, few_restarts):
+    rng = np.random.default_rng(0)
+    chance = rng.dirichlet(np.full(64, 2))
+    step = np.repeat(np.arange(104), [16384] * 4 + [8] * 100)
+    trace = RoutingTrace.from_ids(rng.choice(64, (len(step), 1, 1), p=chance), 64, step_ids=step)
+    trace = trace if ids else RoutingTrace.from_counts(trace.counts_by_step())
+    prefill = RoutingTrace.from_counts(rng.multinomial(65536, chance, (20, 1)))
+    assert plan_placement(trace, ranks=8, slots=72).score(prefill) < 1.06
+
+
+def test_a_large_step_does_not_hide_what_small_ones_repeat():
+    trace = counts([9000] * 4, *[[90, 10, 90, 10], [10, 90, 10, 90]] * 20)
+    assert plan_placement(trace, ranks=2).score(trace) == 1
+
+
+def test_one_slot_a_rank_is_no_worse_than_the_baseline():
+    rng = np.random.default_rng(0)
+    trace = RoutingTrace.from_counts(rng.multinomial(65536, rng.dirichlet(np.full(256, 0.5)), (20, 1)))
+    ours, totals = (plan_placement(trace, ranks=320, method=m) for m in ("steps", "totals"))
+    assert ours.score(trace) < totals.score(trace) + 0.005
+    assert plan_placement(trace, ranks=320, previous=totals).score(trace) < totals.score(trace) + 0.005
+
+
 def test_any_shape_gives_a_valid_and_repeatable_plan(few_restarts):
     pick = random.Random(0)
     for _ in range(40):
@@ -134,6 +158,22 @@ def test_nodes_get_equal_loads():
     trace = counts([9, 9, 8, 8, 2, 2, 1, 1])
     loads = plan_placement(trace, ranks=4, nodes=2, groups=4).rank_loads(trace)
     assert loads.view(2, 2).sum(dim=1).tolist() == [20, 20]
+
+
+@pytest.mark.parametrize(
+    ("row", "groups", "what"), [([0, 2, 1, 3], 2, "group 0"), ([0, 1, 2, 3, 2, 1, 0, 3], None, "expert 0")]
+)
+def test_a_previous_placement_that_crosses_nodes_is_pointed_out(row, groups, what):
+    previous = Placement([row], ranks=4, num_experts=4)
+    with pytest.warns(UserWarning, match=f"{what} in several nodes"):
+        plan_placement(counts([4, 3, 2, 1]), ranks=4, nodes=2, groups=groups, previous=previous)
+
+
+def test_moves_are_counted_from_a_file_with_dense_layers(tmp_path):
+    trace = RoutingTrace.from_counts([[[9, 8, 1, 1]]], layers=[3])
+    Placement([[1, 0, 3, 2]], ranks=2, num_experts=4, layers=[3]).save(tmp_path / "p.json", "sglang")
+    running = Placement.load(tmp_path / "p.json", ranks=2)
+    assert plan_placement(trace, ranks=2, previous=running, moves=2).moves_from(running).tolist() == [2]
 
 
 def test_a_budget_of_moves_is_kept_and_well_spent(granite):
@@ -172,13 +212,13 @@ def test_another_planner_s_repeats_are_cleared_within_the_budget():
     [
         ({"ranks": 0}, "ranks must be between"),
         ({"slots": 7}, "as 8 would, got 7"),
-        ({"slots": 4}, "hold all 8 experts"),
+        ({"slots": 4}, "hold all 8 experts.*not the spare ones"),
         ({"slots": 36}, "at most 32"),
         ({"ranks": 1024, "slots": 2048}, "at most 1024 for a search"),
         ({"method": "eplb"}, "method must be one of"),
         ({"decay": 0}, "decay must"),
         ({"decay": float("nan")}, "decay must"),
-        ({"nodes": 3}, "nodes must divide"),
+        ({"nodes": 3}, "nodes must divide.*leave nodes out"),
         ({"nodes": 4, "groups": 2}, "2 groups"),
         ({"groups": 3}, "groups must divide"),
         ({"nodes": 4, "slots": 12}, "at most 8 with 4 nodes"),
