@@ -79,14 +79,15 @@ def _parse(path: Path) -> dict[Any, Any]:
         raise ValueError(_too_large())
     if not path.is_file():
         raise ValueError("it is not a regular file")
-    data = path.read_bytes()
-    text = data.decode(json.detect_encoding(data), "replace")  # which drops a BOM
     content = None
     try:
+        text = path.read_text("utf-8-sig")
         if MAP in text and text.lstrip().startswith("{"):
             content = json.loads(text)
         elif SLOTS in text or ASSIGNMENTS in text:
             content = yaml.safe_load(text)
+    except UnicodeError:
+        raise ValueError("it is neither SGLang's JSON nor TensorRT-LLM's YAML in UTF-8") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise ValueError(f"it is truncated or damaged ({' '.join(str(error).split()):.200})") from None
     if isinstance(content, dict) and content.keys() & {MAP, SLOTS, ASSIGNMENTS}:

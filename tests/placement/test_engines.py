@@ -65,10 +65,16 @@ def test_any_placement_comes_back(engine):
 
 
 @pytest.mark.parametrize("text", [JSON, YAML], ids=["json", "yaml"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_survives_windows_and_any_name(folder, text, encoding):
     (folder / "plan").write_bytes(f"\n{text}\n\n".replace("\n", "\r\n").encode(encoding))
     assert Placement.load("plan", ranks=2, layers=range(1, 4, 2)) == PLAN
+
+
+def test_another_encoding_is_named(folder):
+    (folder / "plan").write_text(JSON, "utf-16")
+    with pytest.raises(ValueError, match=r"cannot load plan: .* in UTF-8"):
+        Placement.load("plan", ranks=2)
 
 
 def test_a_missing_hint_is_named(folder):

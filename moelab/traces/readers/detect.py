@@ -29,6 +29,7 @@ _MISTAKES = {
     rb"\x80[\x02-\x05]": "it is a pickle, which can run code when opened, so moelab never opens one. "
     "Record again with a newer engine, or convert it yourself if you trust it",
     rb"(?s)\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": _UNPACK,
+    rb"\xff\xfe|\xfe\xff": "it is UTF-16, as PowerShell's > writes: save it as UTF-8",
     rb"\s*data:": 'it is a stream of events: send the request with "stream": false',
     rb"HTTP/": "it begins with HTTP headers: save only the response's body",
     rb"\s*\[?\{'": "it is Python's printout of a dict: save it with json.dump",

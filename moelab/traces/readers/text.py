@@ -18,12 +18,9 @@ def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
 
     The text of a `routed_experts` field, saved by itself, becomes an object with that field.
     """
-    encoding = json.detect_encoding(file.read(4))  # PowerShell's > writes UTF-16
-    file.seek(0)
     decoder = json.JSONDecoder()
     text, at, in_list, number = "", 0, False, 1
-    # Routing is ASCII, so it survives a completion's text in some other encoding.
-    with io.TextIOWrapper(file, encoding, errors="replace") as stream:
+    with io.TextIOWrapper(file, "utf-8-sig") as stream:
         while True:
             at = _GAP.match(text, at).end()  # type: ignore[union-attr]  # it matches "" too
             if at == len(text):

@@ -24,10 +24,16 @@ def path(tmp_path):
     return tmp_path / "my dümp.json"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_files_in_any_encoding_joined_by_cat(path, encoding):
-    path.write_bytes(b"".join(json.dumps(vllm(x), ensure_ascii=False).encode(encoding) for x in (A, B)))
+def test_files_with_boms_joined_by_cat(path):
+    path.write_bytes(b"".join(json.dumps(vllm(x), ensure_ascii=False).encode("utf-8-sig") for x in (A, B)))
     assert np.array_equal(load_trace(path, num_experts=E).ids, BOTH)
+
+
+@pytest.mark.parametrize(("encoding", "cause"), [("utf-16", "save it as UTF-8"), ("cp1252", "'utf-8' codec")])
+def test_another_encoding_is_named(path, encoding, cause):
+    path.write_text(json.dumps(vllm(A) | {"note": "café"}, ensure_ascii=False), encoding)
+    with pytest.raises(ValueError, match=f"dümp.json.*{cause}"):
+        load_trace(path, num_experts=E)
 
 
 @pytest.mark.parametrize("piece", [1, 50, 1 << 20])
