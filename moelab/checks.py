@@ -46,6 +46,11 @@ def check_int(name: str, value: object, low: int = 1, high: int | None = None) -
         raise ValueError(f"{name} must be {expected}, got {value}")
 
 
+def check_dtype(dtype: object) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

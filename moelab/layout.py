@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moelab.checks import FLOATS, check_int
+from moelab.checks import check_dtype, check_int
 
 ALIGNMENT = 128
 MAX_RANKS = 64
@@ -63,8 +63,7 @@ class WorkspaceLayout:
         check_int("top_k", self.top_k, 1, MAX_TOP_K)
         check_int("extra_bytes", self.extra_bytes, 0)
         check_int("eplb_experts", self.eplb_experts, 0)
-        if self.dtype not in FLOATS:
-            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {self.dtype!r}")
+        check_dtype(self.dtype)
         for name in ("ranks", "max_tokens", "hidden", "top_k", "extra_bytes", "eplb_experts"):
             object.__setattr__(self, name, int(getattr(self, name)))  # NumPy's integers would overflow
 

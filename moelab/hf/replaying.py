@@ -20,6 +20,7 @@ from moelab.hf.taps import in_backward, layer_numbers
 from moelab.layer import MoE, Router
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
+from moelab.traces.trace import check_trace
 
 _REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers inside a `replay` block
 
@@ -50,8 +51,7 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
 class _Player(Passes):
     def __init__(self, model: nn.Module, trace: RoutingTrace) -> None:
         super().__init__(model, "replay")
-        if not isinstance(trace, RoutingTrace):
-            raise TypeError(f"trace must be a RoutingTrace, got {type(trace).__name__}")
+        check_trace(trace)
         if trace.ids is None or trace.text_ids is None:
             raise ValueError(f"trace must hold each token's experts, got {trace!r}")
         if trace.num_experts != self._num_experts:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import FLOATS, check_choice, check_flags, check_int, check_tensor
+from moelab.checks import check_choice, check_dtype, check_flags, check_int, check_tensor
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
 from moelab.layer.presets import PRESETS, Preset
@@ -64,8 +64,8 @@ class MoE(nn.Module):
         check_flags(bias=bias, weight_input=weight_input, batch_invariant=batch_invariant)
         if max_tokens is not None:
             check_int("max_tokens", max_tokens)
-        if dtype is not None and dtype not in FLOATS:
-            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+        if dtype is not None:
+            check_dtype(dtype)
         if isinstance(router, str):
             check_choice("router", router, PRESETS)
             router = Router(

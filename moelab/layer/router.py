@@ -9,7 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab import reference
-from moelab.checks import FLOATS, check_choice, check_flags, check_int, check_tensor, transforming
+from moelab.checks import (
+    check_choice,
+    check_dtype,
+    check_flags,
+    check_int,
+    check_tensor,
+    transforming,
+)
 from moelab.layer.presets import PRESETS
 from moelab.ops.backend import BACKENDS
 from moelab.ops.linear import invariant_linear
@@ -58,8 +65,8 @@ class Router(nn.Module):
         check_choice("preset", preset, PRESETS)
         check_choice("backend", backend, BACKENDS)
         check_flags(bias=bias, selection_bias=selection_bias, batch_invariant=batch_invariant)
-        if dtype is not None and dtype not in FLOATS:
-            raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+        if dtype is not None:
+            check_dtype(dtype)
         defaults = PRESETS[preset]
         if defaults.method != "top_k":
             unused = dict(score=score, normalize=normalize, groups=groups, top_groups=top_groups)

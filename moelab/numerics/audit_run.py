@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from moelab.checks import FLOATS, INTEGERS, check_flags, check_int
+from moelab.checks import INTEGERS, check_dtype, check_flags, check_int
 from moelab.numerics.arguments import Gaps, as_gaps, check_number, short
 from moelab.numerics.audit_probes import SHORT, Probe, make_probes
 from moelab.numerics.audit_report import FAIL, PASS, SKIPPED, UNSURE, AuditReport, Check
@@ -218,8 +218,7 @@ def _check(fn: Any, budget: Any, vocab: Any, device: Any, dtype: Any, batch: Any
         check_number("budget", budget, 1e5, 1e14)
     if vocab is not None:
         check_int("vocab", vocab, SHORT, MAX_VOCABULARY)
-    if dtype not in FLOATS:
-        raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+    check_dtype(dtype)
     if batch is not None:
         check_int("batch", batch)
     check_int("seed", seed, 0)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moelab.checks import INTEGERS
 from moelab.layer import MoE
 from moelab.layout import split
 from moelab.parallel.modes import MODES
@@ -36,9 +35,7 @@ def check_row(placement: Row, num_experts: int, mode: str, ranks: int) -> tuple[
         placement = placement.table[0]
     if isinstance(placement, Tensor) and placement.ndim == 2:
         raise ValueError(f"placement must be one layer's row, table[i], got shape {list(placement.shape)}")
-    row = as_tensor(
-        "placement", list(placement) if isinstance(placement, range) else placement, ("slots",), INTEGERS
-    )
+    row = as_tensor("placement", placement, ("slots",))
     try:
         return tuple(Placement(row[None], ranks=ranks, num_experts=num_experts).table[0].tolist())
     except ValueError as error:

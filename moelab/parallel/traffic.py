@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moelab.checks import FLOATS, check_flags
+from moelab.checks import check_dtype, check_flags
 from moelab.experts.slots import SlotMap
 from moelab.layout import MAX_RANKS, MAX_TOP_K, WorkspaceLayout, split
 from moelab.parallel.all_to_all import check_counts
@@ -14,6 +14,7 @@ from moelab.parallel.modes import MODES, check_mode
 from moelab.parallel.placing import Row, check_row
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import check_trace
 
 COUNT_BYTES = 8  # two_sided first tells each peer how many rows will come, as an int64
 
@@ -91,8 +92,7 @@ def count_traffic(
     )
     check_mode(mode, comm)
     check_flags(fp8_combine=fp8_combine)
-    if dtype not in FLOATS:
-        raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
+    check_dtype(dtype)
     placed = () if placement is None else check_row(placement, trace.num_experts, mode, ranks)
     if MODES[mode].own_experts and not placed and ranks > trace.num_experts:
         raise ValueError(
@@ -158,8 +158,7 @@ def format_bytes(nbytes: float) -> str:
 
 
 def _ids_of(trace: RoutingTrace, layer: Integer | None) -> Tensor:
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
+    check_trace(trace)
     if trace.ids is None:
         raise ValueError(f"trace must hold the ids of its tokens, not only counts, got {trace!r}")
     if not len(trace.ids):

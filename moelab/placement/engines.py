@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from moelab.checks import check_choice, check_int
-from moelab.placement.placement import MAX_SLOTS, Placement, check_slots
+from moelab.placement.placement import MAX_SLOTS, Placement, check_slots, contiguous_row
 from moelab.traces.fields import MAX_LAYERS
 from moelab.traces.format import replacing
 from moelab.traces.integers import Integer, as_int
@@ -71,7 +71,7 @@ def _default_row(engine: str, experts: int, slots: int, ranks: int) -> list[int]
     """What the engine does with a layer when it has no file."""
     if engine == "sglang":
         return [slot % experts for slot in range(slots)]
-    return [(r * experts // ranks + slot) % experts for r in range(ranks) for slot in range(slots // ranks)]
+    return contiguous_row(experts, slots, ranks)
 
 
 def _parse(path: Path) -> dict[Any, Any]:

@@ -11,6 +11,7 @@ from moelab.checks import INTEGERS
 from moelab.traces import RoutingTrace
 from moelab.traces.fields import as_tensor, layer_numbers
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import check_trace
 
 MAX_SLOTS = 4096
 
@@ -44,10 +45,8 @@ class Placement:
         """What TensorRT-LLM does without a plan: rank r starts at expert r*E//R, and counts on from there."""
         experts = check_trace(trace).num_experts
         ranks, slots = check_slots(experts, ranks, slots)
-        row = (torch.arange(ranks)[:, None] * experts // ranks + torch.arange(slots // ranks)) % experts
-        return cls(
-            row.flatten().expand(len(trace.layers), -1), ranks=ranks, num_experts=experts, layers=trace.layers
-        )
+        table = [contiguous_row(experts, slots, ranks)] * len(trace.layers)
+        return cls(table, ranks=ranks, num_experts=experts, layers=trace.layers)
 
     def replicas(self) -> Tensor:
         """[L,E] int64: each expert's number of slots."""
@@ -134,10 +133,8 @@ class Placement:
         )
 
 
-def check_trace(trace: Any) -> RoutingTrace:
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"trace must be a RoutingTrace, as load_trace returns, got {type(trace).__name__}")
-    return trace
+def contiguous_row(experts: int, slots: int, ranks: int) -> list[int]:
+    return [(r * experts // ranks + slot) % experts for r in range(ranks) for slot in range(slots // ranks)]
 
 
 def check_slots(

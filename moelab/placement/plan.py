@@ -8,11 +8,12 @@ from tqdm.auto import trange
 
 from moelab.checks import check_choice
 from moelab.placement import greedy
-from moelab.placement.placement import Placement, check_slots, check_trace
+from moelab.placement.placement import Placement, check_slots
 from moelab.placement.samples import Samples
 from moelab.placement.search import Search, holdings
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import check_trace
 
 MAX_SEARCHED_SLOTS = 1024
 RESTARTS = 40  # for up to 64 slots; a descent's work grows with the square of that, so more get fewer

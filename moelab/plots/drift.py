@@ -6,9 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
-from moelab.plots.traces import _check_trace, _label_axes
+from moelab.plots.traces import _label_axes
 from moelab.traces import RoutingTrace
 from moelab.traces.diff import RoutingDiff
+from moelab.traces.trace import check_trace
 
 _EDGES = np.logspace(-4, 1, 26)
 
@@ -35,7 +36,7 @@ def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | No
     Negative margins, which a selection bias or groups give, are not near ties. They are left out and counted.
     """
     _check_result(result)
-    _check_trace(trace)
+    check_trace(trace)
     margins = trace.margins()
     margins = margins[:, [trace.layers.index(layer) for layer in result.layers if layer in trace.layers]]
     if margins.shape != result.differs.shape or not any(

@@ -12,11 +12,12 @@ from torch import Tensor
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import check_trace
 
 
 def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     """Each expert's tokens in each layer, as a multiple of an even share."""
-    _check_trace(trace)
+    check_trace(trace)
     ax = axes(ax, (7, map_height(trace.num_experts, 4)))
     draw_loads(ax, relative_load(trace.counts()).T)
     _label_axes(ax, trace.layers, trace.num_experts)
@@ -100,13 +101,8 @@ def _label_axes(ax: Axes, layers: Sequence[int], num_experts: int | None = None)
         ax.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
 
 
-def _check_trace(trace: RoutingTrace) -> None:
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
-
-
 def one_token(trace: RoutingTrace, token: Integer) -> RoutingTrace:
-    _check_trace(trace)
+    check_trace(trace)
     if trace.ids is None or not len(trace.ids):
         raise ValueError(f"trace must hold each token's experts, got {trace!r}")
     token = as_int("token", token, 0, len(trace.ids) - 1)

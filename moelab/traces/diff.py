@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moelab.traces.table import Table
-from moelab.traces.trace import RoutingTrace
+from moelab.traces.trace import RoutingTrace, check_trace
 
 _CHUNK = 1 << 18  # ids compared at a time
 
@@ -150,8 +150,7 @@ def _median(values: Tensor) -> float:
 
 
 def _ids(name: str, trace: RoutingTrace) -> np.ndarray:
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"{name} must be a RoutingTrace, got {type(trace).__name__}; load_trace opens a file")
+    check_trace(trace, name)
     if trace.ids is None or not len(trace.ids):
         raise ValueError(f"{name} must hold the experts of at least one token, got {trace!r}")
     return trace.ids.numpy()

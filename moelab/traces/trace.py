@@ -13,6 +13,7 @@ from moelab.checks import check_int
 from moelab.traces.fields import (
     MAX_EXPERTS,
     MAX_STEP_COUNTS,
+    add_counts,
     chunks,
     compact,
     copied,
@@ -123,12 +124,10 @@ class RoutingTrace:
         if self.step_counts is not None:
             return self.step_counts.sum(dim=0)
         assert self.ids is not None
-        depth, bins = len(self.layers), self.num_experts + 1  # each layer's first bin is "no expert"
-        offsets = torch.arange(depth)[:, None] * bins + 1
-        total = torch.zeros(depth * bins, dtype=torch.int64)
+        total = torch.zeros(1, len(self.layers), self.num_experts + 1, dtype=torch.int64)
         for rows in chunks(self.ids.shape):
-            total += torch.bincount((self.ids[rows] + offsets).flatten(), minlength=depth * bins)
-        return total.view(depth, bins)[:, 1:].contiguous()
+            add_counts(total, self.ids[rows], total.new_zeros(1))
+        return total[0, :, 1:].contiguous()
 
     def counts_by_step(self, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,E] int64. Only a trace without steps of its own uses `step_tokens`: see `steps`."""
@@ -144,8 +143,7 @@ class RoutingTrace:
             )
         total = torch.zeros(number, depth, bins, dtype=torch.int64)
         for rows in chunks(self.ids.shape):
-            cells = (step[rows, None] * depth + torch.arange(depth))[..., None] * bins + 1 + self.ids[rows]
-            total.view(-1).index_add_(0, cells.flatten(), total.new_ones(1).expand(cells.numel()))
+            add_counts(total, self.ids[rows], step[rows])
         return total[..., 1:]
 
     def steps(self, which: slice, *, step_tokens: Integer | None = None) -> "RoutingTrace":
@@ -229,6 +227,12 @@ class RoutingTrace:
             f"top-{self.ids.shape[2]} of {_count(self.num_experts, 'expert')}"
             f"{'; with ' + ', '.join(extras) if extras else ''})"
         )
+
+
+def check_trace(trace: Any, name: str = "trace") -> RoutingTrace:
+    if not isinstance(trace, RoutingTrace):
+        raise TypeError(f"{name} must be a RoutingTrace, as load_trace returns, got {type(trace).__name__}")
+    return trace
 
 
 def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | None) -> tuple[Tensor, int]:

@@ -10,6 +10,7 @@ from moelab.plots.style import expert_colors, text_color
 from moelab.plots.traces import top_experts
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.trace import check_trace
 
 PAGE = 200  # tokens shown at once
 _LONGEST = 80  # characters shown of a token or a label
@@ -22,8 +23,7 @@ def color_text(
 
     With `expert`, only the tokens that visited that expert are coloured.
     """
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
+    check_trace(trace)
     if trace.ids is None or not len(trace.ids):
         raise ValueError(f"trace must hold each token's experts, got {trace!r}")
     layer = as_int("layer", layer, 0)

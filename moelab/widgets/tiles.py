@@ -10,6 +10,7 @@ from moelab.routing import Routing
 from moelab.tiles import H100, Shape, cdiv, plan_grouped
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import as_int
+from moelab.traces.trace import check_trace
 from moelab.widgets.controls import connect, row
 from moelab.widgets.figure import FigureImage
 
@@ -24,8 +25,7 @@ def explore_tiles(trace: RoutingTrace, *, hidden: int = 1024, width: int = 512) 
     those of `example_trace()`. The slider stops at 65,536 (token, expert) pairs. The controls are its
     `tokens`, `layer` and `tile_rows` attributes.
     """
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"trace must be a moelab.RoutingTrace, got {type(trace).__name__}")
+    check_trace(trace)
     if trace.ids is None or len(trace.ids) == 0:
         raise ValueError(f"trace must hold the ids of at least one token, got {trace!r}")
     ids = trace.ids[: MAX_PAIRS // trace.ids.shape[2]]

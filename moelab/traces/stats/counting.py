@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from moelab.traces.fields import add_counts
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import RoutingTrace, step_of_tokens
+from moelab.traces.trace import RoutingTrace, check_trace, step_of_tokens
 
 CHUNK = 1 << 19  # ids, or counts, worked on at a time
 MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
 
 
-def check_trace(trace: Any, needs_ids_for: str | None = None) -> None:
-    if not isinstance(trace, RoutingTrace):
-        raise TypeError(f"trace must be a RoutingTrace, as load_trace returns, got {type(trace).__name__}")
-    if needs_ids_for and trace.ids is None:
-        raise ValueError(f"{needs_ids_for} needs each token's experts, and trace holds only counts: {trace}")
+def check_has_ids(trace: Any, task: str) -> None:
+    if check_trace(trace).ids is None:
+        raise ValueError(f"{task} needs each token's experts, and trace holds only counts: {trace}")
 
 
 def check_size(advice: str, **sizes: int) -> None:
@@ -100,12 +99,9 @@ class Steps:
 def _count(trace: RoutingTrace, rows: Tensor, group: Tensor, groups: int, bar: Any) -> Tensor:
     assert trace.ids is not None
     _, depth, top_k = trace.ids.shape
-    bins = trace.num_experts + 1  # the first is "no expert"
-    counts = torch.zeros(groups, depth, bins, dtype=torch.int64)
-    offsets, size = torch.arange(depth) * bins + 1, max(1, CHUNK // (depth * top_k))
+    counts = torch.zeros(groups, depth, trace.num_experts + 1, dtype=torch.int64)
+    size = max(1, CHUNK // (depth * top_k))
     for some, their in zip(rows.split(size), group.split(size), strict=True):
-        cells = trace.ids.index_select(0, some).long()
-        cells += (their[:, None] * (depth * bins) + offsets)[..., None]
-        counts.view(-1).scatter_add_(0, cells.view(-1), counts.new_ones(1).expand(cells.numel()))
+        add_counts(counts, trace.ids.index_select(0, some), their)
         bar.update(len(some))
     return counts[..., 1:]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moelab.traces.integers import Integer
-from moelab.traces.stats.counting import CHUNK, check_size, check_trace, count_by_group, one_layer, progress
+from moelab.traces.stats.counting import CHUNK, check_has_ids, check_size, count_by_group, one_layer, progress
 from moelab.traces.stats.totals import bits
 from moelab.traces.table import Table, long_form
 from moelab.traces.trace import RoutingTrace, _count
@@ -64,7 +64,7 @@ class Coactivation(Table):
 
 def coactivation(trace: RoutingTrace, layer: Integer | None = None) -> Coactivation:
     """How often two experts serve the same token, in each layer or in one. A repeated id counts once."""
-    check_trace(trace, "co-activation")
+    check_has_ids(trace, "co-activation")
     trace = trace if layer is None else one_layer(trace, layer)
     assert trace.ids is not None
     (count, depth, top_k), bins = trace.ids.shape, trace.num_experts + 1  # bin 0 is "no expert"
@@ -122,7 +122,7 @@ class Specialization(Table):
 
 def specialization(trace: RoutingTrace, labels: Any = None) -> Specialization:
     """How each expert's load divides among labels: the texts', or one string or integer for each token."""
-    check_trace(trace, "specialisation")
+    check_has_ids(trace, "specialisation")
     assert trace.text_ids is not None
     if labels is None:
         names, group = number_labels(trace.labels)

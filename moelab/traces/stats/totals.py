@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.traces.stats.counting import as_factor, check_trace, totals
+from moelab.traces.stats.counting import as_factor, totals
 from moelab.traces.table import Table, long_form
-from moelab.traces.trace import RoutingTrace
+from moelab.traces.trace import RoutingTrace, check_trace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
