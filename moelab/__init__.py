@@ -14,7 +14,7 @@ from moelab.experts import Backend, run_experts, tile_schedule
 from moelab.hf.experts import accelerate
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
-from moelab.layer import MoE, Router
+from moelab.layer import MoE, Router, balancing
 from moelab.ops.route import route
 from moelab.ops.sample import sample, sampling_probs
 from moelab.ops.speculate import verify_draft
@@ -31,6 +31,7 @@ __all__ = [
     "Routing",
     "RoutingTrace",
     "accelerate",
+    "balancing",
     "diff",
     "example_trace",
     "explore",
@@ -49,6 +50,7 @@ __all__ = [
     "verify_draft",
 ]
 sys.modules["moelab.stats"] = stats  # so that `from moelab.stats import balance` works
+sys.modules["moelab.balancing"] = balancing
 
 
 def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:

@@ -43,6 +43,11 @@ def weigh(logits: Tensor, ids: Tensor, score: str, normalize: bool, scale: float
     return scale * _scores(z, score).gather(1, ids)
 
 
+def probabilities(logits: Tensor, score: str) -> Tensor:
+    """[T,E]: every expert's score divided by their sum."""
+    return _softmax(_log_scores(_tame(_widen(logits)), score))
+
+
 def sparse_mixer(logits: Tensor, top_k: int, *, epsilon: float = 0.01) -> Routing:
     """Phi-3.5-MoE at inference: in each of K rounds the best expert left shares with its close rivals."""
     ids = _rank(_widen(logits.detach()))[:, :top_k].contiguous()
