@@ -47,6 +47,13 @@ def make_parser() -> argparse.ArgumentParser:
         "temperature, top_k, top_p, seed), which returns the output or a function of no arguments that "
         "computes it; may be repeated",
     )
+    add(
+        "--memory-peer",
+        action="append",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help="training: a peer whose gradients and memory count, but which is not timed; may be repeated",
+    )
     add("--out", type=Path, default=Path("moelab-bench.json"), help="default: %(default)s")
     add("--show", nargs="?", const=True, metavar="FILE", help="print a saved run (default: the H100 runs)")
     return parser

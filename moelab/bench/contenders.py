@@ -48,16 +48,16 @@ def _compile(sizes: object) -> Contender:
     return torch.compile(torch_eager, dynamic=False, fullgraph=True)  # fullgraph: raise, never run eagerly
 
 
-def load_peer(spec: str) -> Contender:
+def load_peer(spec: str, option: str = "--peer") -> Contender:
     module, _, name = spec.partition(":")
     if not module or not name:
-        raise ValueError(f"--peer must be module:function, got {spec!r}")
+        raise ValueError(f"{option} must be module:function, got {spec!r}")
     try:
         function = getattr(importlib.import_module(module), name)
     except Exception as error:
-        raise ValueError(f"--peer {spec} could not be loaded: {type(error).__name__}: {error}") from error
+        raise ValueError(f"{option} {spec} could not be loaded: {type(error).__name__}: {error}") from error
     if not callable(function):
-        raise ValueError(f"--peer {spec} must be a function, got {type(function).__name__}")
+        raise ValueError(f"{option} {spec} must be a function, got {type(function).__name__}")
     return function
 
 

@@ -12,6 +12,7 @@ from moelab.bench.contenders import Contender
 from moelab.bench.placement import REAL, placement_suite
 from moelab.bench.problems import Shape
 from moelab.bench.results import Cell
+from moelab.bench.training import training_suite
 from moelab.checks import check_choice, check_fits, check_int, why_not_triton
 from moelab.layout import MAX_RANKS, MAX_TOP_K
 from moelab.ops.parameters import MAX_VOCABULARY
@@ -22,6 +23,7 @@ GPU_GRIDS = {
     "experts": (["qwen3-30b", "olmoe", "mixtral", "dsv3-tp8"], [1, 32, 512, 8192]),
     "dense": (["dsv3-tp8", "granite"], [2**power for power in range(10)]),
     "model": (["granite"], [1, 8192]),
+    "training": (["qwen3-30b", "olmoe", "mixtral"], [8192]),
     "all_to_all": (["dsv3-tp8"], [1, 128, 2048]),
 }
 CPU_GRID = (["tiny"], [1, 32, 512])
@@ -50,8 +52,10 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
         check_int("--tokens", count, high=MAX_TOKENS)
     if args.vocab is not None:
         check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
-    if args.peer and "experts" in args.suite and results.SAMPLER_SUITES.keys() & args.suite:
-        raise ValueError("--peer is either an expert kernel or a sampler: run --suite experts on its own")
+    if args.peer and {"experts", "training"} & set(args.suite) and results.SAMPLER_SUITES.keys() & args.suite:
+        raise ValueError("--peer is either an expert kernel or a sampler: run the samplers on their own")
+    if args.memory_peer and "training" not in args.suite:
+        raise ValueError("--memory-peer needs --suite training")
     if args.peer and set(args.suite) <= {"all_to_all", "placement"}:
         raise ValueError(
             f"--peer is an expert kernel or a sampler, and --suite {args.suite[0]} times neither"
@@ -96,16 +100,21 @@ def _plan_experts(
     shapes, tokens = list(dict.fromkeys(map(problems.parse_shape, names))), args.tokens or tokens
     for shape in shapes:
         needed = _least_bytes(shape, max(tokens), DTYPES[args.dtype])
+        if suite == "training":  # a gradient for each tensor, and its fp32 check
+            needed = 2 * needed + 4 * shape.experts * shape.expert_size
         check_fits(f"shape {shape.name} at {max(tokens)} tokens", needed, device)
     cells = len(shapes) * len(tokens)
     if suite == "dense":
         return Plan(cells, lambda setting: suites.dense_suite(setting, shapes, tokens))
     if suite == "model":
         return Plan(cells, lambda setting: suites.model_suite(setting, tokens))
-    return Plan(
-        cells * len(args.routing),
-        lambda setting: suites.experts_suite(setting, shapes, tokens, args.routing, peers),
-    )
+    cells *= len(args.routing)
+    if suite == "training":
+        untimed = {spec: contenders.load_peer(spec, "--memory-peer") for spec in args.memory_peer}
+        return Plan(
+            cells, lambda setting: training_suite(setting, shapes, tokens, args.routing, peers, untimed)
+        )
+    return Plan(cells, lambda setting: suites.experts_suite(setting, shapes, tokens, args.routing, peers))
 
 
 def _plan_sampling(args: argparse.Namespace, device: torch.device, entrants: Mapping[str, Contender]) -> Plan:

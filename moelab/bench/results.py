@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 64 * 2**20
 STORED = Path(__file__).with_name("h100.json")
 STORED_SAMPLING = STORED.with_name("h100_sampling.json")
 STORED_ALL_TO_ALL = STORED.with_name("h100_all_to_all.json")
+STORED_TRAINING = STORED.with_name("h100_training.json")
 OURS, UNSEEDED, STAGED, FP8 = "moelab", "moelab-unseeded", "moelab-staged", "moelab-fp8"
 EXPERT_SUITES = {
     "experts": "Experts: median us a call; speed-up over the fastest other contender",
@@ -28,6 +29,7 @@ SAMPLER_SUITES = {
     "tail": "Tail: tokens drawn from the tail (over the number expected)",
 }
 SUITES = EXPERT_SUITES | SAMPLER_SUITES | {"all_to_all": "All-to-all: median us"}
+SUITES["training"] = "Training, no graph: median us a forward and backward; speed-up over the fastest other"
 SUITES["placement"] = "Placement, on the CPU: busiest rank over the mean, on held-out steps"
 PLACEMENT_SIZES = ("layers", "experts", "ranks", "slots", "steps")
 # Of the all_to_all suite's table: an entry's key, its heading and its format.
@@ -46,7 +48,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
 
     Args:
         suite: A suite that the run must hold. Of the stored runs, "sampling" or "tail" picks that of the
-            samplers, "all_to_all" its own, and anything else that of the experts.
+            samplers, "all_to_all" and "training" their own, and anything else that of the experts.
 
     Returns:
         The file's JSON as a dict, which docs/benchmarks.md describes.
@@ -56,7 +58,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
     if suite is not None:
         check_choice("suite", suite, SUITES)
     stored = STORED_SAMPLING if suite in SAMPLER_SUITES else STORED
-    stored = STORED_ALL_TO_ALL if suite == "all_to_all" else stored
+    stored = {"all_to_all": STORED_ALL_TO_ALL, "training": STORED_TRAINING}.get(suite or "", stored)
     file = stored if path is None else Path(path)
     with file.open("rb") as stream:
         data = stream.read(MAX_FILE_BYTES + 1)
@@ -135,6 +137,9 @@ def table_head(suite: str, cell: Cell) -> str:
             ranks = f"{cell['ranks']} processes on {cell['backend']}, no graph, the slowest rank's time"
         names = "".join(f"{name:>11}" for _, name, _ in EXCHANGE_COLUMNS)
         return f"\n{SUITES[suite]}; {ranks}\n{'':<15}{names}"
+    if suite == "training":
+        names = "".join(f"{name:>11}" for name in ("us", "kept MiB", "peak MiB", "error"))
+        return f"\n{SUITES[suite]}\n{'':<{2 + max(map(len, cell['contenders']))}}{names}"
     if suite == "placement":
         names = "".join(f"{name:>11}" for name in (*cell["contenders"], "excess cut", "seconds"))
         return f"\n{SUITES[suite]}\n{'traffic':<11}{''.join(f'{key:>8}' for key in PLACEMENT_SIZES)}{names}"
@@ -151,6 +156,7 @@ def table_head(suite: str, cell: Cell) -> str:
 
 def table_row(cell: Cell, suite: str = "experts") -> str:
     own = {"tail": _tail_row, "all_to_all": _exchange_rows, "placement": _placement_row}
+    own["training"] = _training_rows
     line = own[suite](cell) if suite in own else _timed_row(cell, suite)
     return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
 
@@ -163,6 +169,21 @@ def _exchange_rows(cell: Cell) -> str:
     for name, entry in cell["contenders"].items():
         texts = (format(entry[key], form) if key in entry else "-" for key, _, form in EXCHANGE_COLUMNS)
         lines.append(f"  {name:<13}" + "".join(f"{text:>11}" for text in texts))
+        if name == OURS and cell["speedup"] is not None:
+            lines[-1] += f"  {_times(cell['speedup'])} over {cell['fastest_peer']}"
+    return "\n".join(lines)
+
+
+def _training_rows(cell: Cell) -> str:
+    lines = [f"{cell['shape']}, {cell['tokens']} tokens, {cell['routing']}: floor {cell['floor_us']:.0f}"]
+    width = max(map(len, cell["contenders"]))
+    for name, entry in cell["contenders"].items():
+        texts = [_time(entry) if entry.get("timed", True) else "not timed"]
+        texts += [
+            f"{entry[key] / 2**20:.1f}" if key in entry else "-" for key in ("kept_bytes", "peak_bytes")
+        ]
+        texts += ["-" if entry.get("error") is None else f"{entry['error']:.1e}"]
+        lines.append(f"  {name:<{width}}" + "".join(f"{text:>11}" for text in texts))
         if name == OURS and cell["speedup"] is not None:
             lines[-1] += f"  {_times(cell['speedup'])} over {cell['fastest_peer']}"
     return "\n".join(lines)

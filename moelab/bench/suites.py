@@ -30,6 +30,12 @@ class Setting(NamedTuple):
     rates: Mapping[str, float]
 
 
+def own_entrants(setting: Setting) -> dict[str, Contender]:
+    if setting.device.type == "cuda" and setting.dtype == torch.bfloat16:  # all that torch compiles it for
+        return {OURS: contenders.ours("auto"), "torch": contenders.torch_compiled}
+    return {OURS: contenders.ours("auto"), "torch-eager": contenders.torch_eager}
+
+
 def experts_suite(
     setting: Setting,
     shapes: Sequence[Shape],
@@ -38,11 +44,7 @@ def experts_suite(
     peers: Mapping[str, Contender],
 ) -> Iterator[Cell]:
     """`run_experts` against torch's grouped GEMM and the peers."""
-    entrants = {OURS: contenders.ours("auto")}
-    if setting.device.type == "cuda" and setting.dtype == torch.bfloat16:  # all that torch compiles it for
-        entrants["torch"] = contenders.torch_compiled
-    else:
-        entrants["torch-eager"] = contenders.torch_eager
+    entrants = own_entrants(setting)
     for cell, problem in _grid(setting, shapes, tokens, routings):
         cell["contenders"] = race({**entrants, **peers}, problem, setting.rounds)
         cell |= _speedup(cell["contenders"], OURS)
@@ -128,13 +130,13 @@ def race(entrants: Mapping[str, Contender], problem: Problem, rounds: int, wall:
     return entries
 
 
-def _judge(out: Tensor, want: Tensor, tolerance: float) -> Cell:
+def _judge(out: Tensor, want: Tensor, tolerance: float, row: str = "token") -> Cell:
     """One bad token among thousands hardly moves the error of the whole, so the worst token counts too."""
     by_token = (out.double() - want).norm(dim=1) / want.norm(dim=1).square().mean().sqrt()
     error, worst = by_token.square().mean().sqrt().item(), by_token.max().item()
     if error <= tolerance and worst <= 20 * tolerance:
         return {"error": error}
-    return {"error": _finite(error), "failure": f"wrong: relative error {error:.2g}, worst token {worst:.2g}"}
+    return {"error": _finite(error), "failure": f"wrong: relative error {error:.2g}, worst {row} {worst:.2g}"}
 
 
 def take_turns(

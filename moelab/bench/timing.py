@@ -1,6 +1,7 @@
 """The clocks and gauges. All times are in microseconds."""
 
 import contextlib
+import gc
 import statistics
 import time
 import warnings
@@ -88,6 +89,14 @@ def peak_bytes(run: Callable[[], object]) -> int:
     before = torch.cuda.memory_allocated()
     run()
     return torch.cuda.max_memory_allocated() - before
+
+
+def kept_bytes(forward: Callable[[], Tensor]) -> int:
+    """The GPU memory that a forward leaves allocated for its backward, beyond its inputs and its output."""
+    gc.collect()  # what is freed during the call would be taken off the figure
+    before = torch.cuda.memory_allocated()
+    out = forward()
+    return torch.cuda.memory_allocated() - before - out.nbytes
 
 
 def waits_for_host(run: Callable[[], object]) -> bool:

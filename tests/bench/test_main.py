@@ -69,6 +69,19 @@ def test_the_exit_status_says_when_moelab_is_wrong(monkeypatch):
     assert load_results("moelab-bench.json")["summary"]["uniform"]["geomean"] is None
 
 
+def test_a_training_run_prints_what_it_saves_and_has_no_time_for_a_memory_peer(capsys, monkeypatch, folder):
+    monkeypatch.setattr(results, "STORED_TRAINING", folder / "moelab-bench.json")
+    peers = ["--peer", "bench_peers:wrong", "--memory-peer", "bench_peers:right"]
+    assert main([*SMALL, "--suite", "training", "--tokens", "40", "--routing", "uniform", *peers]) == 0
+    run, printed = load_results(suite="training"), capsys.readouterr().out
+    assert printed == results.report(run) + "\nSaved to moelab-bench.json\n"
+    (cell,) = run["training"]
+    assert cell["flops"] == 18 * 40 * 2 * 64 * 32 and cell["fastest_peer"] == "torch-eager"
+    assert [name for name, entry in cell["contenders"].items() if "us" in entry] == ["moelab", "torch-eager"]
+    assert cell["contenders"]["bench_peers:right"]["error"] < 1e-5
+    assert "bench_peers:right  not timed" in printed and "bench_peers:wrong: RuntimeError" in printed
+
+
 def test_a_run_of_the_samplers_prints_what_it_saves(capsys):
     names = ["moelab", "moelab-unseeded", "torch", "torch.multinomial", "bench_peers:greedy"]
     assert main([*SAMPLERS, "--peer", "bench_peers:greedy", "--only", *names]) == 0
@@ -112,6 +125,9 @@ def test_the_exit_status_says_when_moelab_draws_no_token(suite, monkeypatch):
             ["--suite", "experts", "tail", "--peer", "bench_peers:right"],
             "either an expert kernel or a sampler",
         ),
+        (["--suite", "training", "tail", "--peer", "bench_peers:right"], "either an expert kernel or"),
+        (["--memory-peer", "bench_peers:right"], "--memory-peer needs --suite training"),
+        (["--suite", "training", "--memory-peer", "bench_peers"], "--memory-peer must be module:function"),
         (["--suite", "sampling", "--vocab", "1000"], "--vocab must be between 1024 and"),
         (["--suite", "sampling", "--vocab", "1048576", "--tokens", "1048576"], "needs at least"),
         (["--suite", "sampling", "--only", "nobody"], "--only must be one of 'moelab'"),
