@@ -69,18 +69,28 @@ def tap(model: nn.Module, name: str, report: Callable[[Reading], None], hooks: H
 
 def _tap_moelab(layer: MoE, report: Callable[[Reading], None], hooks: Hooks) -> None:
     routed: list[tuple[Routing, Tensor | None]] = []
+    computed: list[Tensor] = []
 
-    def after_router(router: nn.Module, args: Any, routing: Routing) -> None:
+    def keep_logits(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        # A call of our own might draw random numbers, and a checkpointed rerun would not repeat it.
+        logits = original(*args, **kwargs)
+        computed.append(logits.detach())
+        return logits
+
+    def after_router(_module: nn.Module, _args: Any, routing: Routing) -> None:
         if not in_backward():
-            with torch.no_grad():
-                routed[:] = [(routing, router.logits(*args) if isinstance(router, Router) and args else None)]
+            routed[:] = [(routing, computed[0] if computed else None)]
 
     def after_layer(_module: nn.Module, args: Any, kwargs: Any, y: Tensor) -> None:
+        computed.clear()
         if not in_backward():
             given = args[1] if len(args) > 1 else kwargs.get("routing")
             (ids, weights), logits = routed.pop() if given is None else (given, None)
             report(_reading(y, ids, weights, logits, layer.num_experts))
 
+    if isinstance(layer.router, Router):
+        hooks.wrap(layer.router, "logits", keep_logits)
+    hooks.before(layer.router, lambda *_: computed.clear())
     hooks.after(layer.router, after_router)
     hooks.after(layer, after_layer, with_kwargs=True)
 
@@ -124,6 +134,7 @@ def _tap_transformers(
 
 def _are_probabilities(values: Tensor) -> bool:
     """Some routers return a softmax under the name of logits."""
+    values = values.detach()  # or `abs` saves a tensor, which a checkpointed rerun would not
     return bool((values >= 0).all() and ((values.float().sum(-1) - 1).abs() < 0.02).all())
 
 
