@@ -1,4 +1,4 @@
-"""Argument checks, the choice of backend, users' own backends, the scheduler and the op."""
+"""Argument checks, the choice of backend, users' own backends and the scheduler."""
 
 import os
 import subprocess
@@ -151,17 +151,6 @@ def test_the_triton_backends_fill_a_given_buffer(backend, device, T):
     assert chosen.run_moe(args["x"], None, args["routing"], weights, out=out) is out
     assert_right(out, args)
     assert not buffer[:, :16].any() and not buffer[:, 32:].any()
-
-
-@pytest.mark.parametrize("backend", ["reference", "triton"])
-def test_the_op_passes_opcheck(backend, device, monkeypatch):
-    monkeypatch.undo()  # tracing must see torch's own new_empty
-    args = problem(3, 2, 2, 16, 16, device=device, bias=True)
-    tensors = [args["x"], args["routing"].weights, args["gate_up"], args["down"], None, args["down_bias"]]
-    tensors = [t if t is None else t.requires_grad_() for t in tensors]
-    method = "grouped" if backend == "triton" else backend
-    inputs = (*tensors, args["routing"].ids, "swiglu", False, method, False, 2)
-    assert set(torch.library.opcheck(torch.ops.moelab.experts.default, inputs).values()) == {"SUCCESS"}
 
 
 def test_tile_schedule_by_hand():

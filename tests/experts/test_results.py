@@ -6,15 +6,38 @@ import pytest
 import torch
 
 import moelab
-from moelab import Routing, run_experts
-from tests.experts.problems import TOLERANCE, assert_right, error, oracle, problem, transposed
+from moelab import Routing, run_experts, tiles
+from tests.experts.problems import (
+    TOLERANCE,
+    assert_right,
+    error,
+    every_other,
+    oracle,
+    problem,
+    sliced,
+    transposed,
+)
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "triton", "dense"])
-paths = pytest.mark.parametrize("T", [1, 5, 70], ids=["matvec", "unsorted", "sorted"])
+paths = pytest.mark.parametrize("T", [1, 5, 70], ids=["matvec", "unsorted", "sorted"], indirect=True)
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
 
-@paths
+@pytest.fixture
+def T(request, device, monkeypatch):
+    """The interpreter pays by the token, so there 6 tokens take the path and the tiles of a larger batch."""
+    tokens = request.param
+    if device.type == "cuda" or tokens <= 6:
+        return tokens
+    for name in ("plan_grouped", "plan_dense"):
+        plan = getattr(tiles, name)
+        monkeypatch.setattr(
+            tiles, name, lambda s, *a, plan=plan, **k: plan(s._replace(tokens=tokens), *a, **k)
+        )
+    return 6
+
+
+@pytest.mark.parametrize("T", [1, 5, 70])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes(backend, device, T, dtype):
     args = problem(T, 3, 2, 48, 32, device=device, dtype=dtype)
@@ -90,7 +113,7 @@ def test_an_unused_expert_may_hold_nan(backend, device, T):
     assert error(run_experts(**args, backend=backend), want) < TOLERANCE[torch.float32]
 
 
-@pytest.mark.parametrize("T", [2, 5, 70])
+@pytest.mark.parametrize("T", [2, 5, 70], indirect=True)
 @pytest.mark.parametrize("activation", ["swiglu_clamped", "relu2"])
 def test_a_nan_token_stays_nan_and_alone(backend, device, T, activation):
     args = problem(T, 16 if T == 2 else 2, 2, 16, 16, device=device, activation=activation)
@@ -107,14 +130,6 @@ def test_narrow_ids_and_half_precision_routing_weights(backend, device, T, dtype
     args = problem(T, 3, 2, 16, 16, device=device)
     args["routing"] = Routing(args["routing"].ids.to(dtype), args["routing"].weights.half())
     assert_right(run_experts(**args, backend=backend), args)
-
-
-def sliced(t):
-    return torch.cat([t[..., :1], t, t], dim=-1)[..., 1 : 1 + t.shape[-1]]
-
-
-def every_other(t):
-    return t.repeat_interleave(2, dim=-1)[..., ::2]
 
 
 @paths
@@ -159,18 +174,6 @@ def test_invariant_bits_do_not_depend_on_the_batch_or_the_chunks(backend, device
     for t in (0, 69):
         alone = {"x": args["x"][[t]], "routing": Routing(*(part[[t]] for part in args["routing"]))}
         assert torch.equal(run_experts(**args | alone, **options), whole[[t]])
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_gradients(backend, device, frozen):
-    args = problem(5, 4, 2, 16, 16, device=device, bias=True)
-    args["routing"].ids[args["routing"].ids == 3] = -1  # an empty expert, and skipped pairs
-    matrices = [] if frozen else [args[name] for name in ("gate_up", "down", "gate_up_bias", "down_bias")]
-    leaves = [t.requires_grad_() for t in (args["x"], args["routing"].weights, *matrices)]
-    grad = torch.randn_like(args["x"])
-    got = torch.autograd.grad(run_experts(**args, backend=backend), leaves, grad)
-    for ours, right in zip(got, torch.autograd.grad(oracle(**args), leaves, grad.double()), strict=True):
-        assert error(ours, right.double()) < TOLERANCE[torch.float32]
 
 
 def test_autocast_computes_in_its_dtype(backend, device):

@@ -1,0 +1,216 @@
+"""The values of all six gradients. The interpreter pays by the token, so many rows come from a large K."""
+
+import random
+
+import pytest
+import torch
+
+from moelab import Routing
+from moelab.weights import ACTIVATIONS, CLAMP_LIMIT
+from tests.experts.gradients import NAMES, PER_EXPERT, assert_near, check, exact, gradients
+from tests.experts.problems import every_other, oracle, problem, sliced, transposed
+
+every_backend = pytest.mark.parametrize("backend", ["reference", "triton", "dense"])
+grouped = pytest.mark.parametrize("backend", ["reference", "triton"])
+GPT_OSS = {"activation": "swiglu_clamped", "interleaved": True}
+
+
+def routed(ids, E, device, H=16, I=16, **options):
+    """A problem with biases and these ids."""
+    ids = torch.as_tensor(ids, device=device)
+    args = problem(len(ids), E, 1, H, I, device=device, bias=True, **options)
+    return args | {"routing": Routing(ids, 0.5 + torch.rand(ids.shape, device=device))}
+
+
+def small(device, **options):
+    return routed([[0, 1], [1, 0], [1, -1]], 2, device, **options)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_reference_agrees_with_an_oracle_that_shares_no_code(activation):
+    args = routed(torch.randint(-1, 3, (9, 3)), 4, "cpu", activation=activation, dtype=torch.float64)
+    grad = torch.randn_like(args["x"])
+    assert_near(exact(args, grad), gradients(args, grad, run=oracle, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_check_fails_one_dropped_pair_in_any_gradient(name):
+    args = routed(torch.randint(4, (500, 2)), 4, "cpu")
+    grad = torch.randn_like(args["x"])
+    want = exact(args, grad)
+    assert_near(want, want, torch.float16)
+    args["routing"].ids[0, 0] = -1
+    with pytest.raises(AssertionError, match=name):
+        assert_near(want | {name: exact(args, grad)[name]}, want, torch.float16)
+
+
+def test_the_check_fails_a_quiet_expert_a_nan_and_a_near_zero():
+    want = {"down": torch.ones(3, 2, 2) * torch.tensor([1, 1e-9, 0])[:, None, None]}
+    for expert, value in ((1, 0), (0, torch.nan), (2, torch.nan), (2, 1e-30)):
+        with pytest.raises(AssertionError, match="down"):
+            assert_near({"down": want["down"].index_fill(0, torch.tensor(expert), value)}, want)
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_half_precision(backend, device, dtype):
+    got = check(small(device, dtype=dtype), backend)
+    assert [name for name in got if got[name].dtype != dtype] == ["weights"]
+
+
+@grouped
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(backend, device, activation):
+    args = small(device, activation=activation)
+    if activation == "swiglu_clamped":
+        args["x"] *= 2
+        for half in (args["x"] @ args["gate_up"][1].T + args["gate_up_bias"][1]).chunk(2, dim=1):
+            assert half.min() < -CLAMP_LIMIT and half.max() > CLAMP_LIMIT
+    check(args, backend)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("absent", [["gate_up_bias"], ["down_bias"], ["gate_up_bias", "down_bias"]])
+def test_without_biases(backend, device, absent):
+    check(small(device) | dict.fromkeys(absent), backend)
+
+
+@pytest.mark.parametrize("backend", ["triton", "dense"])
+@pytest.mark.parametrize("options", [{}, GPT_OSS], ids=["llama-4", "gpt-oss"])
+def test_a_transposed_view_gets_its_gradient_in_its_parameters_layout(backend, device, options):
+    """Otherwise autograd would copy each gradient once more to store it."""
+    args = small(device, I=24, **options)
+    args |= {name: transposed(args[name]) for name in ("gate_up", "down")}
+    got = check(args, backend)
+    assert got["gate_up"].mT.is_contiguous() and got["down"].mT.is_contiguous()
+
+
+@grouped
+def test_interleaved_rows(backend, device):
+    got = check(small(device, I=24, **GPT_OSS), backend)
+    assert got["gate_up"].is_contiguous() and got["down"].is_contiguous()
+
+
+@grouped
+@pytest.mark.parametrize("view", [sliced, every_other, transposed])
+def test_strided_inputs_and_output_gradient(backend, device, view):
+    args = small(device)
+    views = {name: view(t) for name, t in args.items() if isinstance(t, torch.Tensor)}
+    views["routing"] = Routing(*map(view, args["routing"]))
+    check(args | views, backend, view(torch.randn_like(args["x"])))
+
+
+@grouped
+@pytest.mark.parametrize("shape", [(), (16,)], ids=["sum", "sum-over-tokens"])
+def test_expanded_inputs_and_output_gradient(backend, device, shape):
+    args = small(device)
+    args |= {name: args[name][:1].expand_as(args[name]) for name in ("x", *PER_EXPERT)}
+    check(args, backend, torch.randn(shape, device=device).expand(3, 16))
+
+
+@grouped
+def test_narrow_ids_and_half_precision_routing_weights(backend, device):
+    args = small(device)
+    args["routing"] = Routing(args["routing"].ids.to(torch.int8), args["routing"].weights.half())
+    grad = torch.randn_like(args["x"])
+    got = gradients(args, grad, backend=backend)
+    assert got["weights"].dtype == torch.float16
+    assert_near(got, exact(args, grad), torch.float16)
+
+
+@every_backend
+@pytest.mark.parametrize("option", [{"weight_input": True}, {"max_tokens": 2}, {"batch_invariant": True}])
+def test_options(backend, device, option):
+    check(small(device, **option), backend)
+
+
+@every_backend
+@pytest.mark.parametrize(("T", "K"), [(0, 2), (3, 0), (2, 2)], ids=["no-tokens", "no-slots", "no-experts"])
+def test_nothing_to_do_gives_zeros(backend, device, T, K):
+    got = check(routed(torch.full((T, K), -1), 2, device), backend)
+    assert len(got) == 6 and not any(g.any() for g in got.values())
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("ids", "E"),
+    [
+        pytest.param([[1, 0]], 2, id="one-token"),
+        pytest.param([[3, 1], [1, 3]], 5, id="first-middle-and-last-expert-empty"),
+        pytest.param([[1]] * 3, 3, id="all-to-one"),
+        pytest.param([[0, 0, 1], [1, 1, 1]], 2, id="repeated"),
+    ],
+)
+def test_routings(backend, device, ids, E):
+    check(routed(ids, E, device), backend)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_experts_that_end_at_a_tiles_edge(backend, device, dtype):
+    ids = torch.repeat_interleave(torch.arange(-1, 4), torch.tensor([9, 63, 64, 65, 129]))
+    check(routed(ids[torch.randperm(330)].view(11, 30), 4, device, dtype=dtype), backend)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize(("H", "I"), [(1, 1), (65, 33), (17, 131)])
+def test_odd_widths(backend, device, H, I):
+    check(small(device, H=H, I=I), backend)
+
+
+@grouped
+@pytest.mark.parametrize("case", range(3))
+def test_random_problems(backend, device, case):
+    draw = random.Random(case)
+    T, E, K, H, I = (draw.randint(2, top) for top in (6, 4, 12, 40, 40))
+    ids = torch.randint(-1, E + 1, (T, K), generator=torch.Generator().manual_seed(case))
+    check(routed(ids, E, device, H, I, activation=draw.choice(list(ACTIVATIONS))), backend)
+
+
+@every_backend
+def test_ids_that_name_no_expert_get_no_gradient_whatever_their_weight(backend, device):
+    """As on a rank that holds only some of a token's experts."""
+    args = routed([[1, -1, 2], [(1 << 32) + 1, 0, -1]], 2, device)
+    local = (args["routing"].ids == 0) | (args["routing"].ids == 1)
+    args["routing"].weights[~local] = torch.tensor([torch.nan, torch.inf, 0, torch.nan], device=device)
+    assert torch.equal(check(args, backend)["weights"] != 0, local)
+
+
+@every_backend
+def test_a_zero_weight_has_a_gradient(backend, device):
+    args = small(device)
+    args["routing"].weights[:, 0] = 0
+    assert check(args, backend)["weights"][:, 0].all()
+
+
+@every_backend
+def test_padding_rows_and_unused_experts_may_hold_nan(backend, device):
+    args = routed([[-1, -1], [2, 0], [0, -1], [-1, 3]], 3, device)
+    grad = torch.randn_like(args["x"])
+    want = exact(args, grad)
+    args["x"][[0, 3]] = grad[[0, 3]] = torch.nan
+    for name in PER_EXPERT:
+        args[name][1] = torch.nan
+    assert_near(gradients(args, grad, backend=backend), want)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+def test_the_rest_of_a_tile_is_not_summed_into_the_matrices(backend, device):
+    """100 real rows of 128, with junk after them."""
+    args = routed([[0] * 10] * 10 + [[-1] * 10] * 3, 1, device, dtype=torch.float16)
+    grad = torch.randn_like(args["x"])
+    args["x"][10:] = grad[10:] = args["routing"].weights[10:] = torch.inf
+    check(args, backend, grad)
+
+
+@every_backend
+@pytest.mark.parametrize("spoiled", ["x", "grad", "gate_up"])
+def test_nan_stays_within_its_expert(backend, device, spoiled):
+    """The middle expert's row lies in the tiles of both neighbours."""
+    args = routed([[0], [1], [2]], 3, device)
+    grad = torch.randn_like(args["x"])
+    want = exact(args, grad)
+    (args | {"grad": grad})[spoiled][1] = torch.nan
+    got = gradients(args, grad, backend=backend)
+    assert got["x"][1].isnan().all() and got["down"][1].isnan().all()
+    assert_near(*({name: g[::2] for name, g in found.items()} for found in (got, want)))
