@@ -203,7 +203,7 @@ def _check_logits(logits: Tensor) -> Sequence[int]:
     """Returns the tokens' shape."""
     if isinstance(logits, (list, tuple)):
         raise TypeError(
-            f"logits must be one layer's tensor, got a {type(logits).__name__} of {len(logits)}: call this once "
+            f"logits must be one layer's tensor, got a {type(logits).__name__} of {len(logits)}: call this "
             "for each layer and average, since pooled layers hide each other's imbalance"
         )
     check_tensor("logits", logits, (*_leading(logits), "E"))
