@@ -88,16 +88,18 @@ def _run_chunk(
             y = backend.run_moe(batch.x, batch.scales, batch.routing, weights)
         shape = (batch.routing.ids.shape[0], x.shape[1])
         check_tensor("the result of the backend's run_moe", y, shape, device=x.device)
-        if not y.requires_grad and (cut_off := needing_grad(x, routing, weights)) and routing.ids.numel():
-            y = RefuseBackward.apply(
-                f"backend {type(backend).__name__!r} has no gradients: its run_moe returned a tensor that "
-                "autograd does not track. Give it a backward, train with another backend, or run it under "
-                "torch.no_grad()",
-                y,
-                *cut_off,
-            )
+        untracked = comm is ALONE and not y.requires_grad  # among ranks, all must refuse together
+        if untracked and (cut_off := needing_grad(x, routing, weights)) and routing.ids.numel():
+            y = RefuseBackward.apply(describe_untracked(backend), y, *cut_off)
         partials.append(y.to(x.dtype))
     return combine(partials)
+
+
+def describe_untracked(backend: Backend) -> str:
+    return (
+        f"backend {type(backend).__name__!r} has no gradients: its run_moe returned a tensor that autograd "
+        "does not track. Give it a backward, train with another backend, or run it under torch.no_grad()"
+    )
 
 
 class RefuseBackward(torch.autograd.Function):

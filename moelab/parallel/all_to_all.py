@@ -200,6 +200,13 @@ class AllToAll:
                 "tokens_per_rank and payloads; the workspace is lost"
             )
 
+    def _close(self) -> None:
+        """End a dispatch that has no results. Its views hold no longer."""
+        assert self._open is not None
+        step, self._open = self._open[0], None
+        self._run("meet", step, "combine_flags")
+        self._check_peers()
+
     def _why_not_fp8(self) -> str | None:
         if self._phases is reference:
             return None

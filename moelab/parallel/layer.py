@@ -12,10 +12,11 @@ from moelab.layer import MoE, Router
 from moelab.layout import MAX_RANKS
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_timeout
+from moelab.parallel.gradients import Call
 from moelab.parallel.placing import Row, check_row_for
 from moelab.parallel.plan import Plan, Work, prepare_work
-from moelab.parallel.processes import Processes
-from moelab.parallel.sharded import ShardedMoE, describe_row, fingerprint
+from moelab.parallel.processes import Processes, fingerprint
+from moelab.parallel.sharded import ShardedMoE, describe_row
 from moelab.parallel.virtual import Virtual
 from moelab.routing import Routing
 
@@ -47,6 +48,8 @@ def simulate(
 ) -> Simulation:
     """Run `layer` on up to 64 virtual ranks in this process, with the code that real ranks run.
 
+    A loss made from the outputs gives its gradients to the inputs and to `layer`'s own parameters.
+
     Args:
         inputs: [..., H] for each rank. In modes TEP and TTP they are all equal.
         routings: one a rank, in place of the router's.
@@ -75,7 +78,8 @@ def simulate(
     rows = max(*counts, 1) * (top_k if layer.weight_input else 1)
     plan = Plan(Virtual(ranks), mode, comm, max_tokens or min(rows, MAX_TOKENS), fp8_combine)
     plan.choose(layer, top_k)
-    ys = plan.run(layer, work, counts, SlotMap(row, layer.num_experts, layer.down.device) if row else None)
+    slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
+    ys = plan.run(layer, work, counts, slots, Call() if any(own.needing_grad() for own in work) else None)
     outputs = [y.reshape(x.shape) for x, y in zip(inputs, ys, strict=True)]
     return Simulation(outputs, mode, plan.comm, plan.reason, plan.exchange)
 

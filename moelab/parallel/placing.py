@@ -1,5 +1,6 @@
-"""A placement on the parallel layer: checking one layer's row, and moving experts from one row to another."""
+"""A placement on the parallel layer: checking a row, moving experts to another, and adding up replicas."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,7 @@ from moelab.layer import MoE
 from moelab.layout import split
 from moelab.parallel.modes import MODES
 from moelab.parallel.processes import Processes
+from moelab.parallel.virtual import add
 from moelab.placement import Placement
 from moelab.traces.fields import as_tensor
 
@@ -99,3 +101,23 @@ def move_experts(
             result[local] = part[[slot_of[new[slot]] for slot in local]]
             result[remote] = rows[[place_of[new[slot]] for slot in remote]].unflatten(1, part.shape[1:])
     return results
+
+
+def add_replicas(peers: Processes, grad: Tensor, row: Sequence[int]) -> Tensor:
+    """This rank's `grad`, [its slots, ...], with the sum over an expert's replicas in each of them.
+
+    All add in the order of the slots, so all get the same bits.
+    """
+    held, replicas = by_rank(row, peers.size), Counter(row)
+    own = {slot: expert for slot, expert in enumerate(held[peers.held.start]) if replicas[expert] > 1}
+    going = [[slot for slot, expert in own.items() if expert in theirs] for theirs in map(set, held)]
+    terms: dict[int, list[Tensor]] = {expert: [] for expert in own.values()}
+    coming = [[expert for expert in theirs if expert in terms] for theirs in held]
+    leaving = grad[[slot for slots in going for slot in slots]].flatten(1)
+    (arrived,) = peers.all_to_all([leaving], [list(map(len, going))], [list(map(len, coming))])
+    for expert, term in zip((expert for experts in coming for expert in experts), arrived, strict=True):
+        terms[expert].append(term)
+    total = grad.clone()
+    for slot, expert in own.items():
+        total[slot] = add(terms[expert]).view(grad.shape[1:])
+    return total

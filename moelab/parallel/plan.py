@@ -18,12 +18,11 @@ from moelab.layout import MAX_RANKS, MAX_TOP_K
 from moelab.ops.experts import needing_grad
 from moelab.parallel import modes, strategies
 from moelab.parallel.all_to_all import AllToAll
+from moelab.parallel.gradients import Call, Tape
 from moelab.parallel.processes import Processes
 from moelab.parallel.virtual import Virtual
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
-
-NO_GRADIENTS = "a parallel layer has no backward pass: train the layer on one rank"
 
 
 class Work(NamedTuple):
@@ -34,6 +33,9 @@ class Work(NamedTuple):
     routing: Routing
     weights: ExpertWeights
     backend: Backend
+
+    def needing_grad(self) -> list[Tensor]:
+        return needing_grad(self.x, self.routing, self.weights)
 
 
 def prepare_work(layer: MoE, x: Tensor, routing: Routing | None, weights: ExpertWeights) -> Work:
@@ -95,19 +97,24 @@ class Plan:
             return f"it takes up to {MAX_TOP_K} experts a token, and top_k is {top_k}"
         return None if layer.down.is_meta else self.peers.why_no_shared_memory(layer.down.device)
 
-    def run(self, layer: MoE, work: list[Work], counts: Sequence[int], slots: SlotMap | None) -> list[Tensor]:
-        """[T,H] for each held rank, by the strategy that `choose` came to."""
+    def run(
+        self, layer: MoE, work: list[Work], counts: Sequence[int], slots: SlotMap | None, call: Call | None
+    ) -> list[Tensor]:
+        """[T,H] for each held rank, by the strategy that `choose` came to. Gradients need a `call`."""
         strategy = self._strategy(layer, work[0].x.dtype, len(slots.row) if slots else layer.num_experts)
-        with torch.no_grad():
+        backend = work[0].backend
+        tape = call and Tape(strategy, call, work[0].x, scheduler.describe_untracked(backend))
+        with self.peers.in_step(), torch.set_grad_enabled(tape is not None):
             inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]
             shards = [own.weights for own in work]
+            if tape:
+                shards = tape.begin(shards, slots.row if slots else ())
             ys = scheduler.forward(
-                inputs, shards, work[0].backend, layer.max_tokens, layer.weight_input, strategy, counts, slots
+                inputs, shards, backend, layer.max_tokens, layer.weight_input, tape or strategy, counts, slots
             )
         self.exchange = strategy.latest if isinstance(strategy, strategies.OneSided) else None
-        for i, own in enumerate(work):
-            if cut_off := needing_grad(own.x, own.routing, own.weights):
-                ys[i] = scheduler.RefuseBackward.apply(NO_GRADIENTS, ys[i], *cut_off)
+        if tape:
+            ys = tape.end(ys, [t for own in work for t in own.needing_grad()])
         return [layer._add_shared(own.tokens, y) for own, y in zip(work, ys, strict=True)]
 
     def _strategy(self, layer: MoE, dtype: torch.dtype, slots: int) -> strategies.Strategy:

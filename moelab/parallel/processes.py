@@ -5,6 +5,7 @@ import dataclasses
 import json
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -31,6 +32,7 @@ class Link:
 
     line: Any  # connections of our own, on the host: they work beside NCCL, and after a collective has failed
     lost: str | None = None  # why the ranks are out of step, for good
+    calls: int = 0  # of any layer, so far
     posted: list[Any] = dataclasses.field(default_factory=list)  # a transfer lasts as long as its handle
     obstacles: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
     exchanges: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -41,6 +43,16 @@ _links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
 
 def name_ranks(ranks: Iterable[int]) -> str:
     return " and ".join(f"rank {rank}" for rank in sorted(ranks))
+
+
+def fingerprint(*tensors: Tensor) -> str:
+    """A checksum of about a thousand elements from each, spread evenly."""
+    checksum = 0
+    for tensor in tensors:
+        if tensor.numel() and not tensor.is_meta:
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1024 | 1]
+            checksum = zlib.crc32(repr(sample.tolist()).encode(), checksum)
+    return f"#{checksum:08x}"
 
 
 class Processes:

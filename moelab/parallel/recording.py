@@ -10,6 +10,7 @@ from moelab.checks import check_choice, check_int, check_tensor
 from moelab.experts import run_experts
 from moelab.layer import MoE
 from moelab.layout import Region, WorkspaceLayout
+from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll
 from moelab.routing import Routing
 
@@ -95,30 +96,19 @@ def record_exchange(
         keep("before")
         counts = [len(own) for own in step]
         x, routing = layer._route(torch.cat(list(step)), None)
-        for batch, owned in zip(exchange.dispatch(x, routing, counts), exchange.experts, strict=True):
+        for rank, batch in enumerate(exchange.dispatch(x, routing, counts)):
             assert batch.out is not None
-            batch.out.copy_(_run_own_experts(layer, owned, batch.x, batch.routing))
+            part = modes.cut(modes.weights_of(layer), "DEP", rank, len(counts))._asdict()
+            # Made local, the ids of other ranks' experts fall outside the range, and so mean "no expert".
+            local = Routing(batch.routing.ids - exchange.experts[rank].start, batch.routing.weights)
+            batch.out.copy_(
+                run_experts(batch.x, local, **part, backend=layer.backend, weight_input=layer.weight_input)
+            )
         keep("compute")
         y = exchange.combine()
     tokens = [range(sum(counts[:rank]), sum(counts[: rank + 1])) for rank in range(len(counts))]
     routing = Routing(routing.ids.cpu(), routing.weights.cpu())
     return ExchangeRecording(kept, exchange.regions, exchange.experts, tokens, x.cpu(), routing, y.cpu())
-
-
-def _run_own_experts(layer: MoE, owned: range, x: Tensor, routing: Routing) -> Tensor:
-    """Made local, the ids of other ranks' experts fall outside the range, and so mean "no expert"."""
-    own = slice(owned.start, owned.stop)
-    return run_experts(
-        x,
-        Routing(routing.ids - owned.start, routing.weights),
-        layer.gate_up[own],
-        layer.down[own],
-        activation=layer.activation,
-        gate_up_bias=None if layer.gate_up_bias is None else layer.gate_up_bias[own],
-        down_bias=None if layer.down_bias is None else layer.down_bias[own],
-        backend=layer.backend,
-        weight_input=layer.weight_input,
-    )
 
 
 def _check_step(name: str, step: Sequence[Tensor], layer: MoE) -> None:

@@ -13,9 +13,11 @@ from moelab.experts.slots import SlotMap
 from moelab.layer import MoE
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_counts
+from moelab.parallel.gradients import Call
+from moelab.parallel.optimizing import average, follow, slot_states
 from moelab.parallel.placing import Row, check_row_for, move_experts
 from moelab.parallel.plan import Plan, prepare_work
-from moelab.parallel.processes import Processes
+from moelab.parallel.processes import Processes, fingerprint, name_ranks
 from moelab.routing import Routing
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
@@ -65,25 +67,32 @@ class ShardedMoE(MoE):
         """[slots] int64: a copy of the row in force, for all ranks. None if the layer was given none."""
         return torch.tensor(self._row, device="cpu") if self._slots else None
 
-    def place(self, placement: Row) -> None:
+    @property
+    def _parts(self) -> dict[str, nn.Parameter]:
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+
+    def place(self, placement: Row, *, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Change the placement between steps. Every rank calls it, with the same row.
 
         A rank receives only the experts that it lacks, from ranks that hold them. If the layer had a
         placement with as many slots, its tensors are updated in place, and captured CUDA graphs stay valid.
+        Gradients move with their experts, and so does the state of `optimizer`: pass it when training.
         """
-        peers, old = self._peers, self._row
+        peers, old, parts = self._peers, self._row, self._parts
         with peers.before_roll_call():
             row = check_row_for(self, placement, self.mode, peers.size)
             if self.down.is_meta:
                 raise ValueError("a layer on the meta device has no experts to move: use shard(placement=)")
-        kind = f"{self.down.dtype} on {self.down.device.type}"
+            states = slot_states(parts, optimizer)
+        kind = f"{self.down.dtype} on {self.down.device.type}, with {[*map(' '.join, states)]}"
         peers.agree(f"{describe_row(row)} to follow {self._placed} in {self._label}, {kind}")
-        parts = {name: part for name in PARTS if (part := getattr(self, name)) is not None}
         with peers.in_step(), torch.inference_mode(False), torch.no_grad():
-            moved = move_experts(peers, list(parts.values()), old or range(self.num_experts), row)
-            for (name, part), new in zip(parts.items(), moved, strict=True):
-                if new is not part:
+            tensors = [*parts.values(), *states.values()]
+            moved = move_experts(peers, tensors, old or range(self.num_experts), row)
+            if moved[0] is not tensors[0]:
+                for (name, part), new in zip(parts.items(), moved, strict=False):
                     setattr(self, name, nn.Parameter(new, part.requires_grad))
+                follow(parts, self._parts, dict(zip(states, moved[len(parts) :], strict=True)), optimizer)
         self._placed = describe_row(row)
         if self._slots and len(row) == len(old):
             self._slots.update(row)
@@ -96,6 +105,21 @@ class ShardedMoE(MoE):
                 "as many slots",
                 stacklevel=2,
             )
+
+    def average_gradients(self, copies: Any = None) -> Tensor:
+        """Make the experts' gradients those of the mean loss, as DistributedDataParallel does for the rest.
+
+        Every rank calls it, once between the last backward pass and the optimiser's step.
+
+        Args:
+            copies: the group of the processes that hold this same part, in data-parallel copies of the layer.
+
+        Returns:
+            The 2-norm of the whole layer's expert gradients, in which an expert's replicas count once.
+        """
+        grads = {name: part.grad for name, part in self._parts.items() if part.grad is not None}
+        label = f"the gradients of {self._label}, {self._placed}"
+        return average(self._peers, copies, self.mode, self._row, grads, label, self.down)
 
     def forward(
         self, x: Tensor, routing: Routing | None = None, *, tokens_per_rank: Sequence[int] | None = None
@@ -120,7 +144,8 @@ class ShardedMoE(MoE):
                 ids, shares = work.routing
                 which = fingerprint(work.x, ids.long(), shares.float()) if self._plan.check else "unchecked"
                 setting += f", {len(work.x)} tokens {which} (mode {self.mode} needs the same on all)"
-            counts = tuple(peers.agree(setting, len(work.x)))
+            own = [len(work.x), torch.is_grad_enabled(), bool(work.needing_grad())]
+            counts, enabled, needed = zip(*peers.agree(setting, own), strict=True)
         else:
             counts, me = check_counts(tokens_per_rank, peers.size), peers.held.start
             if same_tokens and len(set(counts)) > 1:
@@ -131,10 +156,26 @@ class ShardedMoE(MoE):
                     raise ValueError(
                         f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"
                     )
+            enabled, needed = (), (bool(work.needing_grad()),)
         self._plan.choose(self, work.routing.ids.shape[1])
         self._captured |= x.is_cuda and torch.cuda.is_current_stream_capturing()
-        with peers.in_step():
-            return self._plan.run(self, [work], counts, self._slots)[0].reshape(x.shape)
+        peers.link.calls += 1
+        call = None
+        if any(needed) and torch.is_grad_enabled():  # another rank's gradients may pass through this one
+            call = self._call(enabled, same_tokens and self._plan.check and tokens_per_rank is None)
+        return self._plan.run(self, [work], counts, self._slots, call)[0].reshape(x.shape)
+
+    def _call(self, grad_enabled: Sequence[bool], same_loss: bool) -> Call:
+        placed = self._placed
+
+        def why_not() -> str | None:
+            if off := [rank for rank, enabled in enumerate(grad_enabled) if not enabled]:
+                return f"the backward pass needs every rank, and {name_ranks(off)} ran with gradients off"
+            if self._placed != placed:
+                return "place() came between this forward pass and its backward: call it between steps"
+            return None
+
+        return Call(f"the group's call {self._peers.link.calls}, to {self._label}", same_loss, why_not)
 
     def get_extra_state(self) -> Tensor:
         """The rank, the number of ranks and the placement's row. No shape would tell these apart."""
@@ -163,16 +204,6 @@ class ShardedMoE(MoE):
         place = f"rank {self._peers.held.start} of {self._peers.size}"
         place += f", {len(self._row)} slots" if self._slots else ""
         return f"{super().extra_repr()}, {place}, mode={self.mode!r}, comm={self.comm!r}"
-
-
-def fingerprint(*tensors: Tensor) -> str:
-    """A checksum of about a thousand elements from each, spread evenly."""
-    checksum = 0
-    for tensor in tensors:
-        if tensor.numel() and not tensor.is_meta:
-            sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1024 | 1]
-            checksum = zlib.crc32(repr(sample.tolist()).encode(), checksum)
-    return f"#{checksum:08x}"
 
 
 def describe_row(row: Sequence[int]) -> str:

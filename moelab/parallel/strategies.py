@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,21 @@ from moelab.parallel.all_to_all import AllToAll
 from moelab.parallel.processes import Processes
 from moelab.parallel.virtual import Virtual
 from moelab.routing import Routing
+
+Move = Callable[[list[Tensor]], list[Tensor]]  # rows, for each held rank
+
+
+class Backward(NamedTuple):
+    """For a dispatch and its combine, what takes the gradients of their results to those of their inputs.
+
+    They may run at any later time. `dispatch` takes rows of any width and float type.
+    """
+
+    dispatch: Move
+    combine: Move
+
+
+Trip = tuple[list[Batch], Combine, Backward]
 
 
 @dataclasses.dataclass
@@ -31,16 +46,19 @@ class Strategy(Communication):
         return self.peers.held
 
     def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+        return self.travel(batches, counts)[:2]
+
+    def travel(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
         """A backend's values and scales may have any shape after the token's axis. They travel as rows."""
         with torch.autocast(batches[0].x.device.type, enabled=False):  # whose `cat` refuses fp8
-            arrived, combine = self._send([_as_rows(batch) for batch in batches], counts)
+            arrived, combine, backward = self._send([_as_rows(batch) for batch in batches], counts)
         shaped = [
             batch._replace(x=_shape_as(batch.x, own.x), scales=_shape_as(batch.scales, own.scales))
             for batch, own in zip(arrived, batches, strict=True)
         ]
-        return self._localize(shaped), combine
+        return self._localize(shaped), combine, backward
 
-    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
         raise NotImplementedError
 
     def _localize(self, batches: list[Batch]) -> list[Batch]:
@@ -62,14 +80,18 @@ class AllReduce(Strategy):
     def first_replicas(self) -> Sequence[int]:
         return [0] * len(self.peers.held)  # the same on all, so that exactly one rank takes each pair
 
-    def dispatch(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
-        return self._localize(batches), self.peers.all_reduce
+    def travel(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
+        # Real ranks each compute the one loss, and need the whole gradient of their copy of the tokens.
+        # Virtual ranks' outputs feed one loss together.
+        add = self.peers.all_reduce
+        backward = Backward(add, list) if isinstance(self.peers, Processes) else Backward(list, add)
+        return self._localize(batches), add, backward
 
 
 class AllGather(Strategy):
     """Every token goes to every rank, padded to the busiest rank's count. A reduce-scatter brings it back."""
 
-    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
         most = max(counts)
 
         def gather(payloads: list[Tensor]) -> list[Tensor]:
@@ -81,13 +103,13 @@ class AllGather(Strategy):
 
         # Padding is zeros, which must read as "no expert": so ids travel one too high.
         arrived = _move([_shift_ids(batch, 1) for batch in batches], gather)
-        return [_shift_ids(batch, -1) for batch in arrived], combine
+        return [_shift_ids(batch, -1) for batch in arrived], combine, Backward(combine, gather)
 
 
 class TwoSided(Strategy):
     """Ranks exchange counts, and then exactly the rows that each needs, one copy of a token a target."""
 
-    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
         device, ones = batches[0].x.device, [[1] * self.peers.size] * len(batches)
         low, high = torch.tensor([(e.start, e.stop) for e in self.experts], device=device).T[..., None, None]
         goes = [((b.routing.ids >= low) & (b.routing.ids < high)).any(dim=2) for b in batches]  # [R,T] each
@@ -104,14 +126,14 @@ class TwoSided(Strategy):
             results = []
             for i, rows in enumerate(self.peers.all_to_all(partials, received, sent)):
                 wide = torch.promote_types(rows.dtype, torch.float32)
-                y = rows.new_zeros(len(batches[i].x), rows.shape[1], dtype=wide)
+                y = rows.new_zeros(counts[self.peers.held[i]], rows.shape[1], dtype=wide)
                 # A target at a time: no token repeats, so the order of the sum is fixed.
                 for tokens, part in zip(order[i].split(sent[i]), rows.split(sent[i]), strict=True):
                     y.index_add_(0, tokens, part.to(wide))
                 results.append(y.to(rows.dtype))
             return results
 
-        return _move(batches, exchange), combine
+        return _move(batches, exchange), combine, Backward(combine, exchange)
 
 
 @dataclasses.dataclass
@@ -124,25 +146,40 @@ class OneSided(Strategy):
     options: dict[str, Any]  # of `AllToAll`
     latest: AllToAll | None = None
 
-    def _send(self, batches: list[Batch], counts: Sequence[int]) -> tuple[list[Batch], Combine]:
-        exchange = self.latest = self._exchange_for(batches[0])
+    def _send(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
+        exchange = self.latest = self._exchange_for(batches[0], self.hidden, self.dtype)
         joined = batches[0] if len(batches) == 1 else _move(batches, lambda rows: [torch.cat(rows)])[0]
         arrived = exchange.dispatch(joined.x, joined.routing, counts, scales=joined.scales)
+        routing, own = joined.routing, [len(batch.x) for batch in batches]
 
         def combine(partials: list[Tensor]) -> list[Tensor]:
-            return list(exchange.combine(partials, fp8=self.fp8).split([len(batch.x) for batch in batches]))
+            return list(exchange.combine(partials, fp8=self.fp8).split(own))
 
-        return arrived, combine
+        # The workspace will have served other steps by then, but the same routing takes the same slots.
+        def send_out(grads: list[Tensor]) -> list[Tensor]:
+            there = exchange.dispatch(grads[0] if len(grads) == 1 else torch.cat(grads), routing, counts)
+            grads = [copy_taken(batch.x, (batch.routing.ids >= 0).any(dim=1)) for batch in there]
+            exchange._close()
+            return grads
 
-    def _exchange_for(self, batch: Batch) -> AllToAll:
+        def bring_home(grads: list[Tensor]) -> list[Tensor]:
+            empty = Batch(routing.ids.new_zeros(sum(own), 1, dtype=torch.uint8), None, routing)
+            way = self._exchange_for(empty, grads[0].shape[1], grads[0].dtype)
+            way.dispatch(empty.x, routing, counts)
+            return list(way.combine(grads).split(own))
+
+        return arrived, combine, Backward(bring_home, send_out)
+
+    def _exchange_for(self, batch: Batch, hidden: int, dtype: torch.dtype) -> AllToAll:
+        """A workspace that takes `batch` out, and brings rows of `hidden` and `dtype` back."""
         size = sum(p.shape[1] * p.itemsize for p in (batch.x, batch.scales) if p is not None)
-        extra = max(size + ALIGNMENT * (batch.scales is not None) - self.hidden * self.dtype.itemsize, 0)
+        extra = max(size + ALIGNMENT * (batch.scales is not None) - hidden * dtype.itemsize, 0)
         layout = WorkspaceLayout(
             ranks=self.peers.size,
             max_tokens=self.max_tokens,
-            hidden=self.hidden,
+            hidden=hidden,
             top_k=batch.routing.ids.shape[1],
-            dtype=self.dtype,
+            dtype=dtype,
             extra_bytes=extra,
         )
         experts, device = self.experts[-1].stop, batch.x.device
@@ -153,7 +190,12 @@ class OneSided(Strategy):
         return self.peers.exchanges[key]
 
 
-def _move(batches: list[Batch], move: Callable[[list[Tensor]], list[Tensor]]) -> list[Batch]:
+def copy_taken(rows: Tensor, taken: Tensor) -> Tensor:
+    """A workspace's rows, with zeros for the stale ones, whose NaNs would survive a product with zero."""
+    return torch.where(taken[:, None], rows, 0)
+
+
+def _move(batches: list[Batch], move: Move) -> list[Batch]:
     """Apply `move` to each kind of payload, across the held ranks."""
     x = move([batch.x for batch in batches])
     scales: Any = [batch.scales for batch in batches]

@@ -1,5 +1,6 @@
 """Ranks that all live in this process, so that a collective is a few tensor operations."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ class Virtual:
     def __init__(self, size: int) -> None:
         self.size, self.held = size, range(size)
         self.exchanges: dict[Any, Any] = {}
+
+    def in_step(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def why_no_shared_memory(self, device: torch.device) -> str | None:
         return None

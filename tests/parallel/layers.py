@@ -37,6 +37,20 @@ class Fp8(Reference):
         return super().run_moe((x.float() * scales[:, None]).to(weights.down.dtype), None, routing, weights)
 
 
+class Lazy(moelab.Backend):
+    """Runs only the experts that were chosen, so that a rank with no work returns untracked zeros."""
+
+    def run_moe(self, x, scales, routing, weights, *, out=None):
+        if not ((routing.ids >= 0) & (routing.ids < len(weights.down))).any():
+            return torch.zeros_like(x)
+        return Reference().run_moe(x, scales, routing, weights)
+
+
+class Untracked(Reference):
+    def run_moe(self, *args):
+        return super().run_moe(*args).detach()
+
+
 def make_layer(backend="reference", experts=7, width=11, top_k=3, **options):
     """Neither 7 experts nor a width of 11 divides evenly among the ranks."""
     layer = moelab.MoE(H, width, experts, top_k, backend=Fp8() if backend == "fp8" else backend, **options)
@@ -55,6 +69,13 @@ def draw_row(slots, experts=7):
 def make_inputs(layer, mode, counts):
     inputs = [torch.randn(count, H).to(layer.down) for count in counts]
     return inputs if mode[0] == "D" else [max(inputs, key=len)] * len(counts)
+
+
+def poison(exchanges):
+    """Every payload becomes NaN, or the id -1. The counters and flags before them must last."""
+    for exchange in exchanges:
+        for rank in exchange.held:
+            exchange.workspaces[rank][exchange.regions["activations"].offset :] = 255
 
 
 def assert_same(got, want, tolerance=None):

@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 import moelab
 from tests.parallel.exchanges import assert_right, draw, make, round_trip
+from tests.parallel.layers import VALID, make_layer
+from tests.parallel.trained import WAYS, compare_gradients
 
 os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
 dist.init_process_group("gloo")
@@ -69,6 +71,18 @@ for row in rows:
 with pytest.warns(UserWarning, match="capture this layer's CUDA graphs again"):
     sharded.place(rows[0] + rows[1][:6])
 torch.testing.assert_close(sharded(x), layer(x), rtol=2e-3, atol=5e-4)
+
+# Training, whose backward pass runs on another thread. Two layers share a workspace, and one runs twice.
+torch.manual_seed(0)
+counts = [150, 0, 70][:ranks]
+layers = [make_layer("auto", shared_width=8, bias=True, device="cuda") for _ in range(2)]
+for mode, comm in VALID:
+    placement = rows[0] if mode.endswith("EP") else None
+    for way in WAYS:
+        compare_gradients([*layers, layers[0]], mode, comm, counts, way, max_tokens=64, placement=placement)
+    with torch.autocast("cuda", torch.bfloat16):
+        compare_gradients(layers[:1], mode, comm, counts, tolerance=0.03, max_tokens=64)
+print(f"rank {rank} has one rank's gradients", flush=True)
 
 exchange.timeout, exchange.check, exchange.watch = 0.5, True, None
 if rank == 0:

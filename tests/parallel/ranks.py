@@ -22,7 +22,7 @@ import moelab
 from moelab.checks import why_not_triton
 from moelab.experts.backends import Reference
 from moelab.parallel import shard
-from tests.parallel import placed
+from tests.parallel import placed, trained
 from tests.parallel.layers import PLACEABLE, VALID, VARIANTS, H, assert_same, make_inputs, make_layer
 
 LIFETIME = 150  # seconds, after which a rank is killed
@@ -35,6 +35,7 @@ def compare(sharded, layer, counts, rank, tell=False):
     assert_same(sharded(inputs[rank], **options), layer(inputs[rank]))
 
 
+@torch.no_grad()
 def matrix(rank, size):
     kernels = ["triton", "dense"][: 4 // size] * (not why_not_triton(torch.device("cpu")))  # they are slow
     for mode, comm in VALID:
@@ -92,8 +93,6 @@ def module(rank, size):
         assert torch.equal(recording.trace.counts()[0], counts)
         assert torch.equal(copy.deepcopy(sharded)(x), y)
         assert torch.equal(torch.compile(sharded, backend="aot_eager")(x), y)
-        with pytest.raises(RuntimeError, match="no backward pass"):
-            y.sum().backward()
         other = shard(make_layer(router="gpt_oss", shared_width=8), mode=mode, comm=comm)
         other.load_state_dict(sharded.state_dict())
         assert torch.equal(other(x), y)
@@ -149,6 +148,14 @@ def mistakes(rank, size):
             refused("must be all equal", sharded, x, tokens_per_rank=range(size))
         assert_same(sharded(x), layer(x))
     placed.mistakes(rank, size, refused)
+
+
+def training(rank, size):
+    for mode, comm in VALID:
+        trained.gradients(rank, size, mode, comm)
+    trained.recipes(rank, size)
+    if size == 2:
+        trained.mistakes(rank)
 
 
 def fault(rank, size, kind, when, comm):
@@ -220,7 +227,7 @@ def absent(rank, size):
 
 def main(folder, size, *scenarios):
     torch.set_num_threads(1)
-    if {"matrix", "module"} & set(scenarios):
+    if {"matrix", "module", "training"} & set(scenarios):
         __import__("torch._dynamo")  # once, for all ranks
     gc.freeze()  # or each rank would copy the heap as it collects
     children = {}

@@ -10,6 +10,8 @@ import torch
 from moelab import Routing
 from moelab.parallel import AllToAll, WorkspaceLayout
 from tests.parallel.exchanges import assert_right, draw, make, round_trip
+from tests.parallel.layers import VALID, make_layer
+from tests.parallel.test_gradients import compare
 
 pytestmark = pytest.mark.gpu
 
@@ -18,9 +20,17 @@ pytestmark = pytest.mark.gpu
 def test_real_processes_share_one_poisoned_workspace(ranks, steps):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={ranks}", "-m", "tests.parallel.one_gpu", str(steps)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-5000:]
     assert done.stdout.count(f"is right after {steps} steps") == ranks
+    assert done.stdout.count("has one rank's gradients") == ranks
+
+
+@pytest.mark.parametrize(("mode", "comm"), VALID)
+@pytest.mark.parametrize("backend", ["triton", "dense"])
+def test_the_kernels_gradients_on_many_tiles_in_bf16(mode, comm, backend, device):
+    layer = make_layer(backend, 19, 200, shared_width=8, bias=True, device=device, dtype=torch.bfloat16)
+    compare(layer, mode, comm, [300, 0, 1, 129], tolerance=0.03, max_tokens=256)
 
 
 def test_a_graph_replays_with_new_routing(device):

@@ -12,7 +12,7 @@ from moelab.parallel import count_traffic, simulate
 from moelab.parallel.placing import transfers
 from tests.parallel.layers import PLACEABLE, VARIANTS, H, assert_same, draw_row, make_inputs, make_layer
 
-pytestmark = pytest.mark.usefixtures("poisoned_scratch")
+pytestmark = pytest.mark.usefixtures("poisoned_scratch", "inference")
 every_combination = pytest.mark.parametrize(("mode", "comm"), PLACEABLE)
 
 

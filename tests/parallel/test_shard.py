@@ -1,7 +1,6 @@
 """Real processes on gloo and the CPU. What they run, and assert, is in ranks.py."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,11 +12,11 @@ import torch.distributed as dist
 from moelab.parallel import shard
 from tests.parallel.layers import VALID, make_layer
 from tests.parallel.ranks import LIFETIME, compare
+from tests.parallel.trained import EXAMPLES, compare_gradients
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 STRATEGIES = ("one_sided", "two_sided", "allgather", "allreduce")
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/parallel.md").read_text("utf-8"), re.DOTALL)
 
 
 def python(*args):
@@ -59,17 +58,19 @@ def test_one_rank_on_the_device_s_own_backend(device, monkeypatch):
                 sharded = shard(layer, mode=mode, comm=comm, max_tokens=4)
                 compare(sharded, layer, [7], 0)
                 compare(sharded, layer, [0], 0)
+        for mode, comm in [*VALID[1:], ("DEP", "auto")]:
+            compare_gradients([make_layer(device=device)], mode, comm, [7])
     finally:
         dist.destroy_process_group()
 
 
 def test_two_ranks(tmp_path):
     faults = [f"fault:raises:inside:{comm}" for comm in STRATEGIES]
-    run(tmp_path, 2, ["matrix", "steps", "module", "mistakes", "absent", "unchecked", *faults])
+    run(tmp_path, 2, ["matrix", "steps", "module", "training", "mistakes", "absent", "unchecked", *faults])
 
 
 def test_four_ranks(tmp_path):
-    run(tmp_path, 4, ["matrix", "steps", "subgroups", "mistakes"])
+    run(tmp_path, 4, ["matrix", "steps", "subgroups", "training", "mistakes"])
 
 
 @pytest.mark.parametrize(("size", "kind"), [(4, "dies"), (3, "stalls")])

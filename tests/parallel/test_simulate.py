@@ -13,7 +13,7 @@ from moelab.parallel import AllToAll, shard, simulate
 from tests.experts.problems import error, oracle
 from tests.parallel.layers import VALID, VARIANTS, H, assert_same, make_inputs, make_layer
 
-pytestmark = pytest.mark.usefixtures("poisoned_scratch")
+pytestmark = pytest.mark.usefixtures("poisoned_scratch", "inference")
 every_combination = pytest.mark.parametrize(("mode", "comm"), VALID)
 
 
@@ -174,14 +174,6 @@ def test_a_backend_that_can_writes_into_the_workspace_and_nothing_is_copied(back
         assert [out.data_ptr() for out in given[:2]] == [
             exchange.view(r, "combine").data_ptr() for r in (0, 1)
         ]
-
-
-@every_combination
-def test_backward_raises(mode, comm, device):
-    layer = make_layer(shared_width=8, device=device)
-    y = simulate(layer, make_inputs(layer, mode, [3, 2]), mode=mode, comm=comm).outputs[0]
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        y.sum().backward()
 
 
 @pytest.mark.parametrize(

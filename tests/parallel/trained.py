@@ -1,0 +1,214 @@
+"""What real ranks check of training. Each also runs the whole layer on all ranks' tokens, for comparison."""
+
+import collections
+import copy
+import re
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.checkpoint import checkpoint
+
+from moelab import Routing
+from moelab.parallel import modes, shard
+from moelab.weights import ExpertWeights
+from tests.parallel.layers import H, Lazy, Untracked, assert_same, draw_row, make_inputs, make_layer, poison
+from tests.parallel.placed import PARTS
+
+PAGE = (Path(__file__).parents[2] / "docs/parallel.md").read_text("utf-8")
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+WAYS = [
+    lambda layer, x: layer(x),
+    lambda layer, x: checkpoint(layer, x, use_reentrant=False),
+    lambda layer, x: checkpoint(layer, x, use_reentrant=True),
+]
+
+
+def own_part(layer, sharded, of=lambda p: p):
+    """By name, this rank's part of `of` each of the whole layer's parameters."""
+    found = {name: of(p) for name, p in layer.named_parameters()}
+    whole = {name: found.get(name) for name in PARTS}
+    stand_ins = {name: getattr(layer, name) for name in PARTS if whole[name] is None}
+    peers = sharded._peers
+    part = modes.cut(
+        ExpertWeights(**whole | stand_ins), sharded.mode, peers.held.start, peers.size, sharded._row
+    )
+    return found | {name: getattr(part, name) for name in PARTS if name not in stand_ins}
+
+
+def assert_replicas_equal(sharded, name, of=lambda p: p.grad):
+    own = of(getattr(sharded, name)).detach().cpu()
+    everyone = [torch.empty_like(own) for _ in range(sharded._peers.size)]
+    dist.all_gather(everyone, own, sharded._peers.group)
+    slots, row = torch.cat(everyone), sharded._row
+    assert torch.equal(slots, slots[[row.index(expert) for expert in row]])
+
+
+def compare_gradients(layers, mode, comm, counts, way=WAYS[0], *, tolerance=2e-5, constant=(), **options):
+    """Run `layers` one after another. The inputs of the ranks in `constant` need no gradient."""
+    rank, options = dist.get_rank(), {"max_tokens": 4, **options}
+    wholes = copy.deepcopy(layers)
+    shards = {layer: shard(copy.deepcopy(layer), mode=mode, comm=comm, **options) for layer in wholes}
+    inputs = make_inputs(layers[0], mode, counts)
+    seeds = make_inputs(layers[0], mode, counts)
+
+    def loss(call, x, seed):
+        for layer in wholes:
+            x = x + call(layer, x)
+        return (x * seed).sum()
+
+    x, twin = (inputs[rank].clone().requires_grad_(rank not in constant) for _ in range(2))
+    got = loss(lambda layer, x: way(shards[layer], x), x, seeds[rank])
+    with torch.inference_mode():
+        for sharded in shards.values():
+            sharded(seeds[rank])
+    if comm == "one_sided":
+        torch.cuda.synchronize() if x.is_cuda else None
+        dist.barrier()
+        poison(shards[wholes[0]]._peers.exchanges.values())
+        torch.cuda.synchronize() if x.is_cuda else None
+        dist.barrier()
+    got.backward()
+
+    if (want := loss(nn.Module.__call__, twin, seeds[rank])).requires_grad:
+        want.backward()
+    parts = [
+        p for layer in shards for name, p in layer.named_parameters() if name in PARTS and p.requires_grad
+    ]
+    if mode[0] == "D" and parts:  # the experts get the other ranks' gradients too
+        others = [torch.cat(own[:rank] + own[rank + 1 :] + [x.detach()[:0]]) for own in (inputs, seeds)]
+        loss(nn.Module.__call__, *others).backward(inputs=parts)
+    if x.requires_grad:
+        assert_same(x.grad, twin.grad, tolerance)
+    for layer, sharded in shards.items():
+        want = own_part(layer, sharded, lambda p: p.grad)
+        for name, p in sharded.named_parameters():
+            if not p.requires_grad:
+                assert p.grad is None
+                continue
+            assert_same(p.grad, want[name], tolerance)
+            if name in PARTS and sharded._row:
+                assert_replicas_equal(sharded, name)
+
+
+def gradients(rank, size, mode, comm):
+    counts, row = [6, 0, 1, 4][:size], draw_row(12) if mode.endswith("EP") else None
+    first, second = make_layer(router="gpt_oss", shared_width=8), make_layer(router="gpt_oss")
+    compare_gradients([first, second, first], mode, comm, counts, placement=row)
+    if size > 2:
+        return
+    for way in WAYS[1:]:
+        compare_gradients([first, second], mode, comm, [5, 0], way, placement=row)
+    compare_gradients([make_layer(router="llama4", weight_input=True)], mode, comm, [1, 2])
+    with torch.autocast("cpu", torch.bfloat16):
+        compare_gradients([first], mode, comm, [3, 4], tolerance=0.03, placement=row)
+
+    # Nothing on rank 1 needs a gradient, but rank 0's passes through it. Then only a shared expert does.
+    frozen = copy.deepcopy(first).requires_grad_(False)
+    compare_gradients([frozen], mode, comm, [3, 2], constant=[1])
+    frozen.shared_down.requires_grad_()
+    compare_gradients([frozen], mode, comm, [3, 2], WAYS[1], constant=[0, 1])
+
+    # Megatron-LM #1877: every token picks rank 0's experts.
+    for backend in ("reference", Lazy()):
+        layer = make_layer(backend, experts=4, top_k=2, router="gpt_oss")
+        layer.router.bias.data[:2] += 100
+        compare_gradients([layer], mode, comm, [3, 3], constant=[1])
+
+    # transformers #48687: the router's gradient, with `tokens_per_rank` in place of the roll call.
+    layer = make_layer(experts=4, top_k=2)
+    compare_gradients([layer], mode, comm, [3, 3], lambda sharded, x: sharded(x, tokens_per_rank=[3, 3]))
+
+
+def recipe(rank, size, mode, comm, ranks):
+    """The page's own code, against one process with the whole batch. Some steps are clipped."""
+    exec(EXAMPLES[3], scope := {})
+    copies, group = None, None
+    if ranks < size:
+        copies, group = init_device_mesh("cpu", (size // ranks, ranks)).get_all_groups()
+    layers = {"into": nn.Linear(H, H), "moe": make_layer(router="gpt_oss", shared_width=8)}
+    whole = nn.Sequential(collections.OrderedDict(layers)).double()
+    model = copy.deepcopy(whole)
+    model.moe = shard(model.moe, group, mode=mode, comm=comm)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.3, momentum=0.9) for each in (whole, model)]
+    number, own = (size, rank) if mode[0] == "D" else (size // ranks, rank // ranks)
+    data = [torch.randn(2, number, 3, H).double() * scale for scale in (3, 0.3, 3, 0.3)]
+
+    def batches():
+        for (x, target), slots in zip(data, (0, 12, 12, 8), strict=True):
+            if slots and mode.endswith("EP"):
+                model.moe.place(draw_row(slots), optimizer=optimizers[1])
+            yield x[own], target[own]
+
+    scope["train"](model, optimizers[1], batches(), copies)
+    clipped = set()
+    for x, target in data:
+        optimizers[0].zero_grad()
+        nn.functional.mse_loss(whole(x), target).backward()
+        clipped.add(bool(nn.utils.clip_grad_norm_(whole.parameters(), 1.0) > 1))
+        optimizers[0].step()
+    assert clipped == {True, False}
+    assert_same(model.into.weight, whole.into.weight, 1e-12)
+    if mode.endswith("EP"):
+        assert_replicas_equal(model.moe, "down")
+        for slots in (8, 12):  # gradients move too
+            model.moe.place(draw_row(slots))
+    for of in (lambda p: p, lambda p: p.grad):
+        want = own_part(whole.moe, model.moe, of)
+        for name, p in model.moe.named_parameters():
+            assert_same(of(p), want[name], 1e-12)
+    if copies:
+        with pytest.raises(ValueError, match="copies must all hold the same"):
+            model.moe.average_gradients(group)
+
+
+def recipes(rank, size):
+    for mode, comm in [("DEP", "one_sided"), ("DTP", "auto"), ("TEP", "auto"), ("TTP", "auto")]:
+        recipe(rank, size, mode, comm, 2)
+    recipe(rank, size, "DEP", "two_sided", size)
+
+
+def mistakes(rank):
+    """Each raises at once, and the group goes on working."""
+    layer, x, odd, began = make_layer(), torch.randn(3, H), rank == 1, time.monotonic()
+
+    def refused(message, call, *args, **options):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
+            call(*args, **options)
+
+    for comm in ("one_sided", "two_sided"):
+        sharded = shard(layer, comm=comm)
+        with torch.set_grad_enabled(not odd):
+            y = sharded(x).sum()
+        if not odd:
+            refused("rank 1 ran with gradients off", y.backward)
+        losses = [sharded(x).sum(), sharded(x).sum()]
+        refused(r"rank 0 has the backward pass of .*call \d+.*rank 1 has the backward", losses[rank].backward)
+        y = sharded(x).sum()
+        refused("rank 0 has the backward pass.*rank 1 has layer", *((sharded, x) if odd else (y.backward,)))
+
+    sharded = shard(layer, placement=draw_row(8))
+    y = sharded(x).sum()
+    sharded.place(sharded.placement.flip(0))
+    refused(r"place\(\) came between", y.backward)
+    sharded.down.requires_grad_(not odd)
+    refused(r"rank 1 has .*training \['gate_up'\] on replicas", sharded(x).sum().backward)
+    sharded.down.requires_grad_()
+    sharded(x).sum().backward()
+    (optimizer := torch.optim.Adafactor(sharded.parameters())).step()
+    refused("element by element, but row_var", sharded.place, draw_row(8), optimizer=optimizer)
+    refused("must be a torch.optim.Optimizer", sharded.place, draw_row(8), optimizer="adam")
+    refused(
+        "must be a ProcessGroup" if odd else "rank 1 failed", sharded.average_gradients, 2 if odd else None
+    )
+
+    refused("need the same loss", (shard(layer, mode="TEP")(x).sum() * (1 + rank)).backward)
+    refused("quantised tokens", shard(make_layer("fp8"))(x).sum().backward)
+    to_rank_0 = Routing(torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1))
+    refused("'Untracked' has no gradients", shard(make_layer(Untracked()))(x, to_rank_0).sum().backward)
+    assert time.monotonic() - began < 40
+    compare_gradients([layer], "DEP", "one_sided", [3, 2])
