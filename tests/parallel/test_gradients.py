@@ -57,7 +57,7 @@ def compare(layer, mode, comm, counts, wrap=lambda run: run, tolerance=2e-5, rou
 
     wanted = gradients([layer(*own) for own in zip(inputs, routings or [None] * len(counts), strict=True)])
     for got, want in zip(gradients(wrap(run)(*inputs)), wanted, strict=True):
-        assert got is None if want is None else assert_same(got, want, tolerance) is None
+        assert_same(got, want, tolerance)
 
 
 @every_combination

@@ -75,7 +75,8 @@ def test_four_ranks(tmp_path):
 
 @pytest.mark.parametrize(("size", "kind"), [(4, "dies"), (3, "stalls")])
 def test_every_survivor_names_the_lost_rank(size, kind, tmp_path):
-    faults = [f"fault:{kind}:{when}:{comm}" for when in ("between", "inside") for comm in STRATEGIES]
+    faults = [f"fault:{kind}:inside:{comm}" for comm in STRATEGIES]
+    faults += [f"fault:{kind}:between:one_sided"]  # the roll call finds these, before any strategy runs
     run(tmp_path, size, faults, killed=1 if kind == "dies" else None)
 
 

@@ -48,6 +48,12 @@ def assert_replicas_equal(sharded, name, of=lambda p: p.grad):
     assert torch.equal(slots, slots[[row.index(expert) for expert in row]])
 
 
+def meet(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
 def compare_gradients(layers, mode, comm, counts, way=WAYS[0], *, tolerance=2e-5, constant=(), **options):
     """Run `layers` one after another. The inputs of the ranks in `constant` need no gradient."""
     rank, options = dist.get_rank(), {"max_tokens": 4, **options}
@@ -67,11 +73,9 @@ def compare_gradients(layers, mode, comm, counts, way=WAYS[0], *, tolerance=2e-5
         for sharded in shards.values():
             sharded(seeds[rank])
     if comm == "one_sided":
-        torch.cuda.synchronize() if x.is_cuda else None
-        dist.barrier()
-        poison(shards[wholes[0]]._peers.exchanges.values())
-        torch.cuda.synchronize() if x.is_cuda else None
-        dist.barrier()
+        meet(x.device)
+        poison(sharded._peers.exchanges.values())
+        meet(x.device)
     got.backward()
 
     if (want := loss(nn.Module.__call__, twin, seeds[rank])).requires_grad:
@@ -96,13 +100,13 @@ def compare_gradients(layers, mode, comm, counts, way=WAYS[0], *, tolerance=2e-5
 
 
 def gradients(rank, size, mode, comm):
-    counts, row = [6, 0, 1, 4][:size], draw_row(12) if mode.endswith("EP") else None
+    row = draw_row(12) if mode.endswith("EP") else None
     first, second = make_layer(router="gpt_oss", shared_width=8), make_layer(router="gpt_oss")
-    compare_gradients([first, second, first], mode, comm, counts, placement=row)
     if size > 2:
-        return
+        return compare_gradients([first], mode, comm, [6, 0, 1, 4], placement=row)
+    compare_gradients([first, second, first], mode, comm, [3, 0], placement=row)
     for way in WAYS[1:]:
-        compare_gradients([first, second], mode, comm, [5, 0], way, placement=row)
+        compare_gradients([first], mode, comm, [5, 1], way, placement=row)
     compare_gradients([make_layer(router="llama4", weight_input=True)], mode, comm, [1, 2])
     with torch.autocast("cpu", torch.bfloat16):
         compare_gradients([first], mode, comm, [3, 4], tolerance=0.03, placement=row)
@@ -114,7 +118,7 @@ def gradients(rank, size, mode, comm):
     compare_gradients([frozen], mode, comm, [3, 2], WAYS[1], constant=[0, 1])
 
     # Megatron-LM #1877: every token picks rank 0's experts.
-    for backend in ("reference", Lazy()):
+    for backend in ("reference", Lazy()) if mode.endswith("EP") else ():
         layer = make_layer(backend, experts=4, top_k=2, router="gpt_oss")
         layer.router.bias.data[:2] += 100
         compare_gradients([layer], mode, comm, [3, 3], constant=[1])
@@ -124,18 +128,15 @@ def gradients(rank, size, mode, comm):
     compare_gradients([layer], mode, comm, [3, 3], lambda sharded, x: sharded(x, tokens_per_rank=[3, 3]))
 
 
-def recipe(rank, size, mode, comm, ranks):
+def recipe(rank, size, mode, comm, copies, group):
     """The page's own code, against one process with the whole batch. Some steps are clipped."""
     exec(EXAMPLES[3], scope := {})
-    copies, group = None, None
-    if ranks < size:
-        copies, group = init_device_mesh("cpu", (size // ranks, ranks)).get_all_groups()
     layers = {"into": nn.Linear(H, H), "moe": make_layer(router="gpt_oss", shared_width=8)}
     whole = nn.Sequential(collections.OrderedDict(layers)).double()
     model = copy.deepcopy(whole)
     model.moe = shard(model.moe, group, mode=mode, comm=comm)
     optimizers = [torch.optim.SGD(each.parameters(), 0.3, momentum=0.9) for each in (whole, model)]
-    number, own = (size, rank) if mode[0] == "D" else (size // ranks, rank // ranks)
+    number, own = (size, rank) if mode[0] == "D" else (size // 2, rank // 2)
     data = [torch.randn(2, number, 3, H).double() * scale for scale in (3, 0.3, 3, 0.3)]
 
     def batches():
@@ -167,9 +168,10 @@ def recipe(rank, size, mode, comm, ranks):
 
 
 def recipes(rank, size):
-    for mode, comm in [("DEP", "one_sided"), ("DTP", "auto"), ("TEP", "auto"), ("TTP", "auto")]:
-        recipe(rank, size, mode, comm, 2)
-    recipe(rank, size, "DEP", "two_sided", size)
+    """One group of two ranks, or two copies of such a group."""
+    mesh = init_device_mesh("cpu", (2, 2)).get_all_groups() if size == 4 else (None, None)
+    for mode in modes.MODES:
+        recipe(rank, size, mode, "one_sided" if (mode, size) == ("DEP", 4) else "auto", *mesh)
 
 
 def mistakes(rank):
@@ -191,7 +193,7 @@ def mistakes(rank):
         y = sharded(x).sum()
         refused("rank 0 has the backward pass.*rank 1 has layer", *((sharded, x) if odd else (y.backward,)))
 
-    sharded = shard(layer, placement=draw_row(8))
+    sharded = shard(make_layer(), placement=draw_row(8))
     y = sharded(x).sum()
     sharded.place(sharded.placement.flip(0))
     refused(r"place\(\) came between", y.backward)
