@@ -17,6 +17,7 @@ from moelab.plots.sampling_speed import plot_sampling_times
 from moelab.plots.stats import plot_stats
 from moelab.plots.strategies import plot_next_token, plot_speculation
 from moelab.plots.traces import plot_load, plot_margins, plot_path
+from moelab.plots.training import plot_load_by_step, plot_training
 from moelab.plots.workspace import plot_workspace
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "plot_exchange",
     "plot_flip_margins",
     "plot_load",
+    "plot_load_by_step",
     "plot_margins",
     "plot_next_token",
     "plot_path",
@@ -44,5 +46,6 @@ __all__ = [
     "plot_time_model",
     "plot_traffic",
     "plot_traffic_costs",
+    "plot_training",
     "plot_workspace",
 ]

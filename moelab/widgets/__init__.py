@@ -15,6 +15,7 @@ from moelab.widgets.routers import explore_routers
 from moelab.widgets.strategies import explore_sampling, explore_speculation
 from moelab.widgets.text import color_text
 from moelab.widgets.tiles import explore_tiles
+from moelab.widgets.training import explore_training
 from moelab.widgets.workspace import explore_workspace
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "explore_tail",
     "explore_tiles",
     "explore_traffic",
+    "explore_training",
     "explore_workspace",
 ]

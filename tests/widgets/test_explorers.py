@@ -209,6 +209,8 @@ def test_a_saved_notebook_says_to_run_the_cell(name):
         widget = explore(moelab.parallel.record_exchange(moelab.MoE(4, 4, 2, 1), [torch.ones(1, 4)] * 2))
     elif name == "explore_placement":
         widget = explore(RoutingTrace.from_counts([[[1, 2]]] * 2))
+    elif name == "explore_training":
+        widget = explore({"run": trace})
     elif name == "explore_traffic":
         widget = explore(trace, hidden=8)
     else:

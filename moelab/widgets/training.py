@@ -1,0 +1,105 @@
+"""Training runs side by side, with a slider over the steps."""
+
+import functools
+from collections.abc import Mapping
+
+import ipywidgets
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from moelab.plots.style import INK, axes, expert_colors, side_legend
+from moelab.plots.training import Losses, draw_losses, draw_peaks, layer_loads, loss_curves, peaks_by_layer
+from moelab.traces import RoutingTrace
+from moelab.widgets.controls import connect, layer_slider, row, slider
+from moelab.widgets.figure import FigureImage
+
+MAX_EXPERTS = 512
+
+
+def explore_training(runs: Mapping[str, RoutingTrace], *, losses: Losses | None = None) -> ipywidgets.Widget:
+    """Each run's expert loads in one step and layer, above that layer's curves. See `plots.plot_training`.
+
+    The runs must have the same layers, and at most 512 experts. The controls are its `step` and `layer`
+    attributes, and `loads` holds each run's [steps,E] in that layer, where 1 is an even share.
+    """
+    return TrainingExplorer(runs, losses)
+
+
+class TrainingExplorer(ipywidgets.VBox):
+    def __init__(self, runs: Mapping[str, RoutingTrace], losses: Losses | None) -> None:
+        self._peaks, self._losses = peaks_by_layer(runs), loss_curves(losses, runs)
+        self._runs, first = dict(runs), next(iter(runs.values()))
+        for name, run in runs.items():
+            if run.layers != first.layers:
+                raise ValueError(
+                    f"runs[{name!r:.40}] must have the first run's layers {first.layers}, got {run.layers}"
+                )
+            if run.num_experts > MAX_EXPERTS:
+                raise ValueError(f"runs[{name!r:.40}] must have at most {MAX_EXPERTS} experts, got {run!r}")
+        self._loads = functools.lru_cache(1)(self._layer_loads)
+        last = max(map(len, self._peaks.values())) - 1
+        self.step, self.layer = slider("step", 0, last, last), layer_slider(first)
+        self.step.layout.width = "min(100%, 600px)"
+        self.image = FigureImage(self._draw, (9.5, 4.8))
+        super().__init__([row([self.step, self.layer] if len(first.layers) > 1 else [self.step]), self.image])
+        connect((self.step, self.layer), self._update)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to step through the training."
+
+    def _layer_loads(self, layer: int) -> dict[str, Tensor]:
+        return {name: layer_loads(run, layer) for name, run in self._runs.items()}
+
+    def _update(self) -> None:
+        self.loads = self._loads(self.layer.value)
+        self.image.redraw()
+
+    def _draw(self, figure: Figure) -> None:
+        figure.set_layout_engine("none")  # fixed places: nothing jumps, and it draws in half the time
+        peaks = {name: peak[:, self.layer.index] for name, peak in self._peaks.items()}
+        top = 1.05 * max(2.0, *(float(peak.nan_to_num().max()) for peak in peaks.values()))
+        grid = figure.add_gridspec(1, len(peaks), left=0.07, right=0.99, bottom=0.6, top=0.94, wspace=0.08)
+        for index, (name, loads) in enumerate(self.loads.items()):
+            ax = axes(figure.add_subplot(grid[index]))
+            _draw_bars(ax, loads, self.step.value, top)
+            ax.set_title(_shorten(str(name), 100 // len(peaks)), fontsize=10, parse_math=False)
+            if index:
+                ax.set_yticks([])
+        figure.axes[0].set_ylabel("tokens / even share")
+
+        columns = 2 if self._losses else 1
+        grid = figure.add_gridspec(1, columns, left=0.07, right=0.79, bottom=0.1, top=0.46, wspace=0.24)
+        curves = [axes(figure.add_subplot(grid[column])) for column in range(columns)]
+        lines = draw_peaks(curves[0], peaks)
+        if self._losses:
+            curves[1].sharex(curves[0])
+            draw_losses(curves[1], self._losses, list(peaks))
+        for ax in curves:
+            ax.axvline(self.step.value, color=INK, linewidth=0.8)
+        for line in lines:
+            line.set_label(_shorten(str(line.get_label()), 18))
+        side_legend(curves[-1], lines)
+
+
+def _shorten(name: str, size: int) -> str:
+    """Keeps both ends, since runs' names often differ only in the last characters."""
+    return name if len(name) <= size else f"{name[: size // 2 - 1]}…{name[-size // 2 :]}"
+
+
+def _draw_bars(ax: Axes, loads: Tensor, step: int, top: float) -> None:
+    experts = loads.shape[1]
+    if step >= len(loads) or loads[step].isnan().any():
+        note = "the run has ended" if step >= len(loads) else "no tokens"
+        ax.text(0.5, 0.7, note, ha="center", transform=ax.transAxes)
+    else:  # one collection, since `bar` takes a millisecond for each expert
+        x = np.arange(experts)[:, None] + np.array([-1, -1, 1, 1]) * (0.4 if experts <= 32 else 0.5)
+        y = loads[step].numpy()[:, None] * np.array([0, 1, 1, 0])
+        bars = list(np.stack([x, y], axis=2))
+        ax.add_collection(PolyCollection(bars, color=expert_colors(experts), linewidth=0.5))
+    ax.axhline(1, color=INK, linewidth=0.8, linestyle="--")
+    ax.set(xlabel="expert", xlim=(-0.6, experts - 0.4), ylim=(0, top))
+    ax.xaxis.set_major_locator(MaxNLocator(8 if experts <= 8 else 3, integer=True, min_n_ticks=1))
