@@ -18,12 +18,18 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
+def chunks(cap: int | None, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """Each tensor's part of the fewest near-equal chunks of at most `cap` tokens, the larger ones first."""
+    if cap is None or len(tensors[0]) <= cap:
+        return [tensors]
+    return list(zip(*(t.tensor_split(-(-len(t) // cap)) for t in tensors), strict=True))
+
+
 def in_chunks(
-    run: Callable[[Tensor, Routing], Tensor], x: Tensor, routing: Routing, cap: int | None
+    run: Callable[..., Tensor], x: Tensor, routing: Routing, cap: int | None, *more: Tensor
 ) -> Tensor:
-    """`run` on the fewest near-equal chunks of at most `cap` tokens, the larger ones first."""
-    if cap is None or len(x) <= cap:
-        return run(x, routing)
-    count = -(-len(x) // cap)
-    chunks = zip(*(t.tensor_split(count) for t in (x, routing.ids, routing.weights)), strict=True)
-    return torch.cat([run(rows, Routing(ids, shares)) for rows, ids, shares in chunks])
+    """`run(x, routing, *more)` on each of the `chunks`, joined."""
+    ys = [
+        run(rows, Routing(ids, shares), *rest) for rows, ids, shares, *rest in chunks(cap, x, *routing, *more)
+    ]
+    return ys[0] if len(ys) == 1 else torch.cat(ys)

@@ -50,6 +50,13 @@ class Plan(NamedTuple):
     permute: bool = False  # sorted only: copy x into expert order first, and do not gather it in the load
 
 
+class BackwardPlan(NamedTuple):
+    up: Tile  # the forward's projection, if its result was not kept
+    back: Tile  # the output's gradient through `down`
+    input: Tile  # the pre-activations' gradient through `gate_up`
+    outer: Tile  # the matrices' gradients. Its rows and columns are a matrix's, and its depth counts pairs.
+
+
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
@@ -64,11 +71,8 @@ def plan_grouped(
     shape: Shape, card: Card, batch_invariant: bool = False, rows_contiguous: bool = True
 ) -> Plan:
     """`rows_contiguous` is false for transposed weights, which the matrix-vector kernels would read badly."""
-    if batch_invariant:  # one path and one tile, so one order of summation
-        tile = _fit(Tile(64, 128, 64, 4, 4, group=8), shape, card)
-        return Plan("sorted", tile, tile)
-    if shape.top_k > 16 or shape.tokens > 64:
-        return plan_sorted(shape, card)
+    if batch_invariant or shape.top_k > 16 or shape.tokens > 64:
+        return plan_sorted(shape, card, batch_invariant)
     if rows_contiguous and shape.tokens <= (2 if shape.experts >= 16 else 1):
         warps = 8 if shape.width > 256 else 4
         depth = min(256 * warps // power_of_2(shape.top_k), power_of_2(shape.width))
@@ -80,13 +84,29 @@ def plan_grouped(
     return Plan("unsorted", up, down)
 
 
-def plan_sorted(shape: Shape, card: Card) -> Plan:
+@functools.lru_cache(maxsize=1024)
+def plan_sorted(shape: Shape, card: Card, batch_invariant: bool = False) -> Plan:
+    if batch_invariant:  # one path and one tile, so one order of summation
+        tile = _fit(Tile(64, 128, 64, 4, 4, group=8), shape, card)
+        return Plan("sorted", tile, tile)
     up = _fit(_sorted(shape, card, 2 * shape.width, shape.hidden), shape, card)
     down = _fit(_sorted(shape, card, shape.hidden, shape.width), shape, card)
     if down.persistent and shape.width < 512:  # bound by its stores: trade a stage for a larger store buffer
         down = down._replace(stages=3)
     permute = up.persistent and shape.width >= 8192 and shape.tokens * shape.top_k > 600 * shape.experts
     return Plan("sorted", up, down, permute=permute)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_backward(shape: Shape, card: Card, batch_invariant: bool = False) -> BackwardPlan:
+    up = back = to_input = plan_sorted(shape, card, batch_invariant).up
+    if not batch_invariant:
+        back = _fit(_sorted(shape, card, shape.width, shape.hidden), shape, card)
+        to_input = _fit(_sorted(shape, card, shape.hidden, 2 * shape.width), shape, card)
+    outer = Tile(128, 128, 64, 8, 3)
+    if _wide(shape, card) and shape.experts * shape.hidden * shape.width >= 128 * 256 * card.multiprocessors:
+        outer = Tile(128, 256, 64, 8, 4, persistent=True, chained=False)
+    return BackwardPlan(up, back, to_input, _fit(outer, shape, card))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,8 +139,7 @@ def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
     group = 1 if columns * row_bytes <= L2_SHARE else max(L2_SHARE // (128 * row_bytes), 8)
     if per_expert <= 24:
         return _streaming(64, depth)._replace(group=group)
-    # The wide tile has room for nothing but 16-byte asynchronous loads, which need aligned rows.
-    wide = card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
+    wide = _wide(shape, card)
     waves = (pairs // 128 + shape.experts // 2) * cdiv(columns, 256) / card.multiprocessors  # of wide tiles
     # An early start saves the wide tile a microsecond or two, and can cost it a hundred.
     if wide and per_expert > 160 and waves >= 1.5:
@@ -130,6 +149,11 @@ def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
     if waves < 0.4:  # a small layer needs narrow tiles to fill the card
         return Tile(128, 64, 64, 4, 4, group, half=True)
     return Tile(128, 128, 64, 8, 3, group, half=True)
+
+
+def _wide(shape: Shape, card: Card) -> bool:
+    """The wide tile has room for nothing but 16-byte asynchronous loads, which need aligned rows."""
+    return card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
 
 
 def _fit(tile: Tile, shape: Shape, card: Card) -> Tile:

@@ -21,3 +21,10 @@ class ExpertWeights(NamedTuple):
     @property
     def gated(self) -> bool:
         return self.activation != "relu2"
+
+
+def empty_gradient(t: Tensor) -> Tensor:
+    """Room for the gradient of `t`. Transposed matrices get it transposed, which spares autograd a copy."""
+    if t.ndim == 3 and t.stride(1) == 1 and t.stride(2) != 1:
+        return t.new_empty(t.mT.shape).mT
+    return t.new_empty(t.shape)

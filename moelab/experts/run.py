@@ -44,8 +44,8 @@ def run_experts(
         max_tokens: work in chunks of at most this many tokens, which bounds the scratch memory.
 
     Returns:
-        [T,H] in x's dtype, with the same bits on every run. Every backend gives gradients: the Triton ones
-        get theirs by running the reference again in the backward pass.
+        [T,H] in x's dtype. It has gradients for x, the routing weights, the matrices and the biases, and
+        both it and they have the same bits on every run.
     """
     weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
     x, weights = prepare(x, routing, weights)

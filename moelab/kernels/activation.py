@@ -1,4 +1,4 @@
-"""The activations, applied to the accumulators before they leave the registers."""
+"""The activations and their derivatives, applied to the accumulators before they leave the registers."""
 
 import triton
 import triton.language as tl
@@ -16,8 +16,15 @@ def _sigmoid(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _clamp(gate: tl.tensor, up: tl.tensor) -> tl.tuple:
+    """Written with `where`, which keeps a NaN; `minimum` hides it."""
+    gate = tl.where(gate > LIMIT, LIMIT, gate)
+    return gate, tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+
+
+@triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """An ungated one ignores `up`. Clamps are written with `where`, which keeps a NaN; `minimum` hides it.
+    """An ungated one ignores `up`.
 
     The card's fp32 exponential is approximate, so callers pass fp64 when the result is to be kept in fp32.
     """
@@ -28,9 +35,31 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
     elif ACTIVATION == "geglu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         h = gate * _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
     elif ACTIVATION == "swiglu_clamped":
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        gate, up = _clamp(gate, up)
         h = gate * _sigmoid(gate * ALPHA) * (up + 1)
     else:
         h = tl.where(gate < 0, 0.0, gate * gate)
     return h
+
+
+@triton.jit
+def slopes(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """The derivatives of `activate` by `gate` and by `up`. A clamp passes its limit, as torch's does."""
+    if ACTIVATION == "swiglu":
+        s = _sigmoid(gate)
+        by_gate, by_up = (s + gate * s * (1 - s)) * up, gate * s
+    elif ACTIVATION == "geglu":
+        s = 0.5 * (1 + tl.erf(gate * 0.7071067811865476))
+        by_gate, by_up = (s + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)) * up, gate * s
+    elif ACTIVATION == "geglu_tanh":
+        s = _sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+        inner = 1.5957691216057308 * (1 + 3 * 0.044715 * gate * gate)
+        by_gate, by_up = (s + gate * s * (1 - s) * inner) * up, gate * s
+    elif ACTIVATION == "swiglu_clamped":
+        g, u = _clamp(gate, up)
+        s = _sigmoid(g * ALPHA)
+        by_gate = tl.where(gate > LIMIT, 0.0, (s + ALPHA * g * s * (1 - s)) * (u + 1))
+        by_up = tl.where(tl.abs(up) > LIMIT, 0.0, g * s)
+    else:
+        by_gate, by_up = tl.where(gate < 0, 0.0, 2 * gate), tl.zeros_like(up)
+    return by_gate, by_up

@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from moelab.kernels.launch import await_inputs, launch_options
-from moelab.routing import Routing
 from moelab.tiles import cdiv, power_of_2
 
 BLOCK = 1024
@@ -17,7 +16,7 @@ def _combine(
     y: tl.tensor,  # [pairs,H]
     position: tl.tensor,  # [T,K] or None: each pair's row of y, unset where it has no expert
     ids: tl.tensor,  # [T,K]
-    shares: tl.tensor,  # [T,K]
+    shares: tl.tensor,  # [T,K], or None for weights of 1
     out: tl.tensor,  # [T,H]
     out_stride: tl.tensor,
     E: tl.tensor,
@@ -37,7 +36,8 @@ def _combine(
         row, live, share = token * K + k, k < K, tl.full([SLOTS], 1.0, tl.float32)
         if position is not None:
             expert = tl.load(ids + row, live, 0).to(tl.int64)
-            share = tl.load(shares + row, live, 0.0).to(tl.float32)
+            if shares is not None:
+                share = tl.load(shares + row, live, 0.0).to(tl.float32)
             row = tl.load(position + row, live, 0).to(tl.int64)
             live &= (expert >= 0) & (expert < E)
         rows = y + row[:, None] * H + column[None, :]
@@ -46,12 +46,14 @@ def _combine(
     tl.store(out + token * out_stride + column, total, column < H)
 
 
-def combine(y: Tensor, position: Tensor | None, routing: Routing, num_experts: int, out: Tensor) -> None:
+def combine(
+    y: Tensor, position: Tensor | None, ids: Tensor, shares: Tensor | None, num_experts: int, out: Tensor
+) -> None:
     """Fill `out` [T,H] from y [T*K,H]. Without `position`, add each token's rows of y unweighted."""
     tokens, hidden = out.shape
     terms = len(y) // tokens
     block = min(power_of_2(hidden), BLOCK)
     _combine[tokens * cdiv(hidden, block),](
-        y, position, *routing, out, out.stride(0), num_experts, hidden, terms, min(power_of_2(terms), SLOTS),
-        block, **launch_options(y.device),
+        y, position, ids, shares, out, out.stride(0), num_experts, hidden, terms,
+        min(power_of_2(terms), SLOTS), block, **launch_options(y.device),
     )  # fmt: skip

@@ -62,11 +62,28 @@ def project(
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """The [ROWS, SPEC.outputs] tile at column block `block`. Columns past N hold junk."""
+    gate, up = gate_and_up(multiply(a, first, live, w, layout, expert, block, ROWS, SPEC), SPEC)
+    return activated(gate, up, SPEC)
+
+
+@triton.jit
+def multiply(
+    a: tl.tensor,
+    first: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    layout: tl.tuple,
+    expert: tl.tensor,
+    block: tl.tensor,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tensor:
+    """`project` up to the activation: the [ROWS, SPEC.columns] accumulator, with the bias."""
     N, D, expert_stride, row_stride, depth_stride, bias = layout
     COLUMNS: tl.constexpr = SPEC.columns
     OUTPUTS: tl.constexpr = SPEC.outputs
     DEPTH: tl.constexpr = SPEC.depth
-    ACTIVATION: tl.constexpr = SPEC.activation
+    PRECISION: tl.constexpr = SPEC.precision
     lane, d = tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     weight_rows = N * (COLUMNS // OUTPUTS)
     if SPEC.gates == "first":
@@ -75,7 +92,6 @@ def project(
     else:
         row = block * COLUMNS + lane
         inside = row < weight_rows
-    FP32: tl.constexpr = SPEC.precision != ""
     if first is None:
         a = a[:, None] + d[None, :]
     if SPEC.source == "pointers":
@@ -99,29 +115,49 @@ def project(
             right = w.load([2 * expert, block * OUTPUTS, base]).reshape(COLUMNS, DEPTH).T
         else:
             right = w.load([expert, block * COLUMNS, base]).reshape(COLUMNS, DEPTH).T
-        if FP32:
-            # Six bf16 products make an fp32 one. Tensor cores truncate as they add, so the steps are
-            # summed outside them, with Kahan's compensation.
-            term = tl.dot(left, right, input_precision=SPEC.precision) - excess
-            total = acc + term
-            excess = (total - acc) - term
-            acc = total
-        else:
-            acc = tl.dot(left, right, acc)
+        acc, excess = add_product(left, right, acc, excess, PRECISION)
 
     if bias is not None:
         acc += tl.load(bias + expert.to(tl.int64) * weight_rows + row, inside, 0.0).to(tl.float32)[None, :]
-    if FP32 and ACTIVATION != "":
-        acc = acc.to(tl.float64)
+    return acc
+
+
+@triton.jit
+def add_product(
+    left: tl.tensor, right: tl.tensor, acc: tl.tensor, excess: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tuple:
+    """Add left @ right to `acc`. `excess` starts at zero, and is used for fp32 only."""
+    if PRECISION == "":
+        acc = tl.dot(left, right, acc)
+    else:
+        # Six bf16 products make an fp32 one. Tensor cores truncate as they add, so the steps are
+        # summed outside them, with Kahan's compensation.
+        term = tl.dot(left, right, input_precision=PRECISION) - excess
+        total = acc + term
+        acc, excess = total, (total - acc) - term
+    return acc, excess
+
+
+@triton.jit
+def gate_and_up(acc: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """An accumulator's gate columns and its up columns. Without a gate, both are all of it."""
     if SPEC.gates == "first":
         gate, up = halves(acc)
-        acc = activate(gate, up, ACTIVATION)
     elif SPEC.gates == "interleaved":
-        gate, up = acc.reshape(ROWS, OUTPUTS, 2).split()
-        acc = activate(gate, up, ACTIVATION)
-    elif ACTIVATION != "":
-        acc = activate(acc, acc, ACTIVATION)
-    return acc
+        gate, up = acc.reshape(acc.shape[0], acc.shape[1] // 2, 2).split()
+    else:
+        gate, up = acc, acc
+    return gate, up
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    ACTIVATION: tl.constexpr = SPEC.activation
+    if ACTIVATION != "":
+        if SPEC.precision != "":
+            gate, up = gate.to(tl.float64), up.to(tl.float64)
+        gate = activate(gate, up, ACTIVATION)
+    return gate
 
 
 @triton.jit
@@ -132,10 +168,17 @@ def halves(tile: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def store_rows(
-    out: tl.tensor, rows: tl.tensor, live: tl.tensor, first_column: tl.tensor, N: tl.tensor, tile: tl.tensor
+    out: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first_column: tl.tensor,
+    N: tl.tensor,
+    tile: tl.tensor,
+    stride: tl.tensor = None,  # of the rows, if it is not N
 ) -> None:
     column = first_column + tl.arange(0, tile.shape[1])[None, :]
-    tl.store(out + rows.to(tl.int64)[:, None] * N + column, tile, live[:, None] & (column < N))
+    start = rows.to(tl.int64)[:, None] * (N if stride is None else stride)
+    tl.store(out + start + column, tile, live[:, None] & (column < N))
 
 
 def describable(t: Tensor) -> bool:
@@ -143,6 +186,10 @@ def describable(t: Tensor) -> bool:
     *outer, inner = t.stride()
     aligned = t.data_ptr() % 16 == 0 and all(s > 0 and s * t.itemsize % 16 == 0 for s in outer)
     return inner == 1 and aligned and card_of(t.device).capability == 90
+
+
+def precision_of(t: Tensor) -> str:
+    return "" if t.itemsize == 2 else "ieee" if interpreting() else "bf16x6"
 
 
 def projection(weights: ExpertWeights, up: bool, tile: Tile) -> tuple[Any, Layout, int, dict[str, Any]]:
@@ -162,9 +209,8 @@ def projection(weights: ExpertWeights, up: bool, tile: Tile) -> tuple[Any, Layou
     elif describable(w.mT):
         source, handle = "transposed", TensorDescriptor.from_tensor(w.mT, [1, tile.depth, tile.columns])
     activation = weights.activation if up else ""
-    precision = "" if w.itemsize == 2 else "ieee" if interpreting() else "bf16x6"
     spec = _spec(
-        tile.columns, outputs, tile.depth, depth % tile.depth == 0, activation, gates, source, precision
+        tile.columns, outputs, tile.depth, depth % tile.depth == 0, activation, gates, source, precision_of(w)
     )
     options = {"ROWS": tile.rows, "SPEC": spec, "num_warps": tile.warps, "num_stages": tile.stages}
     return (

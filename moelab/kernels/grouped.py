@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moelab.kernels.gemm import describable, halves, project, projection, store_rows
+from moelab.kernels.gemm import activated, describable, gate_and_up, halves, multiply, projection, store_rows
 from moelab.kernels.launch import await_inputs, card_of
 from moelab.tiles import Tile
 from moelab.weights import ExpertWeights
@@ -23,6 +23,7 @@ def _tile(
     w: tl.tensor,
     layout: tl.tuple,
     out: tl.tensor,
+    kept: tl.tensor,
     place: tl.tuple,
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
@@ -33,19 +34,41 @@ def _tile(
     rows = start + tl.arange(0, ROWS)
     live = rows < stop
     if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
-        tile = project(a, start, live, w, layout, expert, block, ROWS, SPEC)
+        acc = multiply(a, start, live, w, layout, expert, block, ROWS, SPEC)
     else:
         source = rows if order is None else tl.load(order + rows, live, 0) // K
-        tile = project(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
+        acc = multiply(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
+    gate, up = gate_and_up(acc, SPEC)
+    N, first = layout.width, block * SPEC.outputs
+    if kept is not None:
+        stride = N * (SPEC.columns // SPEC.outputs)
+        _store(kept, stride, start, stop, first, N, gate, SPLIT)
+        if SPEC.gates != "":
+            _store(kept + N, stride, start, stop, first, N, up, SPLIT)
+    _store(out, N, start, stop, first, N, activated(gate, up, SPEC), SPLIT)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    stride: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    first: tl.tensor,
+    N: tl.tensor,
+    tile: tl.tensor,
+    SPLIT: tl.constexpr,
+) -> None:
+    rows = start + tl.arange(0, tile.shape[0])
     parts = halves(tile) if SPLIT else (tile,)
     for i in tl.static_range(len(parts)):
-        column = block * SPEC.outputs + i * (SPEC.outputs // 2)
+        column = first + i * (tile.shape[1] // 2)
         if isinstance(out, tl.tensor_descriptor):
             # With these coordinates, TMA drops the rows past `stop`.
             outer, inner, row = to_ragged_indices(start, stop - start, 0)
             out.store([outer, inner, row, column], parts[i].to(out.dtype).reshape(out.block_shape))
         else:
-            store_rows(out, rows, live, column, layout.width, parts[i])
+            store_rows(out, rows, rows < stop, column, N, parts[i], stride)
 
 
 @triton.jit
@@ -75,6 +98,7 @@ def _grouped(
     w: tl.tensor,
     layout: tl.tuple,
     out: tl.tensor,  # [pairs,N], as pointer or descriptor
+    kept: tl.tensor,  # [pairs,2N] for the pre-activations, gates first ([pairs,N] if ungated); or None
     a_stride: tl.tensor,
     K: tl.tensor,
     blocks: tl.tensor,
@@ -89,13 +113,14 @@ def _grouped(
     count, gather = tl.load(tiles), (order, a_stride, K)
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
         for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
-            _tile(a, gather, w, layout, out, _locate(tiles, job, blocks, group, ROWS), ROWS, SPEC, SPLIT)
+            place = _locate(tiles, job, blocks, group, ROWS)
+            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, SPLIT)
     elif tl.program_id(0) < count * blocks:
         place = _locate(tiles, tl.program_id(0), blocks, group, ROWS)
         if a_half is not None and place[2] - place[1] <= ROWS // 2:
-            _tile(a_half, gather, w, layout, out, place, ROWS // 2, SPEC, SPLIT)
+            _tile(a_half, gather, w, layout, out, kept, place, ROWS // 2, SPEC, SPLIT)
         else:
-            _tile(a, gather, w, layout, out, place, ROWS, SPEC, SPLIT)
+            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, SPLIT)
 
 
 def grouped_gemm(
@@ -107,6 +132,7 @@ def grouped_gemm(
     tile: Tile,
     *,
     up: bool,
+    kept: Tensor | None = None,
 ) -> Tensor:
     """Project `a`: x [T,H] if `order` is given to gather it by, and otherwise one row a pair, sorted."""
     w, layout, blocks, options = projection(weights, up, tile)
@@ -121,7 +147,7 @@ def grouped_gemm(
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // 2 if split else tile.columns])
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
-        source, half, order, tiles, w, layout, target, a.stride(0), top_k, blocks, tile.group,
+        source, half, order, tiles, w, layout, target, kept, a.stride(0), top_k, blocks, tile.group,
         tile.persistent, split, **options,
     )  # fmt: skip
     return out

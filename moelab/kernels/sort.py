@@ -6,6 +6,7 @@ A pair is named by its flat index t * K + k. With ids [[2, 0], [2, 1]] and tiles
     position  [[2, 0], [3, 1]]    each pair's place in `order`
     tiles     [4, (0,0,0,1), (1,1,1,2), (2,2,2,4), (2,2,2,4)]
               their number, then for each: its expert, that expert's first tile, and its range in `order`
+    bounds    [0, 1, 2, 4]        where each expert's range starts, and where the last one ends
 
 Each program owns a span of the pairs. One launch counts each span's experts; the next adds up the counts
 before its own span, and so knows where each of its pairs goes. Nothing is atomic and the host reads nothing.
@@ -61,6 +62,7 @@ def _place(
     order: tl.tensor,  # [pairs]
     position: tl.tensor,  # [pairs]
     tiles: tl.tensor,  # [1 + 4 * tiles]
+    bounds: tl.tensor,  # [E+1] or None
     pairs: tl.tensor,
     span: tl.tensor,
     E: tl.tensor,
@@ -88,6 +90,9 @@ def _place(
         tile_count = tl.cdiv(total, height)
         row_stop = rows_so_far + tl.cumsum(total)
         first_tile = tiles_so_far + tl.cumsum(tile_count) - tile_count
+        if bounds is not None and me == 0:
+            own = first + tl.arange(0, BINS)
+            tl.store(bounds + own, row_stop - total, own < E)
         for base in range(me * span, (me + 1) * span, CHUNK):
             slot, inside = _bins(ids, base + lane, pairs, first, E, BINS)
             key = tl.where(inside, slot, -1)
@@ -110,10 +115,17 @@ def _place(
         tiles_so_far += tl.sum(tile_count)
     if me == 0:
         tl.store(tiles, tiles_so_far)
+        if bounds is not None:
+            tl.store(bounds + E, rows_so_far)
 
 
-def sort_by_expert(ids: Tensor, num_experts: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Contiguous, non-empty ids -> (order, position, tiles), sized for the worst case; the rest is unset."""
+def sort_by_expert(
+    ids: Tensor, num_experts: int, height: int, bounds: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous, non-empty ids -> (order, position, tiles), sized for the worst case; the rest is unset.
+
+    `bounds` is filled if it is given.
+    """
     pairs = ids.numel()
     # A chunk's pairs are ranked by comparing each with all the others: a small chunk has less latency.
     chunk, warps = (64, 4) if pairs <= 16384 else (256, 8)
@@ -129,5 +141,5 @@ def sort_by_expert(ids: Tensor, num_experts: int, height: int) -> tuple[Tensor, 
     if spans > 1:
         counts = order.new_empty(spans, num_experts)
         _count[spans, cdiv(num_experts, bins)](ids, counts, pairs, span, num_experts, **options)
-    _place[spans,](ids, counts, order, position, tiles, pairs, span, num_experts, height, **options)
+    _place[spans,](ids, counts, order, position, tiles, bounds, pairs, span, num_experts, height, **options)
     return order, position, tiles

@@ -1,5 +1,6 @@
-"""The experts as one `torch.library` op, which `torch.compile` and autograd can both see."""
+"""The experts and their backward as `torch.library` ops, which `torch.compile` and autograd can both see."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from moelab.checks import transforming
 from moelab.reference import experts as reference
-from moelab.routing import Routing, in_chunks
-from moelab.weights import ExpertWeights
+from moelab.routing import Routing, chunks, in_chunks
+from moelab.weights import ExpertWeights, empty_gradient
 
 
 def experts(
@@ -23,9 +24,11 @@ def experts(
     """Run `method`: "reference", "grouped" or "dense". The arguments have been checked."""
     # The dispatcher costs more than a one-token call's kernels, so it is used only where it is needed.
     traced = x.is_meta or (torch.compiler.is_compiling() and not transforming())
-    if traced or max_tokens is not None or (method != "reference" and needing_grad(x, routing, weights)):
+    training = method != "reference" and bool(needing_grad(x, routing, weights))
+    if traced or training or max_tokens is not None:
         options = (weights.activation, weights.interleaved, method, batch_invariant, max_tokens)
-        y = _forward(*_differentiable(x, routing, weights), routing.ids, *options)
+        keep = training and method == "grouped"
+        y = _forward(*_differentiable(x, routing, weights), routing.ids, *options, keep)[0]
         return y if out is None else out.copy_(y)
     return _compute(x, routing, weights, method, batch_invariant, out)
 
@@ -47,14 +50,19 @@ def _compute(
     method: str,
     batch_invariant: bool,
     out: Tensor | None,
+    kept: Tensor | None = None,
 ) -> Tensor:
     if method != "reference":
         from moelab.kernels import experts as kernels
 
-        return kernels.experts(x, routing, weights, method == "dense", batch_invariant, out)
+        return kernels.experts(x, routing, weights, method == "dense", batch_invariant, out, kept)
     cap = 1 if batch_invariant else None  # BLAS picks its order of summation by the number of rows
     y = in_chunks(lambda rows, part: reference.experts(rows, part, weights), x, routing, cap)
     return y if out is None else out.copy_(y)
+
+
+def _room(x: Tensor, gate_up: Tensor, ids: Tensor, keep: bool) -> Tensor:
+    return x.new_empty(ids.shape[0], ids.shape[1], gate_up.shape[1] if keep else 0)
 
 
 @torch.library.custom_op("moelab::experts", mutates_args=())
@@ -71,58 +79,100 @@ def _forward(
     method: str,
     batch_invariant: bool,
     max_tokens: int | None,
-) -> Tensor:
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    """The result, and room for T * K rows of pre-activations, of width 0 unless `keep`.
+
+    Each chunk fills its part of the room in expert order, and leaves a row unset for each skipped pair.
+    """
     weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
+    kept = _room(x, gate_up, ids, keep)
 
-    def run(rows: Tensor, routing: Routing) -> Tensor:
-        return _compute(rows, routing, weights, method, batch_invariant, None)
+    def run(rows: Tensor, routing: Routing, room: Tensor) -> Tensor:
+        return _compute(rows, routing, weights, method, batch_invariant, None, room if keep else None)
 
-    return in_chunks(run, x, Routing(ids, shares), max_tokens)
+    return in_chunks(run, x, Routing(ids, shares), max_tokens, kept), kept
 
 
 @_forward.register_fake
-def _(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape)
+def _(x: Tensor, shares: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), _room(x, gate_up, shares, rest[-1])
 
 
 @torch.library.custom_op("moelab::experts_backward", mutates_args=())
 def _gradients(
     grad: Tensor,
-    inputs: list[Tensor | None],
-    wanted: list[int],
+    x: Tensor,
+    shares: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
     ids: Tensor,
+    kept: Tensor,
     activation: str,
     interleaved: bool,
+    method: str,
+    batch_invariant: bool,
+    max_tokens: int | None,
+    wanted: list[bool],
 ) -> list[Tensor]:
-    """Gradients of the inputs at the positions `wanted`, by running the reference and differentiating it."""
+    """The gradients of those of the six tensors after `grad` that are `wanted`."""
+    weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
+    if method == "reference":
+        return _by_reference(grad, x, Routing(ids, shares), weights, wanted)
+    from moelab.kernels.backward import backward
 
-    def run(*leaves: Tensor) -> Tensor:
-        tensors: list[Any] = list(inputs)
-        for position, leaf in zip(wanted, leaves, strict=True):
-            tensors[position] = leaf
-        x, shares, gate_up, down, gate_up_bias, down_bias = tensors
-        weights = ExpertWeights(gate_up, down, activation, gate_up_bias, down_bias, interleaved)
-        return reference.experts(x, Routing(ids, shares), weights)
-
-    pull_back = torch.func.vjp(run, *(inputs[position] for position in wanted))[1]
-    return [g.contiguous() for g in pull_back(grad)]
+    totals: list[Tensor] = []
+    for rows, *routing, own_grad, room in chunks(max_tokens, x, ids, shares, grad, kept):
+        found = backward(own_grad, rows, Routing(*routing), weights, room, batch_invariant, wanted)
+        for i, total in enumerate(totals):  # a chunk has its own rows of x and shares, and adds to the rest
+            found[i] = torch.cat([total, found[i]]) if i < sum(wanted[:2]) else total.add_(found[i])
+        totals = found
+    return totals
 
 
 @_gradients.register_fake
-def _(grad: Tensor, inputs: list[Any], wanted: list[int], *rest: Any) -> list[Tensor]:
-    return [inputs[position].new_empty(inputs[position].shape) for position in wanted]
+def _(grad: Tensor, *rest: Any) -> list[Tensor]:
+    return [empty_gradient(t) for t in compress(rest, rest[-1])]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:7])
-    ctx.activation, ctx.interleaved = inputs[7:9]
+def _by_reference(
+    grad: Tensor, x: Tensor, routing: Routing, weights: ExpertWeights, wanted: list[bool]
+) -> list[Tensor]:
+    """Run the reference again and differentiate it. Only a compiled call comes here."""
+    inputs: Any = _differentiable(x, routing, weights)
+
+    def run(*leaves: Tensor) -> Tensor:
+        given = iter(leaves)
+        x, shares, gate_up, down, *biases = (
+            next(given) if needed else t for t, needed in zip(inputs, wanted, strict=True)
+        )
+        own = weights._replace(gate_up=gate_up, down=down, gate_up_bias=biases[0], down_bias=biases[1])
+        return reference.experts(x, Routing(routing.ids, shares), own)
+
+    leaves = list(compress(inputs, wanted))
+    found = torch.func.vjp(run, *leaves)[1](grad)
+    return [empty_gradient(t).copy_(g) for t, g in zip(leaves, found, strict=True)]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *inputs, ids = ctx.saved_tensors
-    wanted = [position for position, needed in enumerate(ctx.needs_input_grad) if needed]
-    found = iter(_gradients(grad, inputs, wanted, ids, ctx.activation, ctx.interleaved))
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:7], output[1])
+    ctx.options = inputs[7:-1]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or the pre-activations would be given a gradient of zeros
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    found = iter(_gradients(grad, *ctx.saved_tensors, *ctx.options, list(ctx.needs_input_grad[:6])))
     return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
 
 
+def _refuse(ctx: Any, grads: list[Tensor]) -> None:
+    raise RuntimeError("the experts' kernels have no second derivative: use backend='reference', uncompiled")
+
+
 _forward.register_autograd(_backward, setup_context=_save)
+_gradients.register_autograd(_refuse)
