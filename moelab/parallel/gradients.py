@@ -101,8 +101,8 @@ class Tape(Communication):
         )
         with torch.no_grad():
             arrived, combine, backward = self.strategy.travel(batches, counts)
-            if self.quantised:  # `end` refuses
-                return arrived, torch.no_grad()(combine)
+            if self.quantised:  # `end` refuses. A tracked result must still stay out of the workspace.
+                return [batch._replace(out=None) for batch in arrived], torch.no_grad()(combine)
             sizes = [len(self.strategy.experts[rank]) for rank in peers.held]
             taken = [
                 ((b.routing.ids >= 0) & (b.routing.ids < size)).any(dim=1)

@@ -109,8 +109,8 @@ def shard(
         max_tokens: the most tokens that a rank sends at a time, which sizes the workspace. More go in chunks.
         fp8_combine: with "one_sided", results travel back as unscaled e4m3.
         timeout: the seconds that a rank waits for its peers, before it raises an error that names them.
-        check: compare a sample of the ranks' weights, and in modes TEP and TTP of their tokens; and as in
-            `AllToAll`. On a GPU, the last two make each call wait for the device.
+        check: compare a sample of the ranks' weights, and in modes TEP and TTP of their tokens and those
+            tokens' gradient; and as in `AllToAll`. On a GPU, the last two make the host wait.
     """
     check_timeout(timeout)
     peers = Processes(group, timeout)

@@ -17,6 +17,7 @@ from tests.parallel.layers import (
     PLACEABLE,
     VALID,
     VARIANTS,
+    Fp8,
     H,
     Lazy,
     Untracked,
@@ -57,7 +58,8 @@ def compare(layer, mode, comm, counts, wrap=lambda run: run, tolerance=2e-5, rou
 
     wanted = gradients([layer(*own) for own in zip(inputs, routings or [None] * len(counts), strict=True)])
     for got, want in zip(gradients(wrap(run)(*inputs)), wanted, strict=True):
-        assert_same(got, want, tolerance)
+        if got is not None or want is not None:  # given routings leave the router unused
+            assert_same(got, want, tolerance)
 
 
 @every_combination
@@ -72,7 +74,7 @@ def test_replicas(mode, comm, device):
     compare(make_layer(bias=True, device=device), mode, comm, [9, 0, 4], placement=draw_row(12), max_tokens=5)
 
 
-@pytest.mark.parametrize("backend", ["triton", "dense"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("dense", marks=pytest.mark.gpu)])
 def test_the_kernels_leak_nothing_from_unwritten_rows(backend, device):
     """transformers #48205. The workspace and all scratch memory hold NaN."""
     compare(
@@ -204,7 +206,11 @@ def test_what_has_no_gradient_says_so(mode, comm, device):
         x = torch.randn(3, H, device=device)
         return simulate(layer, [x, x], mode=mode, comm=comm).outputs[0].sum(), layer.down
 
-    for backend, message in [("fp8", "quantised tokens"), (Untracked(), "'Untracked' has no gradients")]:
+    class InPlace(Fp8):  # whose run_moe asserts that it gets no `out`
+        def supports_moe_output_in_alltoall_workspace(self):
+            return True
+
+    for backend, message in [(InPlace(), "quantised tokens"), (Untracked(), "'Untracked' has no gradients")]:
         with pytest.raises(RuntimeError, match=message):
             torch.autograd.grad(*loss(backend))
     with pytest.raises(RuntimeError, match="no second derivatives"):

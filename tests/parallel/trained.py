@@ -4,6 +4,7 @@ import collections
 import copy
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -135,7 +136,8 @@ def recipe(rank, size, mode, comm, copies, group):
     whole = nn.Sequential(collections.OrderedDict(layers)).double()
     model = copy.deepcopy(whole)
     model.moe = shard(model.moe, group, mode=mode, comm=comm)
-    optimizers = [torch.optim.SGD(each.parameters(), 0.3, momentum=0.9) for each in (whole, model)]
+    kind = partial(torch.optim.SGD, lr=0.3, momentum=0.9) if copies else partial(torch.optim.AdamW, lr=0.01)
+    optimizers = [kind(each.parameters()) for each in (whole, model)]
     number, own = (size, rank) if mode[0] == "D" else (size // 2, rank // 2)
     data = [torch.randn(2, number, 3, H).double() * scale for scale in (3, 0.3, 3, 0.3)]
 
