@@ -1,5 +1,6 @@
 """A problem's gradients by name, and their check against float64 autograd on the reference."""
 
+import pytest
 import torch
 
 from moelab import Routing, run_experts
@@ -7,6 +8,11 @@ from tests.experts.problems import TOLERANCE, error
 
 PER_EXPERT = ("gate_up", "down", "gate_up_bias", "down_bias")
 NAMES = ("x", "weights", *PER_EXPERT)
+
+# "dense" has the backward of "triton" after one more product, so the slow interpreter runs it in few tests.
+DENSE_ON_GPU = pytest.param("dense", marks=pytest.mark.gpu)
+every_backend = pytest.mark.parametrize("backend", ["reference", "triton", "dense"])
+backends = pytest.mark.parametrize("backend", ["reference", "triton", DENSE_ON_GPU])
 
 
 def with_leaves(args, names=NAMES, dtype=None):

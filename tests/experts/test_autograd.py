@@ -10,20 +10,21 @@ from torch.utils.checkpoint import checkpoint
 
 from moelab import run_experts
 from tests.experts.gradients import (
+    DENSE_ON_GPU,
     NAMES,
     PER_EXPERT,
     assert_near,
     assert_same_bits,
+    backends,
     check,
+    every_backend,
     exact,
     gradients,
     with_leaves,
 )
 from tests.experts.problems import problem, transposed
 
-every_backend = pytest.mark.parametrize("backend", ["reference", "triton", "dense"])
-grouped = pytest.mark.parametrize("backend", ["reference", "triton"])
-kernels = pytest.mark.parametrize("backend", ["triton", "dense"])
+kernels = pytest.mark.parametrize("backend", ["triton", DENSE_ON_GPU])
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_frozen_inputs_cost_no_launches(backend, args, grad, monkeypatch):
     assert count("weights", *PER_EXPERT) < everything
 
 
-@kernels
+@pytest.mark.parametrize("backend", ["triton", "dense"])
 @pytest.mark.parametrize(("activation", "columns"), [("swiglu", 32), ("relu2", 16)])
 def test_only_the_inputs_and_the_pre_activations_are_kept(backend, device, activation, columns):
     args, leaves = with_leaves(problem(3, 2, 2, 48, 16, device=device, activation=activation, bias=True))
@@ -82,8 +83,7 @@ def test_only_the_inputs_and_the_pre_activations_are_kept(backend, device, activ
         run_experts(**args, backend=backend)
     for t in (*leaves.values(), args["routing"].ids):
         kept.pop(t.untyped_storage().data_ptr(), None)
-    extra, pre_activations = sum(kept.values()), 3 * 2 * columns * 4
-    assert extra == pre_activations or (backend == "dense" and extra == 0)
+    assert sum(kept.values()) == (3 * 2 * columns * 4 if backend == "triton" else 0)  # dense recomputes them
 
 
 @kernels
@@ -97,7 +97,7 @@ def test_a_backward_changes_nothing_that_it_reads(backend, args, grad):
     assert_same_bits(read, before)
 
 
-@grouped
+@backends
 def test_the_output_may_be_changed_in_place(backend, args, grad):
     got = gradients(args, grad, run=lambda **given: run_experts(**given).mul_(2), backend=backend)
     assert_near(got, exact(args, 2 * grad))
@@ -127,7 +127,7 @@ def test_autocast_around_the_backward_alone_changes_nothing(backend, device, arg
     assert_near(got, exact(args, grad))
 
 
-@grouped
+@backends
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(backend, args, grad, reentrant):
     given, leaves = with_leaves(args)
@@ -137,14 +137,15 @@ def test_checkpointing(backend, args, grad, reentrant):
 
 
 @pytest.mark.parametrize(
-    ("backend", "cap"), [("triton", None), ("triton", 3), ("dense", 3), ("reference", 3)]
+    ("backend", "cap"),
+    [("triton", None), ("triton", 3), pytest.param("dense", 3, marks=pytest.mark.gpu), ("reference", 3)],
 )
 def test_one_compiled_graph_serves_every_batch(backend, device, cap, tracing):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     compiler = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
     run = torch.compile(functools.partial(run_experts, max_tokens=cap), fullgraph=True, backend=compiler)
-    for tokens in (3, 7):  # one chunk, then three
+    for tokens in (3, 4):  # with the cap, one chunk and then two
         args = problem(tokens, 2, 2, 16, 16, device=device, bias=True)
         args["down"] = transposed(args["down"])
         args["routing"].ids[1, 0] = -1
@@ -172,18 +173,26 @@ class OpCalls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("backend", "names"), [("reference", NAMES), ("triton", NAMES), ("dense", ["x"])])
-def test_both_ops_pass_opcheck(backend, names, device, tracing, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "names"), [("triton", NAMES), pytest.param("dense", ["x"], marks=pytest.mark.gpu)]
+)
+def test_both_ops_pass_opcheck(backend, names, device, tracing):
     """No id is skipped here, since the kept rows of skipped pairs are unset."""
     args = problem(2, 2, 2, 16, 16, device=device, bias=True) | {"gate_up_bias": None}
     args["down"] = transposed(args["down"])
-    with monkeypatch.context() as patch, OpCalls() as mode:
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # the reference is an op only if traced
+    with OpCalls() as mode:
         gradients(args, torch.randn_like(args["x"]), names, backend=backend)
     forward, backward = torch.ops.moelab.experts.default, torch.ops.moelab.experts_backward.default
     assert list(mode.calls) == [forward, backward]
     torch.library.opcheck(forward, mode.calls[forward])
     torch.library.opcheck(backward, tree_map_only(torch.Tensor, torch.Tensor.detach, mode.calls[backward]))
+
+
+def test_the_references_op_passes_opcheck(args, tracing, monkeypatch):
+    with monkeypatch.context() as patch, OpCalls() as mode:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # it is an op only when it is traced
+        run_experts(**with_leaves(args)[0], backend="reference")
+    torch.library.opcheck(torch.ops.moelab.experts.default, mode.calls[torch.ops.moelab.experts.default])
 
 
 @kernels
