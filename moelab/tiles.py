@@ -103,10 +103,10 @@ def plan_backward(shape: Shape, card: Card, batch_invariant: bool = False) -> Ba
     if not batch_invariant:
         back = _fit(_sorted(shape, card, shape.width, shape.hidden), shape, card)
         to_input = _fit(_sorted(shape, card, shape.hidden, 2 * shape.width), shape, card)
-    outer = Tile(128, 128, 64, 8, 3)
+    outer = Tile(128, 128, 64, 8, 3, group=32)
     if _wide(shape, card) and shape.experts * shape.hidden * shape.width >= 128 * 256 * card.multiprocessors:
-        outer = Tile(128, 256, 64, 8, 4, persistent=True, chained=False)
-    return BackwardPlan(up, back, to_input, _fit(outer, shape, card))
+        outer = Tile(128, 256, 64, 8, 4, group=32, persistent=True, chained=False)
+    return BackwardPlan(up, back._replace(half=False, persistent=False), to_input, _fit(outer, shape, card))
 
 
 @functools.lru_cache(maxsize=1024)

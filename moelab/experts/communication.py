@@ -30,6 +30,10 @@ class Communication:
         """The most tokens a rank in one dispatch, if the experts may be given `max_rows` rows at a time."""
         return max_rows
 
+    def all_slots(self, own: int) -> int:
+        """How many ids name an expert on some rank, if this one holds `own`."""
+        return own
+
     def first_replicas(self) -> Sequence[int]:
         """Where each held rank starts, as its tokens rotate over an expert's replicas."""
         return [0]

@@ -37,7 +37,7 @@ def forward(
     if weight_input:
         # Each of a token's experts sees its own scaled copy, so each (token, expert) pair becomes a token.
         top_k = inputs[0][1].ids.shape[1]
-        pairs = [_as_pairs(x, routing) for x, routing in inputs]
+        pairs = [_as_pairs(x, routing, comm.all_slots(len(shards[0].down))) for x, routing in inputs]
         ys = forward(pairs, shards, backend, max_tokens, False, comm, [n * top_k for n in counts])
         return [
             y.view(x.shape[0], top_k, x.shape[1]).sum(dim=1, dtype=x.dtype)
@@ -63,8 +63,10 @@ def forward(
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def _as_pairs(x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
-    scaled = (x[:, None] * routing.weights[..., None]).to(x.dtype).flatten(0, 1)
+def _as_pairs(x: Tensor, routing: Routing, slots: int) -> tuple[Tensor, Routing]:
+    ids = routing.ids.long()
+    shares = torch.where((ids >= 0) & (ids < slots), routing.weights, 0)  # or a NaN would reach x's gradient
+    scaled = (x[:, None] * shares[..., None]).to(x.dtype).flatten(0, 1)
     return scaled, Routing(routing.ids.reshape(-1, 1), torch.ones_like(routing.weights).reshape(-1, 1))
 
 

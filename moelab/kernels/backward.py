@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from moelab import tiles
-from moelab.kernels.bias import bias_gradient
 from moelab.kernels.combine import combine
-from moelab.kernels.experts import packed
+from moelab.kernels.experts import packed, shape_of
 from moelab.kernels.grouped import grouped_gemm
 from moelab.kernels.launch import card_of
 from moelab.kernels.outer import outer
 from moelab.kernels.permute import permute
 from moelab.kernels.pull_back import pull_back
 from moelab.kernels.sort import sort_by_expert
+from moelab.kernels.sums import bias_gradient, share_gradient
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights, empty_gradient
 
@@ -39,8 +39,7 @@ def backward(
     if routing.ids.numel() == 0:
         inputs = (x, routing.weights, weights.gate_up, weights.down, weights.gate_up_bias, weights.down_bias)
         return [empty_gradient(t).zero_() for t in compress(inputs, wanted) if t is not None]
-    shape = tiles.Shape(*routing.ids.shape, *weights.down.shape, x.itemsize)
-    plan = tiles.plan_backward(shape, card_of(x.device), batch_invariant)
+    plan = tiles.plan_backward(shape_of(routing, weights), card_of(x.device), batch_invariant)
     grad = grad if grad.stride(1) == 1 else grad.contiguous()
     with torch.cuda.device_of(x):
         return launch(plan, grad, *packed(x, routing, weights), kept.flatten(0, 1), wanted)
@@ -55,42 +54,40 @@ def launch(
     kept: Tensor,
     wanted: list[bool],
 ) -> list[Tensor]:
-    for_x, _, for_gate_up, for_down, for_gate_up_bias, for_down_bias = wanted
+    for_x, for_shares, for_gate_up, for_down, for_gate_up_bias, for_down_bias = wanted
     ids, top_k, experts = routing.ids, routing.ids.shape[1], len(weights.down)
     found: dict[int, Tensor] = {}
     bounds = ids.new_empty(experts + 1, dtype=torch.int32)
     order, position, row_tiles = sort_by_expert(ids, experts, plan.back.rows, bounds)
-
-    def times(rows: Tensor, gather: Tensor | None, matrices: Tensor, tile: tiles.Tile) -> Tensor:
-        """rows @ matrices[e] is a down projection by their transposes."""
-        plain = ExpertWeights(matrices, matrices.mT)
-        return grouped_gemm(rows, gather, row_tiles, top_k, plain, tile, up=False)
-
     if kept.shape[1] == 0:
         kept = x.new_empty(len(kept), weights.gate_up.shape[1])
         grouped_gemm(x, order, row_tiles, top_k, weights, plan.up, up=True, kept=kept)
 
-    # A sum over rows cannot gather them at speed, so it takes a copy in expert order.
+    # A sum over rows gathers them more slowly than it takes to copy them into expert order.
     copied = for_down or for_down_bias
     rows = permute(grad, ids, position, experts) if copied else grad
-    back = times(rows, None if copied else order, weights.down, plan.back)
-    further = for_x or for_gate_up or for_gate_up_bias
-    found[1], inner = pull_back(
-        back, kept, routing, position, grad, weights, further=further, overwrite=for_down
-    )
+    inner, weighted, dots, shares = pull_back(
+        rows, order, row_tiles, kept, routing.weights, weights, plan.back,
+        gather=not copied, inner=for_x or for_gate_up or for_gate_up_bias,
+    )  # fmt: skip
+    if for_shares:
+        found[1] = share_gradient(dots, position, routing, grad, weights.down_bias, experts)
     if for_down:
-        found[3] = outer(rows, back, bounds, plan.outer, empty_gradient(weights.down))
+        found[3] = outer(rows, weighted, bounds, plan.outer, empty_gradient(weights.down))
     if for_down_bias:
-        found[5] = bias_gradient(rows, bounds, order, routing.weights)
-    del rows, back, kept
+        found[5] = bias_gradient(rows, bounds, shares)
+    del rows, weighted, dots, kept
 
     if inner is not None:
-        if for_x:
+        if for_x:  # inner @ gate_up is a down projection by its transpose
+            transposed = ExpertWeights(weights.gate_up, weights.gate_up.mT)
+            rows = grouped_gemm(inner, None, row_tiles, top_k, transposed, plan.input, up=False)
             found[0] = x.new_empty(x.shape)
-            combine(times(inner, None, weights.gate_up, plan.input), position, ids, None, experts, found[0])
+            combine(rows, position, ids, None, experts, found[0])
+            del rows
         if for_gate_up:
             rows = permute(x, ids, position, experts)
             found[2] = outer(inner, rows, bounds, plan.outer, empty_gradient(weights.gate_up))
         if for_gate_up_bias:
-            found[4] = bias_gradient(inner, bounds, order, None)
+            found[4] = bias_gradient(inner, bounds, None)
     return [found[i] for i in compress(range(6), wanted)]

@@ -34,9 +34,7 @@ def experts(
         raise ValueError(f"T * K must be under 2^30, got {routing.ids.numel()}: pass a lower max_tokens")
     if out is not None and out.stride(1) != 1:
         return out.copy_(experts(x, routing, weights, dense, batch_invariant, None, kept))
-    (tokens, top_k), (num_experts, hidden, width) = routing.ids.shape, weights.down.shape
-    shape = tiles.Shape(tokens, top_k, num_experts, hidden, width, x.itemsize)
-    card = card_of(x.device)
+    shape, card = shape_of(routing, weights), card_of(x.device)
     if dense:
         plan = tiles.plan_dense(shape, card, batch_invariant)
     elif kept is not None:
@@ -77,6 +75,11 @@ def launch(
         out = x.new_empty(x.shape)
     combine(y, position, *routing, num_experts, out)
     return out
+
+
+def shape_of(routing: Routing, weights: ExpertWeights) -> tiles.Shape:
+    (tokens, top_k), (num_experts, hidden, width) = routing.ids.shape, weights.down.shape
+    return tiles.Shape(tokens, top_k, num_experts, hidden, width, weights.down.itemsize)
 
 
 def packed(x: Tensor, routing: Routing, weights: ExpertWeights) -> tuple[Tensor, Routing, ExpertWeights]:

@@ -167,6 +167,17 @@ def halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def strips(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """A tile's columns in COUNT equal parts, which is a power of two."""
+    if COUNT == 1:
+        parts = (tile,)
+    else:
+        left, right = halves(tile)
+        parts = strips(left, COUNT // 2) + strips(right, COUNT // 2)
+    return parts
+
+
+@triton.jit
 def store_rows(
     out: tl.tensor,
     rows: tl.tensor,

@@ -10,10 +10,34 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moelab.kernels.gemm import activated, describable, gate_and_up, halves, multiply, projection, store_rows
+from moelab.kernels.gemm import activated, describable, gate_and_up, multiply, projection, store_rows, strips
 from moelab.kernels.launch import await_inputs, card_of
 from moelab.tiles import Tile
 from moelab.weights import ExpertWeights
+
+
+@triton.jit
+def multiply_rows(
+    a: tl.tensor,
+    order: tl.tensor,
+    a_stride: tl.tensor,
+    K: tl.tensor,
+    w: tl.tensor,
+    layout: tl.tuple,
+    place: tl.tuple,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tensor:
+    """The accumulator of the tile at `place`. With `order`, each pair's token is gathered from `a`."""
+    expert, start, stop, block = place
+    rows = start + tl.arange(0, ROWS)
+    live = rows < stop
+    if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
+        acc = multiply(a, start, live, w, layout, expert, block, ROWS, SPEC)
+    else:
+        source = rows if order is None else tl.load(order + rows, live, 0) // K
+        acc = multiply(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
+    return acc
 
 
 @triton.jit
@@ -27,52 +51,31 @@ def _tile(
     place: tl.tuple,
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
-    SPLIT: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     order, a_stride, K = gather
-    expert, start, stop, block = place
-    rows = start + tl.arange(0, ROWS)
-    live = rows < stop
-    if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
-        acc = multiply(a, start, live, w, layout, expert, block, ROWS, SPEC)
-    else:
-        source = rows if order is None else tl.load(order + rows, live, 0) // K
-        acc = multiply(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
-    gate, up = gate_and_up(acc, SPEC)
-    N, first = layout.width, block * SPEC.outputs
-    if kept is not None:
-        stride = N * (SPEC.columns // SPEC.outputs)
-        _store(kept, stride, start, stop, first, N, gate, SPLIT)
-        if SPEC.gates != "":
-            _store(kept + N, stride, start, stop, first, N, up, SPLIT)
-    _store(out, N, start, stop, first, N, activated(gate, up, SPEC), SPLIT)
-
-
-@triton.jit
-def _store(
-    out: tl.tensor,
-    stride: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    first: tl.tensor,
-    N: tl.tensor,
-    tile: tl.tensor,
-    SPLIT: tl.constexpr,
-) -> None:
-    rows = start + tl.arange(0, tile.shape[0])
-    parts = halves(tile) if SPLIT else (tile,)
-    for i in tl.static_range(len(parts)):
-        column = first + i * (tile.shape[1] // 2)
+    _, start, stop, block = place
+    N, rows = layout.width, start + tl.arange(0, ROWS)
+    gate, up = gate_and_up(multiply_rows(a, order, a_stride, K, w, layout, place, ROWS, SPEC), SPEC)
+    gates, ups = strips(gate, PARTS), strips(up, PARTS)
+    for i in tl.static_range(PARTS):
+        column = block * SPEC.outputs + i * (SPEC.outputs // PARTS)
+        if kept is not None:
+            stride = N * (SPEC.columns // SPEC.outputs)
+            store_rows(kept, rows, rows < stop, column, N, gates[i], stride)
+            if SPEC.gates != "":
+                store_rows(kept + N, rows, rows < stop, column, N, ups[i], stride)
+        strip = activated(gates[i], ups[i], SPEC)
         if isinstance(out, tl.tensor_descriptor):
             # With these coordinates, TMA drops the rows past `stop`.
             outer, inner, row = to_ragged_indices(start, stop - start, 0)
-            out.store([outer, inner, row, column], parts[i].to(out.dtype).reshape(out.block_shape))
+            out.store([outer, inner, row, column], strip.to(out.dtype).reshape(out.block_shape))
         else:
-            store_rows(out, rows, rows < stop, column, N, parts[i], stride)
+            store_rows(out, rows, rows < stop, column, N, strip)
 
 
 @triton.jit
-def _locate(
+def locate(
     tiles: tl.tensor, job: tl.tensor, blocks: tl.tensor, group: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
     """Job number -> (expert, start, stop, column block).
@@ -104,7 +107,7 @@ def _grouped(
     blocks: tl.tensor,
     group: tl.tensor,
     PERSISTENT: tl.constexpr,
-    SPLIT: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -113,14 +116,14 @@ def _grouped(
     count, gather = tl.load(tiles), (order, a_stride, K)
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
         for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
-            place = _locate(tiles, job, blocks, group, ROWS)
-            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, SPLIT)
+            place = locate(tiles, job, blocks, group, ROWS)
+            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, PARTS)
     elif tl.program_id(0) < count * blocks:
-        place = _locate(tiles, tl.program_id(0), blocks, group, ROWS)
+        place = locate(tiles, tl.program_id(0), blocks, group, ROWS)
         if a_half is not None and place[2] - place[1] <= ROWS // 2:
-            _tile(a_half, gather, w, layout, out, kept, place, ROWS // 2, SPEC, SPLIT)
+            _tile(a_half, gather, w, layout, out, kept, place, ROWS // 2, SPEC, PARTS)
         else:
-            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, SPLIT)
+            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, PARTS)
 
 
 def grouped_gemm(
@@ -138,16 +141,19 @@ def grouped_gemm(
     w, layout, blocks, options = projection(weights, up, tile)
     out = a.new_empty(len(a if order is None else order), layout.width)
     # A persistent program's store buffer lies beside its stages. Storing in two halves makes it fit.
-    split = tile.persistent and options["SPEC"].outputs > 128 and (up or tile.stages > 3)
+    outputs = options["SPEC"].outputs
+    parts = 2 if tile.persistent and outputs > 128 and (up or tile.stages > 3) else 1
+    if tile.persistent and kept is not None:  # with three results, narrow strips were measured to be faster
+        parts = outputs // 32
     source, half, target = a, a if tile.half else None, out
     if order is None and describable(a):
         source = TensorDescriptor.from_tensor(a, [tile.rows, tile.depth])
         half = TensorDescriptor.from_tensor(a, [tile.rows // 2, tile.depth]) if tile.half else None
     if tile.persistent and not up and describable(out):
-        target = create_ragged_descriptor(out, [tile.rows, tile.columns // 2 if split else tile.columns])
+        target = create_ragged_descriptor(out, [tile.rows, tile.columns // parts])
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
         source, half, order, tiles, w, layout, target, kept, a.stride(0), top_k, blocks, tile.group,
-        tile.persistent, split, **options,
+        tile.persistent, parts, **options,
     )  # fmt: skip
     return out

@@ -46,8 +46,9 @@ def _outer(
     bounds: tl.tensor,  # [E+1]
     out: tl.tensor,  # [E,M,N], as pointer or descriptor
     E: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -56,12 +57,12 @@ def _outer(
     CHAINED: tl.constexpr,
 ) -> None:
     await_inputs(CHAINED)
-    down, across = tl.cdiv(M, ROWS), tl.cdiv(N, COLUMNS)
-    for job in tl.range(tl.program_id(0), E * down * across, tl.num_programs(0), flatten=PERSISTENT):
-        # The shorter side varies fastest: its operand stays in L2, and the longer one's is read once.
-        expert, within = job // (down * across), job % (down * across)
-        m = tl.where(M < N, within % down, within // across) * ROWS
-        n = tl.where(M < N, within // down, within % across) * COLUMNS
+    DOWN: tl.constexpr = (M + ROWS - 1) // ROWS
+    ACROSS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    for job in tl.range(tl.program_id(0), E * DOWN * ACROSS, tl.num_programs(0), flatten=PERSISTENT):
+        # GROUP row tiles sweep the columns together: their operand stays in L2 while the other streams by.
+        expert, n = job // (DOWN * ACROSS), job // GROUP % ACROSS * COLUMNS
+        m = (job // (GROUP * ACROSS) * GROUP + job % GROUP) % DOWN * ROWS
         start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
         steps = tl.maximum(tl.cdiv(stop - start, DEPTH), 1)
         tl.assume(steps > 0)
@@ -91,9 +92,11 @@ def outer(left: Tensor, right: Tensor, bounds: Tensor, tile: Tile, out: Tensor) 
         operands[0] = create_ragged_descriptor(left, [tile.depth, tile.rows])
         operands[1] = create_ragged_descriptor(right, [tile.depth, tile.columns])
         operands[3] = TensorDescriptor.from_tensor(out, [1, tile.rows, tile.columns // 2])
-    jobs = experts * cdiv(height, tile.rows) * cdiv(width, tile.columns)
+    down = cdiv(height, tile.rows)
+    group = max(size for size in range(1, tile.group + 1) if down % size == 0)
+    jobs = experts * down * cdiv(width, tile.columns)
     _outer[card_of(out.device).multiprocessors if tile.persistent else jobs,](
-        *operands, experts, height, width, tile.rows, tile.columns, tile.depth, tile.persistent,
+        *operands, experts, height, width, group, tile.rows, tile.columns, tile.depth, tile.persistent,
         precision_of(out), num_warps=tile.warps, num_stages=tile.stages,
         **launch_options(out.device, tile.chained),
     )  # fmt: skip

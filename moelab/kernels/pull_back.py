@@ -1,105 +1,134 @@
-"""The backward through the activation, which also gives the routing weights' gradient.
+"""The backward through the down projection and the activation, in one kernel.
 
 A pair adds share * (down @ h + bias) to its token, whose gradient is g. With b = g @ down:
 
     the share's gradient is h . b + bias . g, so the expert's output is not needed;
     the pre-activations' is share * b times the activation's slope;
-    `down`'s is the sum of g outer (share * h), so share * h is written over b.
+    `down`'s is the sum of g outer (share * h), where h is computed again from the kept pre-activations.
 
-A program owns one pair, and computes h again from the kept pre-activations.
+A program owns one tile of b. It parks the tile where share * h will go, and reads it back from L2 a few rows
+at a time: the whole tile, its pre-activations and three results would not fit in the registers.
 """
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab.kernels.activation import activate, slopes
-from moelab.kernels.launch import await_inputs, launch_options
-from moelab.routing import Routing
-from moelab.tiles import power_of_2
+from moelab.kernels.gemm import describable, projection, store_rows
+from moelab.kernels.grouped import locate, multiply_rows
+from moelab.kernels.launch import await_inputs
+from moelab.tiles import Tile
 from moelab.weights import ExpertWeights
 
-BLOCK = 1024
+
+class PulledBack(NamedTuple):
+    """Rows in expert order, unset past the last expert's."""
+
+    inner: Tensor | None  # [pairs,2I]: the pre-activations' gradient, in the order of gate_up's rows
+    weighted: Tensor  # [pairs,I]: share * h
+    dots: Tensor  # [pairs,blocks]: h . b for each block of columns
+    shares: Tensor  # [pairs]
 
 
-@triton.jit(do_not_specialize=["K", "E"])
+@triton.jit(do_not_specialize=["K", "blocks", "group"])
 def _pull_back(
-    back: tl.tensor,  # [pairs,I] in expert order: b
-    kept: tl.tensor,  # [pairs,2I] in expert order with the gates first, or [pairs,I]
-    ids: tl.tensor,  # [pairs]
-    shares: tl.tensor,  # [pairs]
-    position: tl.tensor,  # [pairs]
-    grad: tl.tensor,  # [T,H]
-    bias: tl.tensor,  # [E,H] or None
-    kept_gradient: tl.tensor,  # as `kept`, but in the order of gate_up's rows; or None
-    share_gradient: tl.tensor,  # [pairs]
+    grad: tl.tensor,  # [T,H] to be gathered, or [pairs,H] in expert order, as pointer or descriptor
+    order: tl.tensor,  # [pairs]
+    tiles: tl.tensor,
+    w: tl.tensor,
+    layout: tl.tuple,
+    kept: tl.tensor,  # [pairs,2I] with the gates first, or [pairs,I]
+    shares: tl.tensor,  # [T,K]
+    out: tl.tuple,
     grad_stride: tl.tensor,
     K: tl.tensor,
-    E: tl.tensor,
-    H: tl.tensor,
-    N: tl.tensor,  # I
+    blocks: tl.tensor,
+    group: tl.tensor,
+    GATHER: tl.constexpr,
+    ALIGNED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    OVERWRITE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     await_inputs(CHAINED)
-    WIDE: tl.constexpr = tl.float64 if kept.dtype.element_ty == tl.float32 else tl.float32
-    pair = tl.program_id(0).to(tl.int64)
-    expert, terms = tl.load(ids + pair).to(tl.int64), tl.zeros([BLOCK], WIDE)
-    if expert >= 0 and expert < E:
-        row, share = tl.load(position + pair).to(tl.int64), tl.load(shares + pair).to(WIDE)
-        first = row * (2 * N if GATED else N)
-        for base in range(0, N, BLOCK):
-            column = base + tl.arange(0, BLOCK)
-            inside = column < N
-            b = tl.load(back + row * N + column, inside, 0.0).to(WIDE)
-            gate = tl.load(kept + first + column, inside, 0.0).to(WIDE)
-            up = tl.load(kept + first + N + column, inside, 0.0).to(WIDE) if GATED else gate
-            h = activate(gate, up, ACTIVATION)
-            terms += h * b
-            if OVERWRITE:
-                tl.debug_barrier()  # in a narrow row, several threads read each b
-                tl.store(back + row * N + column, share * h, inside)
-            if kept_gradient is not None:
-                by_gate, by_up = slopes(gate, up, ACTIVATION)
-                by_gate, by_up = share * b * by_gate, share * b * by_up
-                if INTERLEAVED:
-                    both = 2 * base + tl.arange(0, 2 * BLOCK)
-                    tl.store(kept_gradient + first + both, tl.interleave(by_gate, by_up), both < 2 * N)
-                else:
-                    tl.store(kept_gradient + first + column, by_gate, inside)
-                    if GATED:
-                        tl.store(kept_gradient + first + N + column, by_up, inside)
-        if bias is not None:
-            for base in range(0, H, BLOCK):
-                column = base + tl.arange(0, BLOCK)
-                g = tl.load(grad + pair // K * grad_stride + column, column < H, 0.0).to(WIDE)
-                terms += g * tl.load(bias + expert * H + column, column < H, 0.0).to(WIDE)
-    tl.store(share_gradient + pair, tl.sum(terms))
+    if tl.program_id(0) >= tl.load(tiles) * blocks:
+        return
+    COLUMNS: tl.constexpr = SPEC.columns
+    SLAB: tl.constexpr = min(ROWS, 32)
+    WIDE: tl.constexpr = tl.float32 if SPEC.precision == "" else tl.float64
+    place = locate(tiles, tl.program_id(0), blocks, group, ROWS)
+    _, start, stop, block = place
+    N, rows = layout.width, start + tl.arange(0, ROWS)
+    own_shares = tl.load(shares + tl.load(order + rows, rows < stop, 0), rows < stop)
+    if GATHER:
+        tile = multiply_rows(grad, order, grad_stride, K, w, layout, place, ROWS, SPEC)
+    else:
+        tile = multiply_rows(grad, None, grad_stride, K, w, layout, place, ROWS, SPEC)
+    store_rows(out.weighted, rows, rows < stop, block * COLUMNS, N, tile)
+    tl.store(out.shares + rows, own_shares, rows < stop)  # the row tile's other programs write the same
+    tl.debug_barrier()
+
+    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    for base in tl.range(start, stop, SLAB, num_stages=4):
+        row = (base + tl.arange(0, SLAB)).to(tl.int64)[:, None]
+        inside, first = (row < stop) & (column < N), row * (2 * N if GATED else N)
+        share = tl.load(out.shares + row, row < stop, 0.0).to(WIDE)
+        b = tl.load(out.weighted + row * N + column, inside, 0.0).to(WIDE)
+        gate = tl.load(kept + first + column, inside, 0.0).to(WIDE)
+        up = tl.load(kept + first + N + column, inside, 0.0).to(WIDE) if GATED else gate
+        h = activate(gate, up, ACTIVATION)
+        tl.store(out.dots + row * blocks + block, tl.sum(h * b, 1, keep_dims=True), row < stop)
+        if not ALIGNED:  # aligned rows are fetched a step ahead; others' b may still be awaited by a thread
+            tl.debug_barrier()
+        tl.store(out.weighted + row * N + column, share * h, inside)
+        if out.inner is not None:
+            by_gate, by_up = slopes(gate, up, ACTIVATION)
+            by_gate, by_up = share * b * by_gate, share * b * by_up
+            if INTERLEAVED:
+                both = 2 * block * COLUMNS + tl.arange(0, 2 * COLUMNS)[None, :]
+                tl.store(
+                    out.inner + first + both, tl.interleave(by_gate, by_up), (row < stop) & (both < 2 * N)
+                )
+            else:
+                tl.store(out.inner + first + column, by_gate, inside)
+                if GATED:
+                    tl.store(out.inner + first + N + column, by_up, inside)
 
 
 def pull_back(
-    back: Tensor,
-    kept: Tensor,
-    routing: Routing,
-    position: Tensor,
     grad: Tensor,
+    order: Tensor,
+    tiles: Tensor,
+    kept: Tensor,
+    shares: Tensor,
     weights: ExpertWeights,
+    tile: Tile,
     *,
-    further: bool,
-    overwrite: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The shares' gradient and, if `further`, the pre-activations'. `overwrite` puts share * h in `back`."""
-    (experts, hidden, width), ids = weights.down.shape, routing.ids
-    share_gradient = routing.weights.new_empty(ids.shape)
-    kept_gradient = kept.new_empty(kept.shape) if further else None
-    block = min(max(power_of_2(width), 256), BLOCK)
-    _pull_back[ids.numel(),](
-        back, kept, *routing, position, grad, weights.down_bias, kept_gradient, share_gradient,
-        grad.stride(0), ids.shape[1], experts, hidden, width, weights.activation, weights.gated,
-        weights.interleaved, overwrite, block, num_warps=block // 256, **launch_options(back.device),
+    gather: bool,
+    inner: bool,
+) -> PulledBack:
+    """`grad` is [T,H] if `gather`, and otherwise one row a pair, sorted. `inner` asks for that result."""
+    w, layout, blocks, options = projection(ExpertWeights(weights.down, weights.down.mT), False, tile)
+    pairs = len(order)
+    out = PulledBack(
+        kept.new_empty(kept.shape) if inner else None,
+        kept.new_empty(pairs, layout.width),
+        kept.new_empty(pairs, blocks, dtype=torch.float32),
+        kept.new_empty(pairs, dtype=torch.float32),
+    )
+    described = not gather and describable(grad)
+    source = TensorDescriptor.from_tensor(grad, [tile.rows, tile.depth]) if described else grad
+    _pull_back[len(tiles) // 4 * blocks,](
+        source, order, tiles, w, layout, kept, shares, out, grad.stride(0), shares.shape[1], blocks,
+        tile.group, gather, layout.width % 16 == 0, weights.activation, weights.gated, weights.interleaved,
+        **options,
     )  # fmt: skip
-    return share_gradient, kept_gradient
+    return out

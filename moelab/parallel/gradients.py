@@ -68,6 +68,9 @@ class Tape(Communication):
     def chunk_tokens(self, max_rows: int | None) -> int | None:
         return self.strategy.chunk_tokens(max_rows)
 
+    def all_slots(self, own: int) -> int:
+        return self.strategy.all_slots(own)
+
     def first_replicas(self) -> Sequence[int]:
         return self.strategy.first_replicas()
 

@@ -42,6 +42,9 @@ class Strategy(Communication):
             self.max_tokens if max_rows is None else min(self.max_tokens, max(max_rows // self.peers.size, 1))
         )
 
+    def all_slots(self, own: int) -> int:
+        return self.experts[-1].stop
+
     def first_replicas(self) -> Sequence[int]:
         return self.peers.held
 

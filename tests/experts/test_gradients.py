@@ -158,7 +158,7 @@ def test_routings(backend, device, ids, E):
 def test_experts_that_end_at_a_tiles_edge(backend, device, dtype, monkeypatch):
     if device.type == "cpu":  # the wide persistent tiles, which a GPU reaches at real sizes
         wide = tiles.plan_backward(tiles.Shape(8192, 8, 32, 2048, 768), tiles.H100)
-        assert wide.back.persistent and wide.input.persistent and wide.outer.persistent
+        assert wide.back.columns == 256 and wide.input.persistent and wide.outer.persistent
         monkeypatch.setattr(tiles, "plan_backward", lambda *_: wide)
     ids = torch.repeat_interleave(torch.arange(-1, 4), torch.tensor([9, 63, 64, 65, 129]))
     check(routed(ids[torch.randperm(330)].view(11, 30), 4, device, dtype=dtype), backend)
@@ -180,9 +180,10 @@ def test_random_problems(backend, device, case):
 
 
 @backends
-def test_ids_that_name_no_expert_get_no_gradient_whatever_their_weight(backend, device):
+@pytest.mark.parametrize("weight_input", [False, True])
+def test_ids_that_name_no_expert_get_no_gradient_whatever_their_weight(backend, device, weight_input):
     """As on a rank that holds only some of a token's experts."""
-    args = routed([[1, -1, 2], [(1 << 32) + 1, 0, -1]], 2, device)
+    args = routed([[1, -1, 2], [(1 << 32) + 1, 0, -1]], 2, device) | {"weight_input": weight_input}
     local = (args["routing"].ids == 0) | (args["routing"].ids == 1)
     args["routing"].weights[~local] = torch.tensor([torch.nan, torch.inf, 0, torch.nan], device=device)
     assert torch.equal(check(args, backend)["weights"] != 0, local)
