@@ -52,16 +52,20 @@ def report(name):
     compiled.clear()
 
 
-def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=768):
+def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=768, train=False):
     E, K, H = 32, 8, 2048
     x, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in ((T, H), (E, 2 * I, H), (E, H, I)))
-    options = {}
+    shares, options = torch.empty(T, K), {}
+    for leaf in (x, gate_up, down, shares):
+        leaf.requires_grad_(train)
     if gpt_oss:
         gate_up, down = gate_up.view(E, H, 2 * I).mT, down.view(E, I, H).mT
         biases = {"gate_up_bias": gate_up[..., 0], "down_bias": down[..., 0]}
         options = {"activation": "swiglu_clamped", "interleaved": True, **biases}
-    routing = moelab.Routing(torch.empty(T, K, dtype=torch.int32), torch.empty(T, K))
-    moelab.run_experts(x, routing, gate_up, down, backend=backend, **options)
+    routing = moelab.Routing(torch.empty(T, K, dtype=torch.int32), shares)
+    y = moelab.run_experts(x, routing, gate_up, down, backend=backend, **options)
+    if train:
+        y.backward(torch.empty_like(y))
     report(name)
 
 
@@ -76,6 +80,8 @@ experts("wide experts", 4096, I=8192)
 experts("dense", 256, backend="dense")
 experts("fp32", 300, dtype=torch.float32)
 experts("gpt-oss", 4096, gpt_oss=True)
+for T in (4096, 4099):
+    experts(f"train T={T}", T, gpt_oss=True, train=True)
 moelab.route(torch.empty(5, 256), 8, score="sigmoid", groups=8, top_groups=4, backend="triton")
 report("route")
 for B, V, filters in [

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+PRODUCTS = {"T=1": 0, "route": 0, "sample": 0, "exchange": 0, "train": 6}
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
@@ -20,10 +21,10 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     for call, kernels in calls.items():
         assert kernels and all(kernel["fits"] for kernel in kernels), call
         products = [k for k in kernels if k["tensor_cores"] and k["asynchronous_loads"]]
-        assert len(products) == (0 if call.split()[0] in ("T=1", "route", "sample", "exchange") else 2), call
+        assert len(products) == PRODUCTS.get(call.split()[0], 2), call
         if call.startswith("sample"):
             assert not any(kernel["fused"] for kernel in kernels), "see options_for: a warp could hang"
-    assert calls["T=4096"] == calls["T=4099"], "a new token count compiled new kernels"
-    assert calls["exchange T=1"] == calls["exchange T=3"], "a new token count compiled new kernels"
+    for call, few, more in (("T=", 4096, 4099), ("train T=", 4096, 4099), ("exchange T=", 1, 3)):
+        assert calls[f"{call}{few}"] == calls[f"{call}{more}"], "a new token count compiled new kernels"
     assert all(k["wide_stores"] for k in calls["exchange T=1"] if k["name"] in ("_send", "_stage", "_pull"))
     assert calls["sample B=32"] == calls["sample B=48"], "a new batch or parameter compiled new kernels"

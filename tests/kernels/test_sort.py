@@ -20,7 +20,10 @@ kernel = pytest.importorskip("moelab.kernels.sort")
 def test_the_kernel_equals_its_twin(device, T, K, E, height):
     ids = torch.randint(-1, E + 1, (T, K), device=device)
     ids[0, 0] = E - 1
-    order, position, tiles = kernel.sort_by_expert(ids, E, height)
+    bounds = torch.full((E + 1,), -1, dtype=torch.int32, device=device)
+    order, position, tiles = kernel.sort_by_expert(ids, E, height, bounds)
+    below = torch.searchsorted(ids[ids >= 0].sort().values, torch.arange(E + 1, device=device))
+    assert torch.equal(bounds.long(), below)
     right_order, right_tiles = schedule.sort_by_expert(ids, E, height)
     rows = torch.arange(len(right_order), device=device)
     assert torch.equal(order[rows].long(), right_order)
