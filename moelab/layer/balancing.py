@@ -56,7 +56,7 @@ def switch_loss(
         dist.all_reduce(counts, group=group)
         ranks = group.size()
     load, tokens = counts[:-1], counts[-1]
-    mass = probabilities(logits.reshape(-1, experts).where(real, -inf), score).sum(dim=0)
+    mass = probabilities(_rows(logits).where(real, -inf), score).sum(dim=0)
     share = load.to(mass.dtype) / load.sum().clamp(min=1)
     return experts * ranks * (share * mass).sum() / tokens.clamp(min=1)
 
@@ -67,7 +67,7 @@ def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     A scalar in fp32 (fp64 for fp64 logits). A token whose logits are all -inf adds 0.
     """
     real = _real(mask, _check_logits(logits), logits.device)
-    z = logits.reshape(-1, logits.shape[-1]).to(torch.promote_types(logits.dtype, torch.float32))
+    z = _rows(logits).to(torch.promote_types(logits.dtype, torch.float32))
     live = real & ~z.isneginf().all(dim=1, keepdim=True)
     size = z.where(live, 0).logsumexp(dim=1, keepdim=True).where(live, 0)
     return size.square().sum() / real.sum().clamp(min=1)
@@ -156,6 +156,11 @@ def drop_over_capacity(
     fits = (ahead * num_experts * 10**6 < real.sum() * shape[-1] * millionths) & (queues < num_experts)
     kept = torch.zeros_like(fits).scatter(0, order[by_expert], fits).view(shape)
     return Routing(ids.view(shape).where(kept, -1), routing.weights.where(kept, 0))
+
+
+def _rows(logits: Tensor) -> Tensor:
+    """[T,E], packed: a GPU's order of summation follows the strides."""
+    return logits.reshape(-1, logits.shape[-1]).contiguous()
 
 
 def _experts(routing: Routing, real: Tensor, experts: int) -> Tensor:

@@ -24,7 +24,7 @@ def experts(
     """Run `method`: "reference", "grouped" or "dense". The arguments have been checked."""
     # The dispatcher costs more than a one-token call's kernels, so it is used only where it is needed.
     traced = x.is_meta or (torch.compiler.is_compiling() and not transforming())
-    training = method != "reference" and bool(needing_grad(x, routing, weights))
+    training = method != "reference" and len(needing_grad(x, routing, weights)) > 0
     if traced or training or max_tokens is not None:
         options = (weights.activation, weights.interleaved, method, batch_invariant, max_tokens)
         keep = training and method == "grouped"

@@ -36,4 +36,5 @@ def test_the_memory_kept_is_what_the_backward_holds(problem):
     entries = training.race(entrants, problem, rounds=1)
     plain, hoarded, ours = (entry["kept_bytes"] for entry in entries.values())
     assert hoarded - plain == 2**20 and 0 < ours < plain
-    assert all(entry["peak_bytes"] > entry["kept_bytes"] + problem.down.nbytes for entry in entries.values())
+    gradients = sum(getattr(problem, leaf).nbytes for leaf in training.LEAVES)
+    assert all(entry["peak_bytes"] > max(entry["kept_bytes"], gradients) for entry in entries.values())
