@@ -1,5 +1,5 @@
-"""A copy of x in expert order. Only the widest experts gain by it: there, reading rows through TMA saves more
-than the copy costs. Every other shape gathers as it loads.
+"""A copy of the tokens in expert order, for where reading it through TMA saves more than the copy costs:
+the matrices' gradients, and the forward of the widest experts. Every other product gathers as it loads.
 """
 
 import triton

@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 import torch
 
-from moelab.bench import contenders, problems, timing, training
+from moelab.bench import contenders, load_results, problems, timing, training
 from moelab.bench.contenders import torch_eager
 
 TINY = problems.SHAPES["tiny"]
@@ -38,3 +40,16 @@ def test_the_memory_kept_is_what_the_backward_holds(problem):
     assert hoarded - plain == 2**20 and 0 < ours < plain
     gradients = sum(getattr(problem, leaf).nbytes for leaf in training.LEAVES)
     assert all(entry["peak_bytes"] > max(entry["kept_bytes"], gradients) for entry in entries.values())
+
+
+def test_the_page_shows_the_stored_run():
+    page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text(encoding="utf-8")
+    run = load_results(suite="training")
+    assert "H100" in run["device"] and run["complete"] and len(run["training"]) == 9
+    for first in range(0, 9, 3):
+        cells = run["training"][first : first + 3]
+        ours, compiled, eager, liger = cells[0]["contenders"].values()
+        times = [f"{entry['us']:.0f}" for entry in (ours, compiled, eager)]
+        assert " | ".join(times + [f"{cell['speedup']:.3f}" for cell in cells]) in page
+        sizes = [entry[key] for key in ("kept_bytes", "peak_bytes") for entry in (ours, compiled, liger)]
+        assert " | ".join(f"{size / 2**20:.0f}" for size in sizes) in page
