@@ -8,9 +8,11 @@ BIN := .venv/bin
 lab: .venv/installed
 	$(BIN)/jupyter lab --notebook-dir=. notebooks/01_start_here.ipynb
 
+# Each notebook gets one thread: two that spin on the same cores can stall for minutes.
 test: .venv/installed
 	$(BIN)/pytest -n 2
-	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with tests/nbval.cfg notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --nbval --nbval-current-env \
+		--nbval-sanitize-with tests/nbval.cfg notebooks
 
 lint: .venv/installed
 	$(BIN)/ruff check .
