@@ -1,6 +1,6 @@
 """The four modes: which part of the experts a rank keeps, and which strategies can serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,3 +73,32 @@ def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int, row: Sequence[
         gate_up_bias=None if weights.gate_up_bias is None else rows(weights.gate_up_bias),
         down_bias=weights.down_bias if rank == 0 else None,  # it must be added once
     )
+
+
+def join(
+    part: ExpertWeights, layer: MoE, mode: str, ranks: int, row: Sequence[int], all_gather: Callable
+) -> ExpertWeights:
+    """The whole of `layer`'s experts, from each rank's `part`: the inverse of `cut`."""
+
+    def gather(t: Tensor, axis: int, sizes: list[int]) -> Tensor:
+        t = t.movedim(axis, 0)
+        padded = torch.cat([t, t.new_zeros(max(sizes) - len(t), *t.shape[1:])])
+        parts = all_gather([padded.flatten(1)])[0].view(ranks, *padded.shape)
+        return torch.cat([own[:size] for own, size in zip(parts, sizes, strict=True)]).movedim(0, axis)
+
+    if MODES[mode].own_experts:
+        sizes = [len(own) for own in split(len(row) or layer.num_experts, ranks)]
+        first = [row.index(expert) for expert in range(layer.num_experts)] if row else slice(None)
+        whole = (gather(t, 0, sizes)[first] if isinstance(t, Tensor) else t for t in part)
+        return ExpertWeights(*whole)  # type: ignore[arg-type]
+    widths = [len(own) for own in split(layer.width, ranks)]
+
+    def rows(t: Tensor) -> Tensor:
+        return gather(t.unflatten(1, (1 + part.gated, -1)), 2, widths).flatten(1, 2)
+
+    part = part._replace(gate_up=rows(part.gate_up), down=gather(part.down, 2, widths))
+    if part.gate_up_bias is None:
+        return part
+    bias = part.down.new_empty(0, layer.hidden) if part.down_bias is None else part.down_bias
+    on_rank_0 = [layer.num_experts] + [0] * (ranks - 1)
+    return part._replace(gate_up_bias=rows(part.gate_up_bias), down_bias=gather(bias, 0, on_rank_0))

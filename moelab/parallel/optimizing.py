@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moelab.parallel.modes import MODES
 from moelab.parallel.placing import by_rank
-from moelab.parallel.processes import Processes
+from moelab.parallel.processes import Processes, fingerprint
 
 GRAD = ".grad"
 States = dict[tuple[str, str], Tensor]  # by a parameter's name, and GRAD or a key of the optimiser's state
@@ -23,16 +25,18 @@ def average(
     group: Any,
     mode: str,
     row: Sequence[int],
-    grads: dict[str, Tensor],
+    parts: dict[str, nn.Parameter],
     label: str,
-    like: Tensor,
+    check: bool,
 ) -> Tensor:
-    """Average `grads` in place over the batches of `peers` and of their copies, and give their norm."""
+    """Average the gradients in place over the batches of `peers` and of their copies, and give their norm."""
+    grads, like = {name: p.grad for name, p in parts.items() if p.grad is not None}, parts["down"]
     me, wide = peers.held.start, torch.promote_types(like.dtype, torch.float32)
     with peers.before_roll_call():
-        copies = None if group is None else Processes(group, peers.timeout)
+        copies = _copies(group, peers)
         if copies:
-            copies.agree(f"rank {me}'s part (copies must all hold the same) of {label}, {list(grads)}")
+            held = f"rank {me}'s part {fingerprint(*parts.values()) if check else 'unchecked'}"
+            copies.agree(f"{held} (copies must all hold the same) of {label}, {list(grads)}")
     number = copies.size if copies else 1
     peers.agree(f"{label}, in {number} copies")
     counts, own = Counter(row), by_rank(row, peers.size)[me]
@@ -48,7 +52,37 @@ def average(
             grad.copy_(total.flatten()[: grad.numel()].view(grad.shape))
         squares += (torch.linalg.vector_norm(grad.flatten(1), dim=1, dtype=wide).square() / replicas).sum()
     with peers.in_step():
-        return peers.all_reduce([squares])[0].sqrt().squeeze()
+        norm = peers.all_reduce([squares])[0].sqrt().squeeze()
+    for (
+        grad
+    ) in grads.values():  # one rank's overflow becomes a NaN on all, so all their scalers skip the step
+        grad[(0,) * grad.ndim] += 0 * norm
+    return norm
+
+
+def _copies(group: Any, peers: Processes) -> Processes | None:
+    if isinstance(group, dist.ProcessGroup):
+        return Processes(group, peers.timeout)
+    if group is not None:
+        raise TypeError(f"copies must be a ProcessGroup that this process belongs to, got {group!r}")
+    if peers.size < dist.get_world_size():
+        raise ValueError(
+            f"copies must be given, since the layer is on {peers.size} of {dist.get_world_size()} processes: "
+            "pass the group of those that hold this same part, even if that is this process alone"
+        )
+    return None
+
+
+def check_not_replicated(part: nn.Parameter, peers: Processes) -> None:
+    """Refuse a call from a DDP that takes the different ranks' parts for copies of one."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    if ddp is not None and any(p is part for p in ddp._module_parameters):
+        own, its = (set(dist.get_process_group_ranks(group)) for group in (peers.group, ddp.process_group))
+        if len(own & its) > 1:
+            raise RuntimeError(
+                "DistributedDataParallel takes this layer's experts for replicated, and may have overwritten "
+                "them with rank 0's: build the model again, and wrap it with moelab.parallel.data_parallel"
+            )
 
 
 def slot_states(parts: dict[str, nn.Parameter], optimizer: Optimizer | None) -> States:

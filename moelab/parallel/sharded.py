@@ -14,11 +14,12 @@ from moelab.layer import MoE
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_counts
 from moelab.parallel.gradients import Call
-from moelab.parallel.optimizing import average, follow, slot_states
+from moelab.parallel.optimizing import average, check_not_replicated, follow, slot_states
 from moelab.parallel.placing import Row, check_row_for, move_experts
 from moelab.parallel.plan import Plan, prepare_work
 from moelab.parallel.processes import Processes, fingerprint, name_ranks
 from moelab.routing import Routing
+from moelab.weights import ExpertWeights
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 
@@ -27,17 +28,10 @@ class ShardedMoE(MoE):
     """It has a copy of this rank's part of the experts, and the layer's own router and shared expert."""
 
     def __init__(self, layer: MoE, plan: Plan, label: str, row: Sequence[int]) -> None:
-        names = ("router", "shared_width", "backend", "activation", "weight_input", "batch_invariant")
-        options = {name: getattr(layer, name) for name in (*names, "max_tokens")}
-        super().__init__(layer.hidden, layer.width, layer.num_experts, layer.top_k, **options, device="meta")
+        super().__init__(**_arguments(layer), device="meta")
         own = modes.cut(modes.weights_of(layer), plan.mode, plan.peers.held.start, plan.peers.size, row)
-        for name in PARTS:
-            if (part := getattr(own, name)) is not None:
-                copy = part.detach().clone(memory_format=torch.contiguous_format)
-                part = nn.Parameter(copy, getattr(layer, name).requires_grad)
-            setattr(self, name, part)
-        self.shared_gate_up, self.shared_down = layer.shared_gate_up, layer.shared_down
-        self.training, self.mode, self._plan, self._label = layer.training, plan.mode, plan, label
+        _fill(self, own, layer)
+        self.mode, self._plan, self._label, self._trained = plan.mode, plan, label, False
         self._slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
         self._placed, self._captured = describe_row(row), False
 
@@ -94,6 +88,12 @@ class ShardedMoE(MoE):
                     setattr(self, name, nn.Parameter(new, part.requires_grad))
                 follow(parts, self._parts, dict(zip(states, moved[len(parts) :], strict=True)), optimizer)
         self._placed = describe_row(row)
+        if self._trained and optimizer is None and any(p.requires_grad for p in parts.values()):
+            warnings.warn(
+                "this layer has been trained, and an optimiser that place() is not given does not follow its "
+                "experts: pass optimizer=, or make a new one",
+                stacklevel=2,
+            )
         if self._slots and len(row) == len(old):
             self._slots.update(row)
             return
@@ -106,20 +106,32 @@ class ShardedMoE(MoE):
                 stacklevel=2,
             )
 
-    def average_gradients(self, copies: Any = None) -> Tensor:
-        """Make the experts' gradients those of the mean loss, as DistributedDataParallel does for the rest.
+    @torch.no_grad()
+    def unshard(self) -> MoE:
+        """The whole layer, on every rank. All call it. It has this one's own router and shared expert."""
+        peers = self._peers
+        peers.agree(f"the whole of {self._label}, {self._placed}, {self.down.dtype}")
+        with peers.in_step():
+            weights = modes.join(
+                modes.weights_of(self), self, self.mode, peers.size, self._row, peers.all_gather
+            )
+        whole = MoE(**_arguments(self), device="meta")
+        _fill(whole, weights, self)
+        return whole
 
-        Every rank calls it, once between the last backward pass and the optimiser's step.
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the whole layer and keep this rank's part, so give all ranks one seed."""
+        if not self.down.is_meta:
+            bias, peers = self.gate_up_bias is not None, self._peers
+            whole = MoE(**_arguments(self), bias=bias, device=self.down.device, dtype=self.down.dtype)
+            own = modes.cut(modes.weights_of(whole), self.mode, peers.held.start, peers.size, self._row)
+            for name, parameter in self.named_parameters(recurse=False):
+                parameter.copy_(getattr(own if name in PARTS else whole, name))
 
-        Args:
-            copies: the group of the processes that hold this same part, in data-parallel copies of the layer.
-
-        Returns:
-            The 2-norm of the whole layer's expert gradients, in which an expert's replicas count once.
-        """
-        grads = {name: part.grad for name, part in self._parts.items() if part.grad is not None}
+    def _average_gradients(self, copies: Any) -> Tensor:
         label = f"the gradients of {self._label}, {self._placed}"
-        return average(self._peers, copies, self.mode, self._row, grads, label, self.down)
+        return average(self._peers, copies, self.mode, self._row, self._parts, label, self._plan.check)
 
     def forward(
         self, x: Tensor, routing: Routing | None = None, *, tokens_per_rank: Sequence[int] | None = None
@@ -134,6 +146,7 @@ class ShardedMoE(MoE):
 
     def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
         peers, same_tokens = self._peers, not modes.MODES[self.mode].own_tokens
+        check_not_replicated(self.down, peers)
         if tokens_per_rank is None:
             with peers.before_roll_call():
                 work = prepare_work(self, x, routing, modes.weights_of(self))
@@ -169,6 +182,7 @@ class ShardedMoE(MoE):
         placed = self._placed
 
         def why_not() -> str | None:
+            self._trained = True
             if off := [rank for rank, enabled in enumerate(grad_enabled) if not enabled]:
                 return f"the backward pass needs every rank, and {name_ranks(off)} ran with gradients off"
             if self._placed != placed:
@@ -204,6 +218,23 @@ class ShardedMoE(MoE):
         place = f"rank {self._peers.held.start} of {self._peers.size}"
         place += f", {len(self._row)} slots" if self._slots else ""
         return f"{super().extra_repr()}, {place}, mode={self.mode!r}, comm={self.comm!r}"
+
+
+def _arguments(layer: MoE) -> dict[str, Any]:
+    sizes = ("hidden", "width", "num_experts", "top_k", "shared_width")
+    options = ("router", "backend", "activation", "weight_input", "batch_invariant", "max_tokens")
+    return {name: getattr(layer, name) for name in (*sizes, *options)}
+
+
+def _fill(layer: MoE, weights: ExpertWeights, source: MoE) -> None:
+    """Give `layer` copies of `weights`, frozen as `source`'s are, and `source`'s own shared expert."""
+    for name in PARTS:
+        if (part := getattr(weights, name)) is not None:
+            copy = part.detach().clone(memory_format=torch.contiguous_format)
+            part = nn.Parameter(copy, getattr(getattr(source, name), "requires_grad", True))
+        setattr(layer, name, part)
+    layer.shared_gate_up, layer.shared_down = source.shared_gate_up, source.shared_down
+    layer.training = source.training
 
 
 def describe_row(row: Sequence[int]) -> str:

@@ -154,7 +154,9 @@ def training(rank, size):
     for mode, comm in VALID:
         trained.gradients(rank, size, mode, comm)
     trained.recipes(rank, size)
+    trained.round_trips(size)
     if size == 2:
+        trained.beside_ddp(rank)
         trained.mistakes(rank)
 
 

@@ -11,11 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-from moelab import Routing
-from moelab.parallel import modes, shard
+from moelab import MoE, Routing
+from moelab.parallel import average_gradients, data_parallel, modes, shard
 from moelab.weights import ExpertWeights
 from tests.parallel.layers import H, Lazy, Untracked, assert_same, draw_row, make_inputs, make_layer, poison
 from tests.parallel.placed import PARTS
@@ -133,13 +134,16 @@ def recipe(rank, size, mode, comm, copies, group):
     """The page's own code, against one process with the whole batch. Some steps are clipped."""
     exec(EXAMPLES[3], scope := {})
     layers = {"into": nn.Linear(H, H), "moe": make_layer(router="gpt_oss", shared_width=8)}
+    layers["out"] = make_layer()
     whole = nn.Sequential(collections.OrderedDict(layers)).double()
+    whole.out.router.requires_grad_(False)
     model = copy.deepcopy(whole)
     model.moe = shard(model.moe, group, mode=mode, comm=comm)
+    model.out = checkpoint_wrapper(shard(model.out, group, mode=mode, comm=comm))  # which changes its names
     kind = partial(torch.optim.SGD, lr=0.3, momentum=0.9) if copies else partial(torch.optim.AdamW, lr=0.01)
     optimizers = [kind(each.parameters()) for each in (whole, model)]
     number, own = (size, rank) if mode[0] == "D" else (size // 2, rank // 2)
-    data = [torch.randn(2, number, 3, H).double() * scale for scale in (3, 0.3, 3, 0.3)]
+    data = [torch.randn(2, number, 3, H).double() * scale for scale in (6, 0.3, 6, 0.3)]
 
     def batches():
         for (x, target), slots in zip(data, (0, 12, 12, 8), strict=True):
@@ -159,14 +163,23 @@ def recipe(rank, size, mode, comm, copies, group):
     if mode.endswith("EP"):
         assert_replicas_equal(model.moe, "down")
         for slots in (8, 12):  # gradients move too
-            model.moe.place(draw_row(slots))
+            with pytest.warns(UserWarning, match="pass optimizer="):
+                model.moe.place(draw_row(slots))
     for of in (lambda p: p, lambda p: p.grad):
         want = own_part(whole.moe, model.moe, of)
         for name, p in model.moe.named_parameters():
             assert_same(of(p), want[name], 1e-12)
+    for name in ("moe", "out"):
+        got, want = getattr(model, name).unshard().state_dict(), getattr(whole, name).state_dict()
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-12)
     if copies:
+        with pytest.raises(ValueError, match=r"copies must be given.* 2 of 4"):
+            average_gradients(model)
         with pytest.raises(ValueError, match="copies must all hold the same"):
-            model.moe.average_gradients(group)
+            average_gradients(model, group)
+        model.moe.down.data += rank // 2
+        with pytest.raises(ValueError, match="copies must all hold the same"):
+            average_gradients(model, copies)
 
 
 def recipes(rank, size):
@@ -174,6 +187,61 @@ def recipes(rank, size):
     mesh = init_device_mesh("cpu", (2, 2)).get_all_groups() if size == 4 else (None, None)
     for mode in modes.MODES:
         recipe(rank, size, mode, "one_sided" if (mode, size) == ("DEP", 4) else "auto", *mesh)
+
+
+def round_trips(size):
+    """Sizes that the ranks do not divide, without a gate, and drawn again."""
+    for mode, options in (("DEP", {}), ("DTP", {"router": "gpt_oss"}), ("TTP", {"activation": "relu2"})):
+        layer = MoE(H, 2 * size + 1, 2 * size + 1, 2, shared_width=3, **options)
+        layer.down.requires_grad_(False)
+        sharded = shard(copy.deepcopy(layer), mode=mode)
+        for each in (layer, sharded):
+            torch.manual_seed(1)
+            each.reset_parameters()
+        whole = sharded.unshard()
+        torch.testing.assert_close(whole.state_dict(), layer.state_dict(), rtol=0, atol=0)
+        assert type(whole) is MoE and whole.gate_up.requires_grad and not whole.down.requires_grad
+
+
+def beside_ddp(rank):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.moe, self.head, self.vision = (
+                shard(make_layer(), timeout=20),
+                nn.Linear(H, H),
+                nn.Linear(H, H),
+            )
+
+        def forward(self, x):
+            return self.head(self.moe(self.vision(x) if rank == 0 else x))
+
+    # Rank 1 can reduce the unused branch before the layer's backward, and rank 0 only after it.
+    model, x = Branching(), torch.randn(3, H)
+    wrapped = data_parallel(model, find_unused_parameters=True, bucket_cap_mb=1e-4)
+    scaler, optimizer = torch.amp.GradScaler("cpu", init_scale=8), torch.optim.SGD(model.parameters(), lr=1)
+    for overflow in (True, False):
+        before = copy.deepcopy(model.state_dict())
+        optimizer.zero_grad()
+        scaler.scale(wrapped(x).sum()).backward()
+        if overflow and rank == 1:
+            model.moe.down.grad[1, 1, 1] = torch.inf
+        assert average_gradients(wrapped).isfinite() != overflow
+        scaler.step(optimizer)
+        scaler.update()
+        assert (
+            torch.equal(model.vision.weight, before["vision.weight"]) == overflow and scaler.get_scale() == 4
+        )
+
+    alone = shard(make_layer(experts=4))
+    before, wrapped = alone.down.clone(), data_parallel(alone)
+    wrapped(x).sum().backward()
+    assert torch.equal(alone.down, before)
+    assert_same(alone.down.grad, torch.autograd.grad(alone(x).sum(), alone.down)[0])
+    with pytest.raises(RuntimeError, match=r"wrap it with moelab\.parallel\.data_parallel"):
+        nn.parallel.DistributedDataParallel(shard(make_layer(experts=4)))(x)
+    with pytest.raises(ValueError, match="this MoE has none"):
+        data_parallel(make_layer())
 
 
 def mistakes(rank):
@@ -206,9 +274,7 @@ def mistakes(rank):
     (optimizer := torch.optim.Adafactor(sharded.parameters())).step()
     refused("element by element, but row_var", sharded.place, draw_row(8), optimizer=optimizer)
     refused("must be a torch.optim.Optimizer", sharded.place, draw_row(8), optimizer="adam")
-    refused(
-        "must be a ProcessGroup" if odd else "rank 1 failed", sharded.average_gradients, 2 if odd else None
-    )
+    refused("copies must be a" if odd else "rank 1 failed", average_gradients, sharded, 2 if odd else None)
 
     refused("need the same loss", (shard(layer, mode="TEP")(x).sum() * (1 + rank)).backward)
     refused("quantised tokens", shard(make_layer("fp8"))(x).sum().backward)
