@@ -154,7 +154,7 @@ def drop_over_capacity(
     # In integers, because in floats ceil(1.1 * 50) is 56.
     millionths = int(min(float(factor), num_experts) * 1e6 + 1e-3)
     fits = (ahead * num_experts * 10**6 < real.sum() * shape[-1] * millionths) & (queues < num_experts)
-    kept = torch.zeros_like(fits).scatter(0, order[by_expert], fits).view(shape)
+    kept = fits[order[by_expert].argsort()].view(shape)  # Inductor on a CPU can read a scatter too early
     return Routing(ids.view(shape).where(kept, -1), routing.weights.where(kept, 0))
 
 
@@ -179,7 +179,11 @@ def _real(mask: Tensor | None, leading: Sequence[int], device: torch.device) -> 
     """[T,1] bool: which tokens are not padding."""
     if mask is None:
         return torch.ones(prod(leading), 1, dtype=torch.bool, device=device)
-    # Floats are refused: in an additive attention mask, 0 marks the real tokens.
+    if isinstance(mask, Tensor) and mask.is_floating_point():
+        raise TypeError(
+            f"mask must be bool or integer, got {mask.dtype}: pass mask != 0, or mask == 0 if it is an "
+            "additive attention mask"
+        )
     check_tensor("mask", mask, getattr(mask, "shape", ()), (torch.bool, *INTEGERS), device)
     if not _same_tokens(mask.shape, leading):
         raise ValueError(
@@ -206,7 +210,7 @@ def _micro_batches(routing: object, mask: object) -> list[tuple]:
 
 def _check_logits(logits: Tensor) -> Sequence[int]:
     """Returns the tokens' shape."""
-    if isinstance(logits, (list, tuple)):
+    if isinstance(logits, (list, tuple)) and not isinstance(logits, Routing):
         raise TypeError(
             f"logits must be one layer's tensor, got a {type(logits).__name__} of {len(logits)}: call this "
             "for each layer and average, since pooled layers hide each other's imbalance"

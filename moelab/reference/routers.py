@@ -39,8 +39,8 @@ def weigh(logits: Tensor, ids: Tensor, score: str, normalize: bool, scale: float
     """The weights of the chosen experts. Dividing scores by their sum is a softmax of their logarithms."""
     z = _tame(_widen(logits))
     if normalize:
-        return scale * _softmax(_log_scores(z.gather(1, ids), score))
-    return scale * _scores(z, score).gather(1, ids)
+        return scale * _softmax(_log_scores(_pick(z, ids), score))
+    return scale * _pick(_scores(z, score), ids)
 
 
 def probabilities(logits: Tensor, score: str) -> Tensor:
@@ -54,10 +54,10 @@ def sparse_mixer(logits: Tensor, top_k: int, *, epsilon: float = 0.01) -> Routin
     z = _tame(_widen(logits))
     weights = []
     for chosen in ids.split(1, dim=1):
-        best = z.gather(1, chosen)
+        best = _pick(z, chosen)
         far = (best - z) / torch.maximum(z.abs(), best) > 2 * epsilon
-        weights.append(_softmax(z.masked_fill(far, -inf)).gather(1, chosen))
-        z = z.scatter(1, chosen, -inf)
+        weights.append(_pick(_softmax(z.masked_fill(far, -inf)), chosen))
+        z = z.masked_fill(chosen == torch.arange(z.shape[1], device=z.device), -inf)
     return Routing(ids, torch.cat(weights, dim=1))
 
 
@@ -66,6 +66,14 @@ def round_robin(logits: Tensor, top_k: int) -> Routing:
     tokens, experts = logits.shape
     ids = torch.arange(tokens * top_k, device=logits.device).view(tokens, top_k) % experts
     return Routing(ids, torch.ones_like(ids, dtype=torch.promote_types(logits.dtype, torch.float32)))
+
+
+def _pick(values: Tensor, ids: Tensor) -> Tensor:
+    """values[t, ids[t, k]]. A gather's gradient is a scatter, which Inductor on a CPU can read too early."""
+    if not torch.compiler.is_compiling():
+        return values.gather(1, ids)
+    chosen = ids[..., None] == torch.arange(values.shape[1], device=ids.device)
+    return values[:, None].where(chosen, 0).sum(dim=2)
 
 
 def _scores(z: Tensor, score: str) -> Tensor:

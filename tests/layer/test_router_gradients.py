@@ -5,6 +5,7 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
+from moelab.balancing import drop_over_capacity, switch_loss, z_loss
 from torch.testing import assert_close
 
 import moelab
@@ -59,3 +60,39 @@ def test_gradients_with_masked_and_extreme_logits(preset, backend, normalize, de
 
 def test_round_robin_has_no_gradient():
     assert not moelab.Router(4, 8, 3, preset="round_robin")(torch.randn(2, 4)).weights.requires_grad
+
+
+@pytest.mark.parametrize("preset", ["mixtral", "olmoe", "phimoe"])  # one for each way of weighing
+def test_a_compiled_router_has_no_scatter_for_inductor_to_misplace(preset):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    ops, router, logits = set(), moelab.Router(4, 4, 2, preset=preset), torch.randn(9, 4)
+    logits[0, 1:] = -inf
+
+    def note(graph, _):
+        ops.update(str(node.target) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    def loss(z):
+        return drop_over_capacity(router.select(z), 4).weights.square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend=aot_autograd(fw_compiler=note))
+    assert_close(*(torch.autograd.grad(f(logits.requires_grad_()), logits) for f in (compiled, loss)))
+    assert any("softmax_backward" in op for op in ops) and not any("scatter" in op for op in ops)
+
+
+@pytest.mark.gpu  # CI has no time for Inductor
+@pytest.mark.parametrize("where", ["cpu", "cuda"])
+def test_inductor_keeps_the_tasks_gradient_beside_both_losses(where):
+    layer, x = moelab.MoE(8, 4, 4, 2, device=where), torch.randn(64, 8, device=where)
+
+    def loss():
+        logits = layer.router.logits(x)
+        routing = layer.router.select(logits)
+        return layer(x, routing).square().sum() + switch_loss(logits, routing) + z_loss(logits)
+
+    torch.compiler.reset()
+    runs = torch.compile(loss, fullgraph=True), loss
+    assert_close(*(torch.autograd.grad(run(), list(layer.parameters())) for run in runs))
