@@ -1,5 +1,6 @@
 """Real ranks that share one GPU: `torchrun --nproc-per-node 2 -m tests.parallel.one_gpu STEPS`."""
 
+import copy
 import os
 import random
 import sys
@@ -82,6 +83,15 @@ for mode, comm in VALID:
         compare_gradients([*layers, layers[0]], mode, comm, counts, way, max_tokens=64, placement=placement)
     with torch.autocast("cuda", torch.bfloat16):
         compare_gradients(layers[:1], mode, comm, counts, tolerance=0.03, max_tokens=64)
+for mode in ("DEP", "DTP"):
+    sharded = moelab.parallel.shard(copy.deepcopy(layers[0]), mode=mode, max_tokens=64)
+    whole, wrapped = copy.deepcopy(sharded.unshard()), moelab.parallel.data_parallel(sharded)
+    torch.testing.assert_close(whole.state_dict(), layers[0].state_dict(), rtol=0, atol=0)
+    x = torch.randn(ranks, 20, whole.hidden, device="cuda")
+    wrapped(x[rank]).square().mean().backward()
+    whole(x).square().mean().backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in whole.parameters()])
+    torch.testing.assert_close(moelab.parallel.average_gradients(wrapped), norm, rtol=1e-5, atol=0)
 print(f"rank {rank} has one rank's gradients", flush=True)
 
 exchange.timeout, exchange.check, exchange.watch = 0.5, True, None
