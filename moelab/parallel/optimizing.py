@@ -53,9 +53,8 @@ def average(
         squares += (torch.linalg.vector_norm(grad.flatten(1), dim=1, dtype=wide).square() / replicas).sum()
     with peers.in_step():
         norm = peers.all_reduce([squares])[0].sqrt().squeeze()
-    for (
-        grad
-    ) in grads.values():  # one rank's overflow becomes a NaN on all, so all their scalers skip the step
+    # One rank's overflow becomes a NaN on all, so that all their scalers skip the step.
+    for grad in grads.values():
         grad[(0,) * grad.ndim] += 0 * norm
     return norm
 
