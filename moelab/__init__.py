@@ -12,6 +12,7 @@ from typing import Any
 from moelab import parallel, reference
 from moelab.experts import Backend, run_experts, tile_schedule
 from moelab.hf.experts import accelerate
+from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
 from moelab.layer import MoE, Router, balancing
@@ -19,6 +20,7 @@ from moelab.ops.route import route
 from moelab.ops.sample import sample, sampling_probs
 from moelab.ops.speculate import verify_draft
 from moelab.placement import Placement, plan_placement
+from moelab.quantized import Quantized, quantize
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace, diff, example_trace, load_trace, stats
 
@@ -27,6 +29,7 @@ __all__ = [
     "Backend",
     "MoE",
     "Placement",
+    "Quantized",
     "Router",
     "Routing",
     "RoutingTrace",
@@ -38,6 +41,8 @@ __all__ = [
     "load_trace",
     "parallel",
     "plan_placement",
+    "quantize",
+    "quantize_experts",
     "record",
     "reference",
     "replay",

@@ -27,15 +27,24 @@ def check_tensor(
     """In `shape`, a number must match and a letter stands for any size."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    fits = value.ndim == len(shape)
-    for size, wanted in zip(value.shape, shape, strict=False):
-        fits = fits and (isinstance(wanted, str) or size == wanted)
-    if not fits:
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+    check_shape(name, value.shape, shape)
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
-    if device is not None and value.device != device:
-        raise ValueError(f"{name} must be on {device} with the other arguments, got {value.device}")
+    if device is not None:
+        check_device(name, value.device, device)
+
+
+def check_shape(name: str, found: torch.Size, shape: tuple[int | str, ...]) -> None:
+    fits = len(found) == len(shape)
+    for size, wanted in zip(found, shape, strict=False):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(found)}")
+
+
+def check_device(name: str, found: torch.device, device: torch.device) -> None:
+    if found != device:
+        raise ValueError(f"{name} must be on {device} with the other arguments, got {found}")
 
 
 def check_int(name: str, value: object, low: int = 1, high: int | None = None) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moelab import checks
 from moelab.ops.experts import experts
+from moelab.ops.quantized import quantize_tokens, quantized_experts
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
@@ -16,6 +17,7 @@ class Backend:
 
     `weights` has the fields gate_up, down, activation, gate_up_bias, down_bias and interleaved,
     which mean what `run_experts`' arguments of those names do. Ids are local to it.
+    Either matrix may be a `Quantized`; the field dtype then has the dtype of the result.
     """
 
     batch_invariant: bool = False
@@ -54,6 +56,11 @@ class Reference(Backend):
     def __init__(self, batch_invariant: bool = False) -> None:
         self.batch_invariant = batch_invariant
 
+    def quantize_input(self, x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor | None]:
+        if not weights.quantized:
+            return x, None
+        return quantize_tokens(x, weights.gate_up, kernel=self.method != "reference")
+
     def run_moe(
         self,
         x: Tensor,
@@ -63,6 +70,8 @@ class Reference(Backend):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
+        if weights.quantized:
+            return quantized_experts(x, scales, routing, weights, self.method, self.batch_invariant, out)
         return experts(x, routing, weights, self.method, self.batch_invariant, out)
 
 

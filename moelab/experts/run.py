@@ -5,9 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.checks import FLOATS, INTEGERS, check_choice, check_flags, check_int, check_tensor
+from moelab.checks import (
+    FLOATS,
+    INTEGERS,
+    check_choice,
+    check_device,
+    check_flags,
+    check_int,
+    check_shape,
+    check_tensor,
+)
 from moelab.experts import scheduler
 from moelab.experts.backends import Backend, choose_backend
+from moelab.quantized import Quantized
 from moelab.routing import Routing
 from moelab.weights import ACTIVATIONS, ExpertWeights
 
@@ -15,8 +25,8 @@ from moelab.weights import ACTIVATIONS, ExpertWeights
 def run_experts(
     x: Tensor,
     routing: Routing,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | Quantized,
+    down: Tensor | Quantized,
     *,
     activation: str = "swiglu",
     gate_up_bias: Tensor | None = None,
@@ -33,7 +43,7 @@ def run_experts(
         x: [T,H]. The matrices and biases have its dtype and device. Any strides will do.
         routing: ids and weights, both [T,K].
         gate_up: [E,2I,H] with the gate rows first, or [E,I,H] for "relu2".
-        down: [E,H,I].
+        down: [E,H,I]. Either may be a `Quantized`, which serves any dtype of x and has no gradients.
         activation: "swiglu", "geglu", "geglu_tanh", "swiglu_clamped" (gpt-oss) or "relu2" (ungated).
         gate_up_bias: one per row of `gate_up`.
         down_bias: [E,H].
@@ -63,7 +73,7 @@ def prepare(x: Tensor, routing: Routing, weights: ExpertWeights) -> tuple[Tensor
         x, weights = _autocast(x, weights)
     _check_weights(x, weights)
     check_routing(routing, x.shape[0], x.device)
-    return x, weights
+    return x, weights._replace(dtype=x.dtype) if weights.quantized else weights
 
 
 def check_routing(routing: Routing, tokens: int | str = "T", device: torch.device | None = None) -> None:
@@ -76,20 +86,34 @@ def check_routing(routing: Routing, tokens: int | str = "T", device: torch.devic
 def _check_weights(x: Tensor, weights: ExpertWeights) -> None:
     check_choice("activation", weights.activation, ACTIVATIONS)
     hidden, like_x = x.shape[1], ((x.dtype,), x.device)
-    check_tensor("down", weights.down, ("E", hidden, "I"), device=x.device)
-    if x.dtype != weights.down.dtype:
+    _check_matrices("down", weights.down, ("E", hidden, "I"), FLOATS, x.device)
+    if isinstance(weights.down, Tensor) and x.dtype != weights.down.dtype:
         raise TypeError(f"x must have the experts' dtype, {weights.down.dtype}, got {x.dtype}")
     experts, _, width = weights.down.shape
     if 0 in (experts, hidden, width):
         raise ValueError(f"down must have E, H and I of at least 1, got shape {list(weights.down.shape)}")
     rows = 2 * width if weights.gated else width
-    check_tensor("gate_up", weights.gate_up, (experts, rows, hidden), *like_x)
+    _check_matrices("gate_up", weights.gate_up, (experts, rows, hidden), *like_x)
     if weights.gate_up_bias is not None:
         check_tensor("gate_up_bias", weights.gate_up_bias, (experts, rows), *like_x)
     if weights.down_bias is not None:
         check_tensor("down_bias", weights.down_bias, (experts, hidden), *like_x)
     if weights.interleaved and not weights.gated:
         raise ValueError(f"interleaved=True needs a gated activation, got {weights.activation!r}")
+
+
+def _check_matrices(
+    name: str, matrices: Any, shape: tuple[int | str, ...], dtypes: Any, device: torch.device
+) -> None:
+    if isinstance(matrices, Quantized):
+        check_shape(name, matrices.shape, shape)
+        check_device(name, matrices.device, device)
+    elif isinstance(matrices, Tensor) and matrices.itemsize == 1:
+        raise TypeError(
+            f"{name} is {matrices.dtype}: pass packed values with their scales, as a moelab.Quantized"
+        )
+    else:
+        check_tensor(name, matrices, shape, dtypes, device)
 
 
 def _autocast(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, ExpertWeights]:

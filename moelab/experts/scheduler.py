@@ -11,6 +11,7 @@ from moelab.experts.backends import Backend, Reference
 from moelab.experts.communication import Batch, Communication
 from moelab.experts.slots import SlotMap
 from moelab.ops.experts import experts, needing_grad
+from moelab.quantized.matrices import NO_GRADIENTS
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
@@ -45,7 +46,7 @@ def forward(
         ]
     cap = comm.chunk_tokens(max_tokens)
     traced = torch.compiler.is_compiling() and not transforming()
-    if cap and traced and comm is ALONE and isinstance(backend, Reference):
+    if cap and traced and comm is ALONE and isinstance(backend, Reference) and not shards[0].quantized:
         # A traced loop needs a graph for each number of chunks, so built-in backends loop inside their op.
         return [experts(*inputs[0], shards[0], backend.method, backend.batch_invariant, max_tokens=cap)]
     if cap is None or max(counts) <= cap:
@@ -92,12 +93,14 @@ def _run_chunk(
         check_tensor("the result of the backend's run_moe", y, shape, device=x.device)
         untracked = comm is ALONE and not y.requires_grad  # among ranks, all must refuse together
         if untracked and (cut_off := needing_grad(x, routing, weights)) and routing.ids.numel():
-            y = RefuseBackward.apply(describe_untracked(backend), y, *cut_off)
+            y = RefuseBackward.apply(describe_untracked(backend, weights), y, *cut_off)
         partials.append(y.to(x.dtype))
     return combine(partials)
 
 
-def describe_untracked(backend: Backend) -> str:
+def describe_untracked(backend: Backend, weights: ExpertWeights) -> str:
+    if weights.quantized:
+        return NO_GRADIENTS
     return (
         f"backend {type(backend).__name__!r} has no gradients: its run_moe returned a tensor that autograd "
         "does not track. Give it a backward, train with another backend, or run it under torch.no_grad()"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from moelab.checks import FLOATS, check_flags
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
+from moelab.quantized import Quantized
 from moelab.reference import activate
 from moelab.routing import Routing
 from moelab.weights import ACTIVATIONS, CLAMP_ALPHA, CLAMP_LIMIT
@@ -84,10 +85,12 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     plan = module._moelab_plan
     first = "gate_up_proj" if module.has_gate else "up_proj"
     gate_up, down = getattr(module, first), module.down_proj
-    if module.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
+    if module.is_transposed:  # a Quantized always has its blocks along the summed axis
+        gate_up, down = (w.mT if isinstance(w, Tensor) else w for w in (gate_up, down))
+    plain = module.down_proj_bias if module.has_bias else down
+    dtype = plain.dtype if isinstance(plain, Tensor) else hidden_states.dtype
     y = run_experts(
-        hidden_states if hidden_states.dtype == down.dtype else hidden_states.to(down.dtype),
+        hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype),
         Routing(top_k_index, top_k_weights),
         gate_up,
         down,
@@ -121,6 +124,8 @@ def _why_not_plain(module: Any) -> str | None:
     names += [f"{name}_bias" for name in names if module.has_bias]
     for name in names:
         tensor = getattr(module, name, None)
+        if isinstance(tensor, Quantized):
+            continue
         if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
             return f"{name} must be a plain tensor, not quantised or sharded, got {type(tensor).__name__}"
         if tensor.dtype not in FLOATS:

@@ -1,5 +1,7 @@
 """The layer: a router, the routed experts and an optional shared one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
 from moelab.layer.presets import PRESETS, Preset
 from moelab.layer.router import Router
+from moelab.quantized import Quantized
 from moelab.routing import Routing
 from moelab.weights import ACTIVATIONS
 
@@ -31,7 +34,7 @@ class MoE(nn.Module):
 
     Attributes:
         gate_up: [E,2I,H] with the gate rows first, or [E,I,H] for "relu2".
-        down: [E,H,I].
+        down: [E,H,I]. Either may be set to a `Quantized`, as `quantize_experts` does.
         gate_up_bias, down_bias: one per row of those, or None.
         shared_gate_up, shared_down: the shared expert's matrices, without the E axis, or None.
     """
@@ -94,13 +97,18 @@ class MoE(nn.Module):
 
         halves = 1 if self.activation == "relu2" else 2
         bias = defaults.bias if bias is None else bias
-        self.gate_up = parameter(num_experts, halves * width, hidden)
-        self.down = parameter(num_experts, hidden, width)
+        self.gate_up: Any = parameter(num_experts, halves * width, hidden)
+        self.down: Any = parameter(num_experts, hidden, width)
         self.gate_up_bias = parameter(num_experts, halves * width) if bias else None
         self.down_bias = parameter(num_experts, hidden) if bias else None
         self.shared_gate_up = parameter(halves * shared_width, hidden) if shared_width else None
         self.shared_down = parameter(hidden, shared_width) if shared_width else None
         self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Quantized):  # torch lets nothing but a parameter replace one
+            self._parameters.pop(name, None)
+        super().__setattr__(name, value)
 
     @property
     def top_k(self) -> int:
@@ -109,6 +117,10 @@ class MoE(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the matrices as `nn.Linear` does and zero the biases. The router resets its own."""
+        if isinstance(self.gate_up, Quantized) or isinstance(self.down, Quantized):
+            raise RuntimeError(
+                "quantised experts cannot be drawn afresh: make a new layer, and quantise that"
+            )
         for matrix in (self.gate_up, self.down, self.shared_gate_up, self.shared_down):
             if matrix is not None:
                 bound = matrix.shape[-1] ** -0.5
@@ -161,6 +173,15 @@ class MoE(nn.Module):
             batch_invariant=self.batch_invariant,
             max_tokens=self.max_tokens,
         )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in ("gate_up", "down"):
+            if f"{prefix}{name}.values" in state and not isinstance(getattr(self, name), Quantized):
+                raise ValueError(
+                    f"this state_dict's {prefix}{name} is quantised, and the layer's is not: first call "
+                    "moelab.quantize_experts(layer, format), with the format that was saved"
+                )
+        super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden}, {self.width}, {self.num_experts}, {self.top_k}"

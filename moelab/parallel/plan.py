@@ -103,7 +103,9 @@ class Plan:
         """[T,H] for each held rank, by the strategy that `choose` came to. Gradients need a `call`."""
         strategy = self._strategy(layer, work[0].x.dtype, len(slots.row) if slots else layer.num_experts)
         backend = work[0].backend
-        tape = call and Tape(strategy, call, work[0].x, scheduler.describe_untracked(backend))
+        tape = call and Tape(
+            strategy, call, work[0].x, scheduler.describe_untracked(backend, work[0].weights)
+        )
         with self.peers.in_step(), torch.set_grad_enabled(tape is not None):
             inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]
             shards = [own.weights for own in work]

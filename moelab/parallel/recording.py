@@ -99,6 +99,7 @@ def record_exchange(
         for rank, batch in enumerate(exchange.dispatch(x, routing, counts)):
             assert batch.out is not None
             part = modes.cut(modes.weights_of(layer), "DEP", rank, len(counts))._asdict()
+            del part["dtype"]
             # Made local, the ids of other ranks' experts fall outside the range, and so mean "no expert".
             local = Routing(batch.routing.ids - exchange.experts[rank].start, batch.routing.weights)
             batch.out.copy_(
