@@ -93,14 +93,13 @@ def _run_chunk(
         check_tensor("the result of the backend's run_moe", y, shape, device=x.device)
         untracked = comm is ALONE and not y.requires_grad  # among ranks, all must refuse together
         if untracked and (cut_off := needing_grad(x, routing, weights)) and routing.ids.numel():
-            y = RefuseBackward.apply(describe_untracked(backend, weights), y, *cut_off)
+            reason = NO_GRADIENTS if weights.quantized else describe_untracked(backend)
+            y = RefuseBackward.apply(reason, y, *cut_off)
         partials.append(y.to(x.dtype))
     return combine(partials)
 
 
-def describe_untracked(backend: Backend, weights: ExpertWeights) -> str:
-    if weights.quantized:
-        return NO_GRADIENTS
+def describe_untracked(backend: Backend) -> str:
     return (
         f"backend {type(backend).__name__!r} has no gradients: its run_moe returned a tensor that autograd "
         "does not track. Give it a backward, train with another backend, or run it under torch.no_grad()"

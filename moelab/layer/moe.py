@@ -115,6 +115,15 @@ class MoE(nn.Module):
         """K is the router's business: to change it, set `layer.router.top_k`."""
         return self.router.top_k if isinstance(self.router, Router) else self._top_k
 
+    @property
+    def _kind(self) -> str:
+        """How the experts are stored, which all ranks must agree on."""
+        kinds = (
+            f"{w.format} for {w.input_format}" if isinstance(w, Quantized) else str(w.dtype)
+            for w in (self.gate_up, self.down)
+        )
+        return f"{' and '.join(dict.fromkeys(kinds))} on {self.down.device.type}"
+
     def reset_parameters(self) -> None:
         """Draw the matrices as `nn.Linear` does and zero the biases. The router resets its own."""
         if isinstance(self.gate_up, Quantized) or isinstance(self.down, Quantized):

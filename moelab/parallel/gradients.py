@@ -17,6 +17,7 @@ from moelab.parallel.placing import add_replicas
 from moelab.parallel.processes import Processes, fingerprint
 from moelab.parallel.strategies import Move, Strategy, copy_taken
 from moelab.parallel.virtual import Virtual
+from moelab.quantized.matrices import NO_GRADIENTS
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
@@ -63,7 +64,7 @@ class Tape(Communication):
         self.plain = x.shape[1:], x.dtype
         self.anchor = x.new_empty(0).requires_grad_()  # for a rank on which nothing else needs a gradient
         self.parts: list[Tensor] = []
-        self.chunks, self.quantised = 0, False
+        self.chunks, self.refusal = 0, ""  # why there will be no backward pass
 
     def chunk_tokens(self, max_rows: int | None) -> int | None:
         return self.strategy.chunk_tokens(max_rows)
@@ -77,6 +78,9 @@ class Tape(Communication):
     def begin(self, shards: list[ExpertWeights], row: Sequence[int]) -> list[ExpertWeights]:
         """The weights to run on. Through them, each of an expert's replicas gets the sum of all."""
         peers = self.strategy.peers
+        if shards[0].quantized:
+            self.refusal = NO_GRADIENTS
+            return shards
         if not isinstance(peers, Processes):  # gathered from the whole layer, whose backward adds them up
             self.parts = [t for own in shards for t in own if isinstance(t, Tensor)]
             return shards
@@ -99,12 +103,11 @@ class Tape(Communication):
         # The backward functions outlive the call, so they must hold neither this object nor any rows.
         peers, call, chunk, held = self.strategy.peers, self.call, self.chunks, len(batches)
         self.chunks += 1
-        self.quantised |= any(
-            b.scales is not None or (b.x.shape[1:], b.x.dtype) != self.plain for b in batches
-        )
+        if any(b.scales is not None or (b.x.shape[1:], b.x.dtype) != self.plain for b in batches):
+            self.refusal = self.refusal or QUANTISED
         with torch.no_grad():
             arrived, combine, backward = self.strategy.travel(batches, counts)
-            if self.quantised:  # `end` refuses. A tracked result must still stay out of the workspace.
+            if self.refusal:  # `end` refuses. A tracked result must still stay out of the workspace.
                 return [batch._replace(out=None) for batch in arrived], torch.no_grad()(combine)
             sizes = [len(self.strategy.experts[rank]) for rank in peers.held]
             taken = [
@@ -145,10 +148,10 @@ class Tape(Communication):
         A checkpoint ends its rerun by raising from the last node that saves a tensor. So this one must be
         made after the transfers, where an exception does not cost the group.
         """
-        call, quantised = self.call, self.quantised
+        call, refusal = self.call, self.refusal
 
         def back(grads: list[Tensor]) -> list[Tensor]:
-            if reason := QUANTISED if quantised else call.why_not():
+            if reason := refusal or call.why_not():
                 raise RuntimeError(reason)
             return grads
 

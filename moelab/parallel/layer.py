@@ -120,9 +120,7 @@ def shard(
         row = () if placement is None else check_row_for(layer, placement, mode, peers.size)
     options = f"{mode=}, {comm=}, max_tokens={max_tokens}, fp8_combine={bool(fp8_combine)}"
     sizes = (layer.hidden, layer.width, layer.num_experts, layer.top_k, layer.shared_width)
-    peers.agree(
-        f"sizes {sizes}, {layer.activation}, {layer.down.dtype} on {layer.down.device.type}, {options}"
-    )
+    peers.agree(f"sizes {sizes}, {layer.activation}, {layer._kind}, {options}")
     peers.agree(describe_row(row))
     if isinstance(layer.router, Router):
         peers.agree(repr(layer.router))

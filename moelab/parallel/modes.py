@@ -1,7 +1,7 @@
 """The four modes: which part of the experts a rank keeps, and which strategies can serve it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from moelab.checks import check_choice
 from moelab.layer import MoE
 from moelab.layout import split
+from moelab.parallel import widths
+from moelab.quantized import Quantized
 from moelab.weights import ExpertWeights
 
 STRATEGIES = ("one_sided", "two_sided", "allgather", "allreduce")
@@ -40,10 +42,11 @@ def check_mode(mode: str, comm: str) -> None:
 
 
 def check_divisible(layer: MoE, mode: str, ranks: int) -> None:
-    what, size = ("num_experts", layer.num_experts) if MODES[mode].own_experts else ("width", layer.width)
-    if size < ranks:
+    if not MODES[mode].own_experts:
+        widths.check_sliceable(weights_of(layer), mode, ranks)
+    elif (size := layer.num_experts) < ranks:
         raise ValueError(
-            f"mode {mode} shares out the layer's {what}, {size}, which is too few for {ranks} ranks"
+            f"mode {mode} shares out the layer's num_experts, {size}, which is too few for {ranks} ranks"
         )
 
 
@@ -61,18 +64,23 @@ def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int, row: Sequence[
     if MODES[mode].own_experts:
         own = split(len(row) or experts, ranks)[rank]
         held = list(row[own.start : own.stop]) if row else slice(own.start, own.stop)
-        return ExpertWeights(*(t[held] if isinstance(t, Tensor) else t for t in weights))  # type: ignore[arg-type]
-    own = split(width, ranks)[rank]
+        return along_experts(weights, lambda t: t[held])
+    share = widths.shares_of(width, widths.unit_of(weights), ranks)[rank]
 
-    def rows(t: Tensor) -> Tensor:
-        return torch.cat([half[:, own.start : own.stop] for half in t.split(width, dim=1)], dim=1)
+    def narrow(t: Tensor, size: int) -> Tensor:
+        kept = widths.entries(share, size)
+        return t.narrow(2, kept.start, len(kept))
 
-    return weights._replace(
-        gate_up=rows(weights.gate_up),
-        down=weights.down[..., own.start : own.stop],
-        gate_up_bias=None if weights.gate_up_bias is None else rows(weights.gate_up_bias),
-        down_bias=weights.down_bias if rank == 0 else None,  # it must be added once
+    bias = weights.down_bias if rank == 0 else None  # it must be added once
+    return widths.along_width(weights, narrow)._replace(down_bias=bias)
+
+
+def along_experts(weights: ExpertWeights, move: Callable[[Tensor], Tensor]) -> ExpertWeights:
+    """With `move` done to every tensor that has an entry for each expert."""
+    moved: Any = (
+        t._map(move) if isinstance(t, Quantized) else move(t) if isinstance(t, Tensor) else t for t in weights
     )
+    return ExpertWeights(*moved)
 
 
 def join(
@@ -89,16 +97,12 @@ def join(
     if MODES[mode].own_experts:
         sizes = [len(own) for own in split(len(row) or layer.num_experts, ranks)]
         first = [row.index(expert) for expert in range(layer.num_experts)] if row else slice(None)
-        whole = (gather(t, 0, sizes)[first] if isinstance(t, Tensor) else t for t in part)
-        return ExpertWeights(*whole)  # type: ignore[arg-type]
-    widths = [len(own) for own in split(layer.width, ranks)]
-
-    def rows(t: Tensor) -> Tensor:
-        return gather(t.unflatten(1, (1 + part.gated, -1)), 2, widths).flatten(1, 2)
-
-    part = part._replace(gate_up=rows(part.gate_up), down=gather(part.down, 2, widths))
+        return along_experts(part, lambda t: gather(t, 0, sizes)[first])
+    shares = widths.shares_of(layer.width, widths.unit_of(part), ranks)
+    part = widths.along_width(
+        part, lambda t, size: gather(t, 2, [len(widths.entries(own, size)) for own in shares])
+    )
     if part.gate_up_bias is None:
         return part
-    bias = part.down.new_empty(0, layer.hidden) if part.down_bias is None else part.down_bias
-    on_rank_0 = [layer.num_experts] + [0] * (ranks - 1)
-    return part._replace(gate_up_bias=rows(part.gate_up_bias), down_bias=gather(bias, 0, on_rank_0))
+    bias = part.gate_up_bias.new_empty(0, layer.hidden) if part.down_bias is None else part.down_bias
+    return part._replace(down_bias=gather(bias, 0, [layer.num_experts] + [0] * (ranks - 1)))

@@ -72,10 +72,10 @@ def _copies(group: Any, peers: Processes) -> Processes | None:
     return None
 
 
-def check_not_replicated(part: nn.Parameter, peers: Processes) -> None:
+def check_not_replicated(part: Tensor, peers: Processes) -> None:
     """Refuse a call from a DDP that takes the different ranks' parts for copies of one."""
     ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None and any(p is part for p in ddp._module_parameters):
+    if ddp is not None and any(p is part for p in (*ddp._module_parameters, *ddp.modules_buffers)):
         own, its = (set(dist.get_process_group_ranks(group)) for group in (peers.group, ddp.process_group))
         if len(own & its) > 1:
             raise RuntimeError(

@@ -68,14 +68,14 @@ class Plan:
 
     def choose(self, layer: MoE, top_k: int) -> None:
         """Set `comm` and `reason`, or refuse. On real ranks every one must call it."""
-        mode = modes.MODES[self.mode]
+        mode, device = modes.MODES[self.mode], layer.down.device
         if self.asked != "auto":
             self.comm, self.reason = self.asked, "it was asked for"
             if self.comm == "one_sided" and (obstacle := self._why_not_one_sided(layer, top_k)):
                 raise ValueError(f"comm 'one_sided' cannot run: {obstacle}")
         elif len(mode.strategies) == 1:
             self.comm, self.reason = mode.strategies[0], f"in mode {self.mode} {mode.situation}"
-        elif isinstance(self.peers, Processes) and not layer.down.is_cuda and not self.fp8_combine:
+        elif isinstance(self.peers, Processes) and device.type != "cuda" and not self.fp8_combine:
             self.comm, self.reason = "two_sided", "on CPUs, one_sided would poll where gloo can sleep"
         elif obstacle := self._why_not_one_sided(layer, top_k):
             self.comm, self.reason = "two_sided", f"one_sided cannot run: {obstacle}"
@@ -95,7 +95,8 @@ class Plan:
             return f"it takes up to {MAX_RANKS} ranks, and there are {self.peers.size}"
         if top_k > MAX_TOP_K and not layer.weight_input:
             return f"it takes up to {MAX_TOP_K} experts a token, and top_k is {top_k}"
-        return None if layer.down.is_meta else self.peers.why_no_shared_memory(layer.down.device)
+        device = layer.down.device
+        return None if device.type == "meta" else self.peers.why_no_shared_memory(device)
 
     def run(
         self, layer: MoE, work: list[Work], counts: Sequence[int], slots: SlotMap | None, call: Call | None
@@ -103,9 +104,7 @@ class Plan:
         """[T,H] for each held rank, by the strategy that `choose` came to. Gradients need a `call`."""
         strategy = self._strategy(layer, work[0].x.dtype, len(slots.row) if slots else layer.num_experts)
         backend = work[0].backend
-        tape = call and Tape(
-            strategy, call, work[0].x, scheduler.describe_untracked(backend, work[0].weights)
-        )
+        tape = call and Tape(strategy, call, work[0].x, scheduler.describe_untracked(backend))
         with self.peers.in_step(), torch.set_grad_enabled(tape is not None):
             inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]
             shards = [own.weights for own in work]

@@ -73,6 +73,8 @@ def record_exchange(
     """
     if not isinstance(layer, MoE):
         raise TypeError(f"layer must be a moelab.MoE, got {type(layer).__name__}")
+    if modes.weights_of(layer).quantized:
+        raise ValueError("layer must not be quantised: for its packed payloads, see simulate(...).all_to_all")
     check_int("the layer's top_k", layer.top_k, 1, MOST)
     _check_step("inputs", inputs, layer)
     steps = [inputs]

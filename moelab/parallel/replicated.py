@@ -20,6 +20,8 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     ignored = {name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded}
     for path, module in model.named_modules(remove_duplicate=False):  # DDP also spells names this way
         ignored |= {f"{path}.{name}" for name, p in module.named_parameters(recurse=False) if p in sharded}
+    packed = {t for layer in model.modules() if isinstance(layer, ShardedMoE) for t in layer._packed.values()}
+    ignored |= {name for name, t in model.named_buffers(remove_duplicate=False) if t in packed}
     ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(ignored))
     if options.get("process_group") is None and options.get("device_mesh") is None:
@@ -48,7 +50,7 @@ def average_gradients(model: nn.Module, copies: Any = None) -> Tensor:
 def _sharded_parameters(model: nn.Module) -> set[nn.Parameter]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    found = {p for layer in model.modules() if isinstance(layer, ShardedMoE) for p in layer._parts.values()}
-    if not found:
+    layers = [layer for layer in model.modules() if isinstance(layer, ShardedMoE)]
+    if not layers:
         raise ValueError(f"model must hold a layer from shard(), and this {type(model).__name__} has none")
-    return found
+    return {p for layer in layers for p in layer._parts.values()}

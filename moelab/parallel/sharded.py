@@ -18,6 +18,7 @@ from moelab.parallel.optimizing import average, check_not_replicated, follow, sl
 from moelab.parallel.placing import Row, check_row_for, move_experts
 from moelab.parallel.plan import Plan, prepare_work
 from moelab.parallel.processes import Processes, fingerprint, name_ranks
+from moelab.quantized.matrices import PER_MATRIX, Quantized, assemble
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
@@ -63,7 +64,13 @@ class ShardedMoE(MoE):
 
     @property
     def _parts(self) -> dict[str, nn.Parameter]:
-        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
+        return {name: part for name in PARTS if isinstance(part := getattr(self, name), nn.Parameter)}
+
+    @property
+    def _packed(self) -> dict[tuple[Quantized, str], Tensor]:
+        """The tensors of quantised matrices that have an entry for each slot."""
+        owners = [w for w in (self.gate_up, self.down) if isinstance(w, Quantized)]
+        return {(w, name): t for w in owners for name in PER_MATRIX if (t := getattr(w, name)) is not None}
 
     def place(self, placement: Row, *, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Change the placement between steps. Every rank calls it, with the same row.
@@ -72,21 +79,25 @@ class ShardedMoE(MoE):
         placement with as many slots, its tensors are updated in place, and captured CUDA graphs stay valid.
         Gradients move with their experts, and so does the state of `optimizer`: pass it when training.
         """
-        peers, old, parts = self._peers, self._row, self._parts
+        peers, old, parts, packed = self._peers, self._row, self._parts, self._packed
         with peers.before_roll_call():
             row = check_row_for(self, placement, self.mode, peers.size)
-            if self.down.is_meta:
+            if self.down.device.type == "meta":
                 raise ValueError("a layer on the meta device has no experts to move: use shard(placement=)")
             states = slot_states(parts, optimizer)
-        kind = f"{self.down.dtype} on {self.down.device.type}, with {[*map(' '.join, states)]}"
+        kind = f"{self._kind}, with {[*map(' '.join, states)]}"
         peers.agree(f"{describe_row(row)} to follow {self._placed} in {self._label}, {kind}")
         with peers.in_step(), torch.inference_mode(False), torch.no_grad():
-            tensors = [*parts.values(), *states.values()]
+            tensors = [*parts.values(), *states.values(), *(t.view(torch.uint8) for t in packed.values())]
             moved = move_experts(peers, tensors, old or range(self.num_experts), row)
             if moved[0] is not tensors[0]:
                 for (name, part), new in zip(parts.items(), moved, strict=False):
                     setattr(self, name, nn.Parameter(new, part.requires_grad))
-                follow(parts, self._parts, dict(zip(states, moved[len(parts) :], strict=True)), optimizer)
+                follow(parts, self._parts, dict(zip(states, moved[len(parts) :], strict=False)), optimizer)
+                for ((owner, name), t), new in zip(
+                    packed.items(), moved[len(parts) + len(states) :], strict=True
+                ):
+                    setattr(owner, name, new.view(t.dtype))
         self._placed = describe_row(row)
         if self._trained and optimizer is None and any(p.requires_grad for p in parts.values()):
             warnings.warn(
@@ -110,7 +121,7 @@ class ShardedMoE(MoE):
     def unshard(self) -> MoE:
         """The whole layer, on every rank. All call it. It has this one's own router and shared expert."""
         peers = self._peers
-        peers.agree(f"the whole of {self._label}, {self._placed}, {self.down.dtype}")
+        peers.agree(f"the whole of {self._label}, {self._placed}, {self._kind}")
         with peers.in_step():
             weights = modes.join(
                 modes.weights_of(self), self, self.mode, peers.size, self._row, peers.all_gather
@@ -122,6 +133,8 @@ class ShardedMoE(MoE):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw the whole layer and keep this rank's part, so give all ranks one seed."""
+        if modes.weights_of(self).quantized:
+            super().reset_parameters()  # which refuses
         if not self.down.is_meta:
             bias, peers = self.gate_up_bias is not None, self._peers
             whole = MoE(**_arguments(self), bias=bias, device=self.down.device, dtype=self.down.dtype)
@@ -130,6 +143,8 @@ class ShardedMoE(MoE):
                 parameter.copy_(getattr(own if name in PARTS else whole, name))
 
     def _average_gradients(self, copies: Any) -> Tensor:
+        if modes.weights_of(self).quantized:
+            return torch.zeros((), device=self.down.device)
         label = f"the gradients of {self._label}, {self._placed}"
         return average(self._peers, copies, self.mode, self._row, self._parts, label, self._plan.check)
 
@@ -146,7 +161,7 @@ class ShardedMoE(MoE):
 
     def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
         peers, same_tokens = self._peers, not modes.MODES[self.mode].own_tokens
-        check_not_replicated(self.down, peers)
+        check_not_replicated(self.down.values if isinstance(self.down, Quantized) else self.down, peers)
         if tokens_per_rank is None:
             with peers.before_roll_call():
                 work = prepare_work(self, x, routing, modes.weights_of(self))
@@ -207,7 +222,9 @@ class ShardedMoE(MoE):
                 f"of {own[1]}: save one for each rank, or load the whole layer and then shard it"
             )
         in_order = list(range(self.num_experts))
-        if (saved[2:] or in_order) != (own[2:] or in_order) and any(prefix + name in state for name in PARTS):
+        if (saved[2:] or in_order) != (own[2:] or in_order) and any(
+            prefix + name in state or f"{prefix}{name}.values" in state for name in PARTS
+        ):
             mend = f"first place(state_dict[{key!r}][2:])" if saved[2:] else "shard without one, and load it"
             raise ValueError(
                 f"this state_dict has {describe_row(saved[2:])}, and the layer has {self._placed}: {mend}"
@@ -229,7 +246,10 @@ def _arguments(layer: MoE) -> dict[str, Any]:
 def _fill(layer: MoE, weights: ExpertWeights, source: MoE) -> None:
     """Give `layer` copies of `weights`, frozen as `source`'s are, and `source`'s own shared expert."""
     for name in PARTS:
-        if (part := getattr(weights, name)) is not None:
+        if isinstance(part := getattr(weights, name), Quantized):
+            copies = (t if t is None else t.clone() for t in part._tensors)
+            part = assemble(part.format, part.fp4_activations, *copies)
+        elif part is not None:
             copy = part.detach().clone(memory_format=torch.contiguous_format)
             part = nn.Parameter(copy, getattr(getattr(source, name), "requires_grad", True))
         setattr(layer, name, part)

@@ -85,7 +85,7 @@ class Quantized(nn.Module):
         def joined(name: str) -> Any:
             if getattr(first, name) is None:
                 return None
-            whole = _by_bytes(torch.cat, [getattr(part, name) for parts in rows for part in parts])
+            whole = torch.cat([getattr(part, name) for parts in rows for part in parts])
             return whole.unflatten(0, (len(rows), -1))
 
         given: list[Any] = [[part.input_scale for part in parts] for parts in rows]
@@ -205,7 +205,7 @@ class Quantized(nn.Module):
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> "Quantized":
         """With `move` done to the leading axes of each tensor that has them."""
-        moved = (t if t is None else _by_bytes(lambda own: move(own[0]), [t]) for t in self._tensors[:3])
+        moved = (t if t is None else by_bytes(move, t) for t in self._tensors[:3])
         return assemble(self.format, self.fp4_activations, *moved, self.input_scale)
 
     @property
@@ -241,7 +241,6 @@ def check_recipe(format: str, fp4_activations: bool, calibrated: bool, argument:
         raise ValueError(f"fp4_activations in {format} need a static global scale: pass {argument}")
 
 
-def _by_bytes(move: Callable[[list[Tensor]], Tensor], tensors: list[Tensor]) -> Tensor:
-    """Not every torch kernel that only moves data takes fp8."""
-    dtype = tensors[0].dtype
-    return move([t.view(torch.uint8) if t.itemsize == 1 else t for t in tensors]).contiguous().view(dtype)
+def by_bytes(move: Callable[[Tensor], Tensor], t: Tensor) -> Tensor:
+    """`move(t)`, contiguous. Not every torch kernel that only moves data takes fp8."""
+    return move(t.view(torch.uint8) if t.itemsize == 1 else t).contiguous().view(t.dtype)

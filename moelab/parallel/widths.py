@@ -1,0 +1,81 @@
+"""Slices of the experts' width I, for the modes DTP and TTP. A quantised block is never cut."""
+
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+
+from moelab.layout import split
+from moelab.quantized import Quantized
+from moelab.quantized.formats import FORMATS
+from moelab.quantized.matrices import assemble, by_bytes
+from moelab.tiles import cdiv
+from moelab.weights import ExpertWeights
+
+Move = Callable[[Tensor, int], Tensor]  # of a tensor whose axis 2 runs along I, with so many of I to an entry
+
+
+def unit_of(weights: ExpertWeights) -> int:
+    """The narrowest slice: whole blocks of the matrices, and of the activations between them."""
+    sizes = [FORMATS[weights.gate_up.format].height] if isinstance(weights.gate_up, Quantized) else []
+    if isinstance(weights.down, Quantized):
+        sizes += [
+            FORMATS[name].block or 1 for name in (weights.down.format, weights.down.input_format) if name
+        ]
+    return math.lcm(*sizes)
+
+
+def check_sliceable(weights: ExpertWeights, mode: str, ranks: int) -> None:
+    width, unit = weights.down.shape[2], unit_of(weights)
+    if cdiv(width, unit) < ranks:
+        blocks = f" in quantised blocks of {unit}," * (unit > 1)
+        raise ValueError(
+            f"mode {mode} shares out the layer's width, {width},{blocks} which is too few for {ranks} ranks"
+        )
+    height = FORMATS[weights.gate_up.format].height if isinstance(weights.gate_up, Quantized) else 1
+    if weights.gated and width % height:
+        raise ValueError(
+            f"mode {mode} needs a width that is a multiple of {height} in {weights.gate_up.format}, got {width}: "
+            "one block holds both gate and up rows"
+        )
+
+
+def shares_of(width: int, unit: int, ranks: int) -> list[range]:
+    return [range(own.start * unit, min(own.stop * unit, width)) for own in split(cdiv(width, unit), ranks)]
+
+
+def entries(share: range, size: int) -> range:
+    """Where a share of the width lies in a tensor with `size` of it to an entry."""
+    return range(share.start // size, cdiv(share.stop, size))
+
+
+def along_width(weights: ExpertWeights, move: Move) -> ExpertWeights:
+    """With `move` done to every tensor that runs along the width; to the gate and the up rows alike."""
+    sides = 1 + weights.gated
+
+    def rows(t: Tensor, size: int) -> Tensor:
+        return move(t.unflatten(1, (sides, -1)), size).flatten(1, 2)
+
+    gate_up, down = weights.gate_up, weights.down
+    if isinstance(gate_up, Quantized):
+        scale = gate_up.global_scale
+        if (
+            scale is not None and scale.shape[1] > sides
+        ):  # finer than one for the gate and one for the up rows
+            scale = rows(scale.repeat_interleave(gate_up.shape[1] // scale.shape[1], dim=1), 1).contiguous()
+        gate_up = _repacked(gate_up, rows, 1, FORMATS[gate_up.format].height, scale)
+    else:
+        gate_up = rows(gate_up, 1)
+    if isinstance(down, Quantized):
+        form = FORMATS[down.format]
+        down = _repacked(down, move, 8 // form.bits, form.block, down.global_scale)
+    else:
+        down = move(down, 1)
+    bias = None if weights.gate_up_bias is None else rows(weights.gate_up_bias, 1)
+    return weights._replace(gate_up=gate_up, down=down, gate_up_bias=bias)
+
+
+def _repacked(w: Quantized, move: Move, to_a_value: int, to_a_scale: int, scale: Tensor | None) -> Quantized:
+    values = by_bytes(lambda t: move(t, to_a_value), w.values)
+    scales = None if w.scales is None else by_bytes(lambda t: move(t, to_a_scale), w.scales)
+    return assemble(w.format, w.fp4_activations, values, scales, scale, w.input_scale)
