@@ -16,6 +16,7 @@ from moelab.kernels.grouped import grouped_gemm
 from moelab.kernels.launch import card_of
 from moelab.kernels.outer import outer
 from moelab.kernels.permute import permute
+from moelab.kernels.projection import Rows
 from moelab.kernels.pull_back import pull_back
 from moelab.kernels.sort import sort_by_expert
 from moelab.kernels.sums import bias_gradient, share_gradient
@@ -61,7 +62,7 @@ def launch(
     order, position, row_tiles = sort_by_expert(ids, experts, plan.back.rows, bounds)
     if kept.shape[1] == 0:
         kept = x.new_empty(len(kept), weights.gate_up.shape[1])
-        grouped_gemm(x, order, row_tiles, top_k, weights, plan.up, up=True, kept=kept)
+        grouped_gemm(Rows(x), order, row_tiles, top_k, weights, plan.up, up=True, kept=kept)
 
     # A sum over rows gathers them more slowly than it takes to copy them into expert order.
     copied = for_down or for_down_bias
@@ -81,7 +82,7 @@ def launch(
     if inner is not None:
         if for_x:  # inner @ gate_up is a down projection by its transpose
             transposed = ExpertWeights(weights.gate_up, weights.gate_up.mT)
-            rows = grouped_gemm(inner, None, row_tiles, top_k, transposed, plan.input, up=False)
+            rows = grouped_gemm(Rows(inner), None, row_tiles, top_k, transposed, plan.input, up=False).values
             found[0] = x.new_empty(x.shape)
             combine(rows, position, ids, None, experts, found[0])
             del rows

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.gemm import project, projection, store_rows
+from moelab.kernels.gemm import project, store_rows
 from moelab.kernels.launch import await_inputs
+from moelab.kernels.projection import Rows, projection
 from moelab.routing import Routing
 from moelab.tiles import Tile, cdiv, power_of_2
 from moelab.weights import ExpertWeights
@@ -39,7 +40,7 @@ def _up(
 ) -> None:
     await_inputs(CHAINED)
     token, block, expert = _share_of_grid(T, blocks, ROWS)
-    tile = project(x + token * x_stride, None, token < T, w, layout, expert, block, ROWS, SPEC)
+    tile = project(x + token * x_stride, token, None, token < T, w, layout, expert, block, ROWS, SPEC)
     store_rows(h, expert.to(tl.int64) * T + token, token < T, block * SPEC.outputs, layout.width, tile)
 
 
@@ -51,6 +52,7 @@ def _down(
     w: tl.tensor,
     layout: tl.tuple,
     partial: tl.tensor,  # [T,splits,H]
+    h_stride: tl.tensor,
     T: tl.tensor,
     K: tl.tensor,
     E: tl.tensor,
@@ -72,28 +74,42 @@ def _down(
     total = tl.zeros([ROWS, OUTPUTS], tl.float32)
     for expert in range(split, E, splits):
         expert = tl.cast(expert, tl.int32)
-        rows = h + (expert.to(tl.int64) * T + token) * layout.depth
-        y = project(rows, None, token < T, w, layout, expert, block, ROWS, SPEC)
+        source = expert.to(tl.int64) * T + token
+        y = project(h + source * h_stride, source, None, token < T, w, layout, expert, block, ROWS, SPEC)
         scale = tl.sum(tl.where(chosen == expert, share, 0.0), 1)[:, None]
         routed = tl.max((chosen == expert).to(tl.int32), 1)[:, None] > 0
         total += tl.where(routed, scale * y, 0.0)  # a scale of 0 would let another expert's NaN through
     store_rows(partial, token * splits + split, token < T, block * SPEC.outputs, layout.width, total)
 
 
-def dense_up(x: Tensor, weights: ExpertWeights, tile: Tile) -> Tensor:
-    tokens, (experts, _, width) = len(x), weights.down.shape
-    w, layout, blocks, options = projection(weights, True, tile)
-    h = x.new_empty(experts, tokens, width)
+def dense_up(a: Rows, weights: ExpertWeights, tile: Tile) -> Tensor:
+    """[E*T,I]"""
+    x, tokens, (experts, _, width) = a.values, len(a.values), weights.down.shape
+    w, layout, blocks, options = projection(a, weights, True, tile)
+    h = x.new_empty(experts * tokens, width, dtype=weights.dtype)
     _up[cdiv(tokens, tile.rows) * blocks * experts,](x, w, layout, h, x.stride(0), tokens, blocks, **options)
     return h
 
 
-def dense_down(h: Tensor, routing: Routing, weights: ExpertWeights, tile: Tile, splits: int) -> Tensor:
+def dense_down(a: Rows, routing: Routing, weights: ExpertWeights, tile: Tile, splits: int) -> Tensor:
     """fp32 [T,splits,H]: each split's sum over its experts. A small batch needs splits to fill the card."""
     (tokens, top_k), (experts, hidden, _) = routing.ids.shape, weights.down.shape
-    w, layout, blocks, options = projection(weights, False, tile)
+    w, layout, blocks, options = projection(a, weights, False, tile)
+    h = a.values
     partial = h.new_empty(tokens, splits, hidden, dtype=torch.float32)
     _down[cdiv(tokens, tile.rows) * blocks * splits,](
-        h, *routing, w, layout, partial, tokens, top_k, experts, blocks, splits, power_of_2(top_k), **options
+        h,
+        *routing,
+        w,
+        layout,
+        partial,
+        h.stride(0),
+        tokens,
+        top_k,
+        experts,
+        blocks,
+        splits,
+        power_of_2(top_k),
+        **options,
     )
     return partial

@@ -4,16 +4,20 @@ A program owns one row tile from the sort, which belongs to one expert, and one 
 projection gathers its tokens as it loads them, so no sorted copy of x exists. Both write in sorted order.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moelab.kernels.gemm import activated, describable, gate_and_up, multiply, projection, store_rows, strips
+from moelab.kernels.gemm import activated, gate_and_up, multiply, store_rows, strips
 from moelab.kernels.launch import await_inputs, card_of
+from moelab.kernels.projection import Rows, describable, projection
+from moelab.kernels.quantized.codes import as_bytes, encode_blocks
+from moelab.quantized.formats import E4M3
 from moelab.tiles import Tile
-from moelab.weights import ExpertWeights
+from moelab.weights import ExpertWeights, input_format
 
 
 @triton.jit
@@ -33,10 +37,12 @@ def multiply_rows(
     rows = start + tl.arange(0, ROWS)
     live = rows < stop
     if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
-        acc = multiply(a, start, live, w, layout, expert, block, ROWS, SPEC)
+        acc = multiply(a, rows, start, live, w, layout, expert, block, ROWS, SPEC)
     else:
         source = rows if order is None else tl.load(order + rows, live, 0) // K
-        acc = multiply(a + source.to(tl.int64) * a_stride, None, live, w, layout, expert, block, ROWS, SPEC)
+        acc = multiply(
+            a + source.to(tl.int64) * a_stride, source, None, live, w, layout, expert, block, ROWS, SPEC
+        )
     return acc
 
 
@@ -48,6 +54,7 @@ def _tile(
     layout: tl.tuple,
     out: tl.tensor,
     kept: tl.tensor,
+    fp8: tl.tuple,
     place: tl.tuple,
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
@@ -66,12 +73,36 @@ def _tile(
             if SPEC.gates != "":
                 store_rows(kept + N, rows, rows < stop, column, N, ups[i], stride)
         strip = activated(gates[i], ups[i], SPEC)
-        if isinstance(out, tl.tensor_descriptor):
+        if fp8 is not None:
+            _store_fp8(out, fp8, rows, rows < stop, block, N, strip, SPEC)
+        elif isinstance(out, tl.tensor_descriptor):
             # With these coordinates, TMA drops the rows past `stop`.
             outer, inner, row = to_ragged_indices(start, stop - start, 0)
             out.store([outer, inner, row, column], strip.to(out.dtype).reshape(out.block_shape))
         else:
             store_rows(out, rows, rows < stop, column, N, strip)
+
+
+@triton.jit
+def _store_fp8(
+    out: tl.tensor,
+    fp8: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    block: tl.tensor,
+    N: tl.tensor,
+    strip: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Quantise activations that are one block wide, as `encode_rows` would have from their 16 bits."""
+    like, scales, global_scale = fp8
+    NATIVE: tl.constexpr = SPEC.native
+    strip = tl.where(block * 128 + tl.arange(0, 128)[None, :] < N, strip, 0.0)
+    strip = strip.to(like.dtype.element_ty).to(tl.float32)
+    codes, own = encode_blocks(strip, global_scale, 8, "" if scales is None else "fp32", NATIVE)
+    store_rows(out, rows, live, block * 128, N, codes)
+    if scales is not None:
+        tl.store(scales + rows.to(tl.int64) * tl.cdiv(N, 128) + block, own, live)
 
 
 @triton.jit
@@ -102,6 +133,7 @@ def _grouped(
     layout: tl.tuple,
     out: tl.tensor,  # [pairs,N], as pointer or descriptor
     kept: tl.tensor,  # [pairs,2N] for the pre-activations, gates first ([pairs,N] if ungated); or None
+    fp8: tl.tuple,  # to quantise `out`: anything of its unquantised type, its scales, its global scale; or None
     a_stride: tl.tensor,
     K: tl.tensor,
     blocks: tl.tensor,
@@ -117,17 +149,17 @@ def _grouped(
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
         for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
             place = locate(tiles, job, blocks, group, ROWS)
-            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, PARTS)
+            _tile(a, gather, w, layout, out, kept, fp8, place, ROWS, SPEC, PARTS)
     elif tl.program_id(0) < count * blocks:
         place = locate(tiles, tl.program_id(0), blocks, group, ROWS)
         if a_half is not None and place[2] - place[1] <= ROWS // 2:
-            _tile(a_half, gather, w, layout, out, kept, place, ROWS // 2, SPEC, PARTS)
+            _tile(a_half, gather, w, layout, out, kept, fp8, place, ROWS // 2, SPEC, PARTS)
         else:
-            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, PARTS)
+            _tile(a, gather, w, layout, out, kept, fp8, place, ROWS, SPEC, PARTS)
 
 
 def grouped_gemm(
-    a: Tensor,
+    rows: Rows,
     order: Tensor | None,
     tiles: Tensor,
     top_k: int,
@@ -136,24 +168,35 @@ def grouped_gemm(
     *,
     up: bool,
     kept: Tensor | None = None,
-) -> Tensor:
-    """Project `a`: x [T,H] if `order` is given to gather it by, and otherwise one row a pair, sorted."""
-    w, layout, blocks, options = projection(weights, up, tile)
-    out = a.new_empty(len(a if order is None else order), layout.width)
+) -> Rows:
+    """Project `rows`: x [T,H] if `order` is given to gather it by, and otherwise one row a pair, sorted."""
+    w, layout, blocks, options = projection(rows, weights, up, tile)
+    a, outputs = rows.values, options["SPEC"].outputs
+    pairs, scales, fp8 = len(a if order is None else order), None, None
+    if (
+        up
+        and outputs == 128
+        and options["SPEC"].loop == "fp8"
+        and input_format(weights.down) in ("fp8", "fp8_block")
+    ):
+        static = weights.down.input_scale
+        scales = a.new_empty(pairs, blocks, dtype=torch.float32) if static is None else None
+        fp8 = (a.new_empty(1, dtype=weights.dtype), scales, static)
+    out = a.new_empty(pairs, layout.width, dtype=E4M3 if fp8 else weights.dtype)
     # A persistent program's store buffer lies beside its stages. Storing in two halves makes it fit.
-    outputs = options["SPEC"].outputs
     parts = 2 if tile.persistent and outputs > 128 and (up or tile.stages > 3) else 1
     if tile.persistent and kept is not None:  # with three results, narrow strips were measured to be faster
         parts = outputs // 32
-    source, half, target = a, a if tile.half else None, out
+    source, half, target = a, a if tile.half else None, as_bytes(out)
     if order is None and describable(a):
-        source = TensorDescriptor.from_tensor(a, [tile.rows, tile.depth])
-        half = TensorDescriptor.from_tensor(a, [tile.rows // 2, tile.depth]) if tile.half else None
+        depth = 128 if options["SPEC"].loop == "fp8" else tile.depth
+        source = TensorDescriptor.from_tensor(a, [tile.rows, depth])
+        half = TensorDescriptor.from_tensor(a, [tile.rows // 2, depth]) if tile.half else None
     if tile.persistent and not up and describable(out):
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // parts])
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
-        source, half, order, tiles, w, layout, target, kept, a.stride(0), top_k, blocks, tile.group,
+        source, half, order, tiles, w, layout, target, kept, fp8, a.stride(0), top_k, blocks, tile.group,
         tile.persistent, parts, **options,
     )  # fmt: skip
-    return out
+    return Rows(out, scales)

@@ -13,8 +13,10 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moelab.kernels.gemm import add_product, describable, halves, precision_of, store_rows
+from moelab.kernels.gemm import halves, store_rows
 from moelab.kernels.launch import await_inputs, card_of, launch_options
+from moelab.kernels.products import add_product
+from moelab.kernels.projection import describable, precision_of
 from moelab.tiles import Tile, cdiv
 
 

@@ -19,9 +19,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab.kernels.activation import activate, slopes
-from moelab.kernels.gemm import describable, projection, store_rows
+from moelab.kernels.gemm import store_rows
 from moelab.kernels.grouped import locate, multiply_rows
 from moelab.kernels.launch import await_inputs
+from moelab.kernels.projection import Rows, describable, projection
 from moelab.tiles import Tile
 from moelab.weights import ExpertWeights
 
@@ -116,7 +117,9 @@ def pull_back(
     inner: bool,
 ) -> PulledBack:
     """`grad` is [T,H] if `gather`, and otherwise one row a pair, sorted. `inner` asks for that result."""
-    w, layout, blocks, options = projection(ExpertWeights(weights.down, weights.down.mT), False, tile)
+    w, layout, blocks, options = projection(
+        Rows(grad), ExpertWeights(weights.down, weights.down.mT), False, tile
+    )
     pairs = len(order)
     out = PulledBack(
         kept.new_empty(kept.shape) if inner else None,

@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.gemm import project, projection, store_rows
+from moelab.kernels.gemm import project, store_rows
 from moelab.kernels.launch import await_inputs
+from moelab.kernels.projection import Rows, projection
 from moelab.tiles import Tile, power_of_2
 from moelab.weights import ExpertWeights
 
@@ -53,25 +54,25 @@ def _unsorted(
         tl.store(position + pair, row[:, None], mine)
     source, live = row if position is None else token, row < pairs
     a += source.to(tl.int64) * a_stride
-    tile = project(a, None, live, w, layout, expert.to(tl.int32), block, ROWS, SPEC)
+    tile = project(a, source, None, live, w, layout, expert.to(tl.int32), block, ROWS, SPEC)
     store_rows(out, row, live, block * SPEC.outputs, layout.width, tile)
 
 
 def unsorted_gemm(
-    a: Tensor, ids: Tensor, position: Tensor | None, weights: ExpertWeights, tile: Tile
+    a: Rows, ids: Tensor, position: Tensor | None, weights: ExpertWeights, tile: Tile
 ) -> Tensor:
     """With `position`, the up projection of x [T,H]; without, the down projection, which must follow it."""
     (tokens, top_k), experts = ids.shape, len(weights.down)
-    w, layout, blocks, options = projection(weights, position is not None, tile)
-    out = a.new_empty(tokens * top_k, layout.width)
+    w, layout, blocks, options = projection(a, weights, position is not None, tile)
+    out = a.values.new_empty(tokens * top_k, layout.width, dtype=weights.dtype)
     _unsorted[min(experts, tokens * top_k) * blocks,](
-        a,
+        a.values,
         ids,
         position,
         w,
         layout,
         out,
-        a.stride(0),
+        a.values.stride(0),
         tokens,
         top_k,
         experts,

@@ -35,8 +35,8 @@ def check_sliceable(weights: ExpertWeights, mode: str, ranks: int) -> None:
     height = FORMATS[weights.gate_up.format].height if isinstance(weights.gate_up, Quantized) else 1
     if weights.gated and width % height:
         raise ValueError(
-            f"mode {mode} needs a width that is a multiple of {height} in {weights.gate_up.format}, got {width}: "
-            "one block holds both gate and up rows"
+            f"mode {mode} needs a width that is a multiple of {height} in {weights.gate_up.format}, "
+            f"got {width}: one block holds both gate and up rows"
         )
 
 

@@ -1,0 +1,33 @@
+"""What the inner loops for plain and for quantised matrices have in common."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def weight_rows(lane: tl.tensor, block: tl.tensor, N: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """The matrix's row for each column `lane` of an accumulator, whether it exists, and how many there are."""
+    rows = N * (SPEC.columns // SPEC.outputs)
+    if SPEC.gates == "first":
+        column = block * SPEC.outputs + lane % SPEC.outputs
+        row, inside = lane // SPEC.outputs * N + column, column < N
+    else:
+        row = block * SPEC.columns + lane
+        inside = row < rows
+    return row, inside, rows
+
+
+@triton.jit
+def add_product(
+    left: tl.tensor, right: tl.tensor, acc: tl.tensor, excess: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tuple:
+    """Add left @ right to `acc`. `excess` starts at zero, and is used for fp32 only."""
+    if PRECISION == "":
+        acc = tl.dot(left, right, acc)
+    else:
+        # Six bf16 products make an fp32 one. Tensor cores truncate as they add, so the steps are
+        # summed outside them, with Kahan's compensation.
+        term = tl.dot(left, right, input_precision=PRECISION) - excess
+        total = acc + term
+        acc, excess = total, (total - acc) - term
+    return acc, excess

@@ -1,0 +1,1 @@
+"""The inner loops for quantised matrices, and the kernels that make their tokens ready."""

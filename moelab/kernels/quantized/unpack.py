@@ -1,0 +1,154 @@
+"""The inner loop for formats that Hopper cannot multiply: weights are unpacked in registers, step by step.
+
+The weights are the product's left operand, which tensor cores take from registers, and the tokens its right
+one, which may be as narrow as 16. There, four threads share a row, and each wants two neighbouring numbers
+out of every eight. It gets 16 neighbouring bytes instead, and unpacks two numbers at a time, from the two
+halves of a word. A sum does not mind its order, so the tokens are shuffled to match, once, beforehand:
+
+    in memory     (thread, word, half, pair)
+    in the sum    (word, pair, thread, half)      pair: which of the 4 (FP4) or 2 (FP8) in a word
+"""
+
+import triton
+import triton.language as tl
+
+from moelab.kernels.products import add_product, weight_rows
+from moelab.kernels.quantized.codes import from_code, from_scale
+
+
+@triton.jit
+def in_register_order(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Rows from the order in memory to the order in the sum."""
+    PAIRS: tl.constexpr = 16 // BITS
+    return x.reshape(x.numel // (32 * PAIRS), 4, 4, 2, PAIRS).permute(0, 2, 4, 1, 3).reshape(x.shape)
+
+
+@triton.jit
+def multiply(
+    a: tl.tensor,
+    first: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    layout: tl.tuple,
+    expert: tl.tensor,
+    block: tl.tensor,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tensor:
+    """As `gemm.multiply`, before the global scales and the bias. `a` is from `widen_rows`."""
+    COLUMNS: tl.constexpr = SPEC.columns
+    DEPTH: tl.constexpr = SPEC.depth
+    PRECISION: tl.constexpr = SPEC.precision
+    WORDS: tl.constexpr = DEPTH * SPEC.bits // 32  # of a row, in one step
+    SCALES: tl.constexpr = DEPTH // SPEC.block
+    ALL_WORDS: tl.constexpr = SPEC.length * SPEC.bits // 32
+    ALL_SCALES: tl.constexpr = SPEC.length // SPEC.block
+    # A thread holds rows i and i + 8 of the result. Make them a gate row and its up row.
+    lane = tl.arange(0, COLUMNS)
+    column, side = lane // 16 * 8 + lane % 8, lane // 8 % 2
+    if SPEC.gates == "first":
+        lane = side * (COLUMNS // 2) + column
+    elif SPEC.gates == "interleaved":
+        lane = 2 * column + side
+    row, inside, rows = weight_rows(lane, block, layout.width, SPEC)
+    row, inside = (expert.to(tl.int64) * rows + row)[:, None], inside[:, None]
+    word, scale = tl.arange(0, WORDS)[None, :], tl.arange(0, SCALES)[None, :]
+    words = w.to(tl.pointer_type(tl.int32)) + row * ALL_WORDS + word
+    scales = layout.scales.blocks + row * ALL_SCALES + scale
+    if first is None:
+        a = a[:, None] + tl.arange(0, DEPTH)[None, :]
+
+    acc = tl.zeros([COLUMNS, ROWS], tl.float32)
+    excess = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for step in range((SPEC.length + DEPTH - 1) // DEPTH):
+        tokens = (
+            tl.load(a + step * DEPTH, live[:, None], 0.0) if first is None else a.load([first, step * DEPTH])
+        )
+        packed = tl.load(
+            words + step * WORDS, inside if SPEC.even else inside & (step * WORDS + word < ALL_WORDS), 0
+        )
+        codes = tl.load(
+            scales + step * SCALES, inside if SPEC.even else inside & (step * SCALES + scale < ALL_SCALES), 0
+        )
+        acc, excess = add_product(
+            _unpack(packed, codes, tokens.dtype, SPEC), tokens.T, acc, excess, PRECISION
+        )
+
+    if SPEC.native and SPEC.scale == "e4m3":
+        acc *= 256.0
+    if SPEC.gates == "first":
+        acc = acc.reshape(COLUMNS // 16, 2, 8, ROWS).permute(1, 0, 2, 3).reshape(COLUMNS, ROWS)
+    elif SPEC.gates == "interleaved":
+        acc = acc.reshape(COLUMNS // 16, 2, 8, ROWS).permute(0, 2, 1, 3).reshape(COLUMNS, ROWS)
+    return acc.T
+
+
+@triton.jit
+def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+    """A step's words and block scales -> its weights, in the order of the sum."""
+    BITS: tl.constexpr = SPEC.bits
+    KIND: tl.constexpr = SPEC.scale
+    PAIRS: tl.constexpr = 16 // BITS
+    ROWS: tl.constexpr = packed.shape[0]
+    SPANS: tl.constexpr = packed.shape[1] // 16
+    packed = packed.reshape(ROWS, codes.shape[1], packed.shape[1] // codes.shape[1], 1)
+    pairs = packed >> BITS * tl.arange(0, PAIRS)[None, None, None, :] & ((1 << BITS) - 1) * 0x10001
+    codes = codes[:, :, None, None]
+    if SPEC.native:
+        low, high = _two_at_a_time(pairs, codes, DTYPE, BITS, KIND)
+    else:
+        scale = from_scale(codes, KIND)
+        low, high = (
+            (from_code(pairs & 255, BITS) * scale).to(DTYPE),
+            (from_code(pairs >> 16, BITS) * scale).to(DTYPE),
+        )
+    both = tl.join(low, high).reshape(ROWS, SPANS, 4, 4 * PAIRS, 2)
+    return both.permute(0, 1, 3, 2, 4).reshape(ROWS, SPANS * 32 * PAIRS)
+
+
+@triton.jit
+def _two_at_a_time(
+    pairs: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr
+) -> tl.tuple:
+    """Each word's two elements times their scale, in 16 bits. With e4m3 scales, 256 times too small.
+
+    The fields of a code go to their places in a float. That leaves a power of two to multiply by, for the
+    exponent's bias. An e4m3 scale can take all but 2^8 of it along, which spares a multiplication.
+    """
+    BF16: tl.constexpr = DTYPE == tl.bfloat16
+    MANTISSA: tl.constexpr = 7 if BF16 else 10
+    BIAS: tl.constexpr = 127 if BF16 else 15
+    SHIFT: tl.constexpr = MANTISSA - (1 if BITS == 4 else 3)
+    KEPT: tl.constexpr = 0x8000 | (1 << BITS - 1) - 1 << SHIFT
+    # One multiplication makes both copies, if they do not overlap.
+    if SHIFT + BITS <= 16 - BITS:
+        pairs *= (1 << SHIFT) + (1 << 16 - BITS)
+    elif BITS == 4:
+        pairs = pairs << SHIFT | pairs << 12
+    else:
+        pairs = (pairs & 0x7F007F) << SHIFT | (pairs & 0x800080) << 8
+    pairs = pairs.to(tl.uint32) & KEPT * 0x10001
+    if KIND == "e4m3":  # a scale is never negative, nor a NaN
+        scale = _times(
+            (codes.to(tl.uint32) * (0x10001 << MANTISSA - 3)), (2 * BIAS - 7 << MANTISSA) * 0x10001, BF16
+        )
+        scale = _times(scale, (2 * BIAS - 9 << MANTISSA) * 0x10001, BF16)
+    else:
+        pairs = _times(pairs, (2 * BIAS - (1 if BITS == 4 else 7) << MANTISSA) * 0x10001, BF16)
+        if BF16:
+            scale = tl.maximum(codes.to(tl.uint32) << 7, 64) * 0x10001
+        else:
+            scale = (
+                from_scale(tl.minimum(codes, 142), KIND).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32)
+                * 0x10001
+            )
+    product = _times(pairs, scale, BF16)
+    return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [product], (DTYPE, DTYPE), True, 1)
+
+
+@triton.jit
+def _times(a: tl.tensor, b: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+    """Multiply words that each hold two floats. sm_80 can do that in bf16 only with an addend."""
+    ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if BF16 else "fma.rn.f16x2 $0, $1, $2, $3;"
+    operands = [a, tl.cast(b, tl.uint32), tl.full([], 0x80008000, tl.uint32)]
+    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.uint32, True, 1)
