@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moelab.kernels.gemm import project, store_rows
 from moelab.kernels.launch import await_inputs
-from moelab.kernels.projection import Rows, projection
+from moelab.kernels.projection import Rows, projection, result_dtype
 from moelab.routing import Routing
 from moelab.tiles import Tile, cdiv, power_of_2
 from moelab.weights import ExpertWeights
@@ -40,7 +40,7 @@ def _up(
 ) -> None:
     await_inputs(CHAINED)
     token, block, expert = _share_of_grid(T, blocks, ROWS)
-    tile = project(x + token * x_stride, token, None, token < T, w, layout, expert, block, ROWS, SPEC)
+    tile = project(x, x_stride, token, token < T, w, layout, expert, block, ROWS, SPEC)
     store_rows(h, expert.to(tl.int64) * T + token, token < T, block * SPEC.outputs, layout.width, tile)
 
 
@@ -75,7 +75,7 @@ def _down(
     for expert in range(split, E, splits):
         expert = tl.cast(expert, tl.int32)
         source = expert.to(tl.int64) * T + token
-        y = project(h + source * h_stride, source, None, token < T, w, layout, expert, block, ROWS, SPEC)
+        y = project(h, h_stride, source, token < T, w, layout, expert, block, ROWS, SPEC)
         scale = tl.sum(tl.where(chosen == expert, share, 0.0), 1)[:, None]
         routed = tl.max((chosen == expert).to(tl.int32), 1)[:, None] > 0
         total += tl.where(routed, scale * y, 0.0)  # a scale of 0 would let another expert's NaN through
@@ -86,7 +86,7 @@ def dense_up(a: Rows, weights: ExpertWeights, tile: Tile) -> Tensor:
     """[E*T,I]"""
     x, tokens, (experts, _, width) = a.values, len(a.values), weights.down.shape
     w, layout, blocks, options = projection(a, weights, True, tile)
-    h = x.new_empty(experts * tokens, width, dtype=weights.dtype)
+    h = x.new_empty(experts * tokens, width, dtype=result_dtype(weights, up=True))
     _up[cdiv(tokens, tile.rows) * blocks * experts,](x, w, layout, h, x.stride(0), tokens, blocks, **options)
     return h
 

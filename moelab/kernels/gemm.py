@@ -16,10 +16,10 @@ from moelab.kernels.quantized import fp8, unpack
 
 @triton.jit
 def project(
-    a: tl.tensor,  # pointers to the start of each of the ROWS input rows, or a descriptor
-    source: tl.tensor,  # [ROWS]: those rows' numbers, by which their scales are found
-    first: tl.tensor,  # with a descriptor, the first input row; otherwise None
-    live: tl.tensor,  # [ROWS]: which rows to read
+    a: tl.tensor,  # the input rows
+    a_stride: tl.tensor,
+    source: tl.tensor,  # [ROWS]: which of them to read
+    live: tl.tensor,  # [ROWS]: which of those count
     w: tl.tensor,  # the experts' matrices: a pointer or a descriptor
     layout: tl.tuple,
     expert: tl.tensor,
@@ -28,15 +28,18 @@ def project(
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """The [ROWS, SPEC.outputs] tile at column block `block`. Columns past N hold junk."""
-    gate, up = gate_and_up(multiply(a, source, first, live, w, layout, expert, block, ROWS, SPEC), SPEC)
+    gate, up = gate_and_up(
+        multiply(a, a_stride, source, None, live, w, layout, expert, block, ROWS, SPEC), SPEC
+    )
     return activated(gate, up, SPEC)
 
 
 @triton.jit
 def multiply(
     a: tl.tensor,
+    a_stride: tl.tensor,
     source: tl.tensor,
-    first: tl.tensor,
+    first: tl.tensor,  # if `a` is a descriptor, the first of `source`, which are in a run; otherwise None
     live: tl.tensor,
     w: tl.tensor,
     layout: tl.tuple,
@@ -48,6 +51,8 @@ def multiply(
     """`project` up to the activation: the [ROWS, SPEC.columns] accumulator, with the bias."""
     COLUMNS: tl.constexpr = SPEC.columns
     row, inside, rows = weight_rows(tl.arange(0, COLUMNS), block, layout.width, SPEC)
+    if first is None and SPEC.loop != "fp8":
+        a += source.to(tl.int64) * a_stride
     if SPEC.loop == "fp8":
         acc = fp8.multiply(a, source, first, live, w, layout, expert, block, ROWS, SPEC)
     elif SPEC.loop == "unpack":

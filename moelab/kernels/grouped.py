@@ -13,11 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab.kernels.gemm import activated, gate_and_up, multiply, store_rows, strips
 from moelab.kernels.launch import await_inputs, card_of
-from moelab.kernels.projection import Rows, describable, projection
+from moelab.kernels.projection import Rows, describable, projection, result_dtype
 from moelab.kernels.quantized.codes import as_bytes, encode_blocks
 from moelab.quantized.formats import E4M3
 from moelab.tiles import Tile
-from moelab.weights import ExpertWeights, input_format
+from moelab.weights import ExpertWeights
 
 
 @triton.jit
@@ -37,12 +37,10 @@ def multiply_rows(
     rows = start + tl.arange(0, ROWS)
     live = rows < stop
     if isinstance(a, tl.tensor_descriptor):  # rows past `stop` are another expert's: computed, never stored
-        acc = multiply(a, rows, start, live, w, layout, expert, block, ROWS, SPEC)
+        acc = multiply(a, a_stride, rows, start, live, w, layout, expert, block, ROWS, SPEC)
     else:
         source = rows if order is None else tl.load(order + rows, live, 0) // K
-        acc = multiply(
-            a + source.to(tl.int64) * a_stride, source, None, live, w, layout, expert, block, ROWS, SPEC
-        )
+        acc = multiply(a, a_stride, source, None, live, w, layout, expert, block, ROWS, SPEC)
     return acc
 
 
@@ -54,7 +52,7 @@ def _tile(
     layout: tl.tuple,
     out: tl.tensor,
     kept: tl.tensor,
-    fp8: tl.tuple,
+    out_scales: tl.tensor,
     place: tl.tuple,
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
@@ -73,8 +71,8 @@ def _tile(
             if SPEC.gates != "":
                 store_rows(kept + N, rows, rows < stop, column, N, ups[i], stride)
         strip = activated(gates[i], ups[i], SPEC)
-        if fp8 is not None:
-            _store_fp8(out, fp8, rows, rows < stop, block, N, strip, SPEC)
+        if SPEC.emits != "":
+            _store_fp8(out, out_scales, rows, rows < stop, block, N, strip, SPEC)
         elif isinstance(out, tl.tensor_descriptor):
             # With these coordinates, TMA drops the rows past `stop`.
             outer, inner, row = to_ragged_indices(start, stop - start, 0)
@@ -86,7 +84,7 @@ def _tile(
 @triton.jit
 def _store_fp8(
     out: tl.tensor,
-    fp8: tl.tuple,
+    scales: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
     block: tl.tensor,
@@ -94,14 +92,12 @@ def _store_fp8(
     strip: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Quantise activations that are one block wide, as `encode_rows` would have from their 16 bits."""
-    like, scales, global_scale = fp8
+    """Quantise activations that are one block wide, as `encode_rows` would have."""
     NATIVE: tl.constexpr = SPEC.native
     strip = tl.where(block * 128 + tl.arange(0, 128)[None, :] < N, strip, 0.0)
-    strip = strip.to(like.dtype.element_ty).to(tl.float32)
-    codes, own = encode_blocks(strip, global_scale, 8, "" if scales is None else "fp32", NATIVE)
+    codes, own = encode_blocks(strip, scales, 8, "" if SPEC.emits == "fp8" else "fp32", NATIVE)
     store_rows(out, rows, live, block * 128, N, codes)
-    if scales is not None:
+    if SPEC.emits == "fp8_block":
         tl.store(scales + rows.to(tl.int64) * tl.cdiv(N, 128) + block, own, live)
 
 
@@ -133,7 +129,7 @@ def _grouped(
     layout: tl.tuple,
     out: tl.tensor,  # [pairs,N], as pointer or descriptor
     kept: tl.tensor,  # [pairs,2N] for the pre-activations, gates first ([pairs,N] if ungated); or None
-    fp8: tl.tuple,  # to quantise `out`: anything of its unquantised type, its scales, its global scale; or None
+    out_scales: tl.tensor,  # if `out` is FP8, its block scales or its global scale; otherwise None
     a_stride: tl.tensor,
     K: tl.tensor,
     blocks: tl.tensor,
@@ -149,13 +145,13 @@ def _grouped(
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
         for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
             place = locate(tiles, job, blocks, group, ROWS)
-            _tile(a, gather, w, layout, out, kept, fp8, place, ROWS, SPEC, PARTS)
+            _tile(a, gather, w, layout, out, kept, out_scales, place, ROWS, SPEC, PARTS)
     elif tl.program_id(0) < count * blocks:
         place = locate(tiles, tl.program_id(0), blocks, group, ROWS)
         if a_half is not None and place[2] - place[1] <= ROWS // 2:
-            _tile(a_half, gather, w, layout, out, kept, fp8, place, ROWS // 2, SPEC, PARTS)
+            _tile(a_half, gather, w, layout, out, kept, out_scales, place, ROWS // 2, SPEC, PARTS)
         else:
-            _tile(a, gather, w, layout, out, kept, fp8, place, ROWS, SPEC, PARTS)
+            _tile(a, gather, w, layout, out, kept, out_scales, place, ROWS, SPEC, PARTS)
 
 
 def grouped_gemm(
@@ -170,19 +166,12 @@ def grouped_gemm(
     kept: Tensor | None = None,
 ) -> Rows:
     """Project `rows`: x [T,H] if `order` is given to gather it by, and otherwise one row a pair, sorted."""
-    w, layout, blocks, options = projection(rows, weights, up, tile)
-    a, outputs = rows.values, options["SPEC"].outputs
-    pairs, scales, fp8 = len(a if order is None else order), None, None
-    if (
-        up
-        and outputs == 128
-        and options["SPEC"].loop == "fp8"
-        and input_format(weights.down) in ("fp8", "fp8_block")
-    ):
-        static = weights.down.input_scale
-        scales = a.new_empty(pairs, blocks, dtype=torch.float32) if static is None else None
-        fp8 = (a.new_empty(1, dtype=weights.dtype), scales, static)
-    out = a.new_empty(pairs, layout.width, dtype=E4M3 if fp8 else weights.dtype)
+    w, layout, blocks, options = projection(rows, weights, up, tile, may_emit=up)
+    a, outputs, emits = rows.values, options["SPEC"].outputs, options["SPEC"].emits
+    pairs, scales, target_scales = len(a if order is None else order), None, None
+    if emits and (target_scales := weights.down.input_scale) is None:
+        target_scales = scales = a.new_empty(pairs, blocks, dtype=torch.float32)
+    out = a.new_empty(pairs, layout.width, dtype=E4M3 if emits else result_dtype(weights, up))
     # A persistent program's store buffer lies beside its stages. Storing in two halves makes it fit.
     parts = 2 if tile.persistent and outputs > 128 and (up or tile.stages > 3) else 1
     if tile.persistent and kept is not None:  # with three results, narrow strips were measured to be faster
@@ -196,7 +185,7 @@ def grouped_gemm(
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // parts])
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
-        source, half, order, tiles, w, layout, target, kept, fp8, a.stride(0), top_k, blocks, tile.group,
+        source, half, order, tiles, w, layout, target, kept, target_scales, a.stride(0), top_k, blocks, tile.group,
         tile.persistent, parts, **options,
     )  # fmt: skip
     return Rows(out, scales)

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -14,7 +15,7 @@ from moelab.quantized import Quantized
 from moelab.quantized.formats import FORMATS
 from moelab.quantized.tiles import loop_of
 from moelab.tiles import Tile, cdiv
-from moelab.weights import ExpertWeights
+from moelab.weights import ExpertWeights, input_format
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Spec:
     swapped: bool = False  # "fp8": the weights are the left operand
     pieces: int = 1  # "fp8": products a step
     uniform: bool = False  # "fp8": a piece's gate rows lie in one block, and so do its up rows
+    emits: str = ""  # "fp8": the format to which the activations are quantised as they are stored
 
 
 _spec = functools.cache(Spec)
@@ -81,10 +83,18 @@ def precision_of(t: Tensor) -> str:
     return "" if t.itemsize <= 2 else "ieee" if interpreting() else "bf16x6"
 
 
+def result_dtype(weights: ExpertWeights, up: bool) -> torch.dtype | None:
+    """None stands for the input's. Activations that will be quantised are not rounded before that."""
+    return torch.float32 if up and input_format(weights.down) else weights.dtype
+
+
 def projection(
-    a: Rows, weights: ExpertWeights, up: bool, tile: Tile
+    a: Rows, weights: ExpertWeights, up: bool, tile: Tile, may_emit: bool = False
 ) -> tuple[Any, Layout, int, dict[str, Any]]:
-    """The `w` and `layout` for `project`, the number of column blocks, and the launch's options."""
+    """The `w` and `layout` for `project`, the number of column blocks, and the launch's options.
+
+    `may_emit` says that the kernel can quantise its result for the down projection.
+    """
     w, bias = (weights.gate_up, weights.gate_up_bias) if up else (weights.down, weights.down_bias)
     gates = ("interleaved" if weights.interleaved else "first") if up and weights.gated else ""
     _, rows, depth = w.shape
@@ -92,6 +102,8 @@ def projection(
     scales, packed, box = None, {}, (tile.columns, tile.depth)
     if isinstance(w, Quantized):
         w, scales, packed = _quantized(a, w, gates, tile)
+        if may_emit and outputs == 128 and packed["loop"] == loop_of(weights.down) == "fp8":
+            packed |= {"emits": weights.down.input_format}
         box = (tile.columns // packed.get("pieces", 1), 128)
     source, handle = ("pointers", w) if packed.get("loop") == "unpack" else _address(w, gates, outputs, *box)
     activation, even = weights.activation if up else "", depth % tile.depth == 0

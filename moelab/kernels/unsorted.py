@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moelab.kernels.gemm import project, store_rows
 from moelab.kernels.launch import await_inputs
-from moelab.kernels.projection import Rows, projection
+from moelab.kernels.projection import Rows, projection, result_dtype
 from moelab.tiles import Tile, power_of_2
 from moelab.weights import ExpertWeights
 
@@ -53,8 +53,7 @@ def _unsorted(
     if position is not None and block == 0:
         tl.store(position + pair, row[:, None], mine)
     source, live = row if position is None else token, row < pairs
-    a += source.to(tl.int64) * a_stride
-    tile = project(a, source, None, live, w, layout, expert.to(tl.int32), block, ROWS, SPEC)
+    tile = project(a, a_stride, source, live, w, layout, expert.to(tl.int32), block, ROWS, SPEC)
     store_rows(out, row, live, block * SPEC.outputs, layout.width, tile)
 
 
@@ -64,7 +63,7 @@ def unsorted_gemm(
     """With `position`, the up projection of x [T,H]; without, the down projection, which must follow it."""
     (tokens, top_k), experts = ids.shape, len(weights.down)
     w, layout, blocks, options = projection(a, weights, position is not None, tile)
-    out = a.values.new_empty(tokens * top_k, layout.width, dtype=weights.dtype)
+    out = a.values.new_empty(tokens * top_k, layout.width, dtype=result_dtype(weights, position is not None))
     _unsorted[min(experts, tokens * top_k) * blocks,](
         a.values,
         ids,

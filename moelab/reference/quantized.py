@@ -8,13 +8,13 @@ from moelab.quantized import Quantized
 from moelab.quantized.rounding import decode_tokens, encode_tokens
 from moelab.reference.experts import activate
 from moelab.routing import Routing
-from moelab.weights import ExpertWeights
+from moelab.weights import ExpertWeights, input_format
 
 
 def experts(x: Tensor, scales: Tensor | None, routing: Routing, weights: ExpertWeights) -> Tensor:
     """[T,H] in `weights.dtype`, from the values and scales that `encode_tokens` gave for `gate_up`.
 
-    The activations are rounded to that dtype, and then quantised if `down` wants them so.
+    The activations are quantised if `down` wants them so, and otherwise rounded to that dtype.
     """
     assert weights.dtype is not None
     wide = torch.promote_types(weights.dtype, torch.float32)
@@ -30,7 +30,8 @@ def experts(x: Tensor, scales: Tensor | None, routing: Routing, weights: ExpertW
         for e in ids[(ids >= 0) & (ids < len(weights.down))].unique().tolist():
             (tokens,) = (ids == e).any(dim=1).nonzero(as_tuple=True)
             h = project(x[tokens], weights.gate_up, weights.gate_up_bias, e)
-            h = activate(h, weights.activation, weights.interleaved).to(weights.dtype)
+            h = activate(h, weights.activation, weights.interleaved)
+            h = h if input_format(weights.down) else h.to(weights.dtype)
             h = decode_tokens(*encode_tokens(h, weights.down), weights.down, wide)
             share = torch.where(ids[tokens] == e, routing.weights[tokens].to(wide), 0).sum(
                 dim=1, keepdim=True

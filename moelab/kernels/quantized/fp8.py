@@ -33,8 +33,13 @@ def multiply(
     BLOCKS: tl.constexpr = (SPEC.length + BLOCK - 1) // BLOCK
     UNROLL: tl.constexpr = SPEC.depth // BLOCK
     d, place = tl.arange(0, BLOCK)[None, :], (expert, block)
+    # A wide tile has no registers for masks. Its dead rows read row 0, and are never stored.
+    if SPEC.pieces == 2 and ROWS > 64:
+        source, live = tl.where(live, source, 0), tl.full([ROWS], True, tl.int1)
     if first is None:
-        a = a[:, None] + d
+        a += source.to(tl.int64)[:, None] * SPEC.length + d
+    if layout.scales.tokens is not None:
+        token_scales = layout.scales.tokens + source.to(tl.int64) * BLOCKS
     acc = tl.zeros([PIECE, ROWS] if SWAPPED else [ROWS, PIECE], tl.float32)
     second = acc
     for outer in range((BLOCKS + UNROLL - 1) // UNROLL):
@@ -45,9 +50,7 @@ def multiply(
             if layout.scales.tokens is None:
                 by_token = tl.load(layout.scales.input)
             else:
-                by_token = tl.load(
-                    layout.scales.tokens + source.to(tl.int64) * BLOCKS + scale_step, live, 0.0
-                )
+                by_token = tl.load(token_scales + scale_step, live, 0.0)
                 by_token = by_token[None, :] if SWAPPED else by_token[:, None]
             if first is None:
                 tokens = tl.load(a + step * BLOCK, live[:, None] & within, 0.0)
@@ -56,9 +59,11 @@ def multiply(
             scale = by_token * _block_scale(layout, place, 0, scale_step, SPEC)
             if SPEC.pieces == 2:
                 other = by_token * _block_scale(layout, place, 1, scale_step, SPEC)
-            acc += _product(tokens, _weights(w, layout, place, 0, step, within, SPEC), SPEC) * scale
+            acc = _add_product(tokens, _weights(w, layout, place, 0, step, within, SPEC), scale, acc, SPEC)
             if SPEC.pieces == 2:
-                second += _product(tokens, _weights(w, layout, place, 1, step, within, SPEC), SPEC) * other
+                second = _add_product(
+                    tokens, _weights(w, layout, place, 1, step, within, SPEC), other, second, SPEC
+                )
     if SWAPPED:
         acc, second = acc.T, second.T
     if SPEC.pieces == 2:
@@ -67,10 +72,20 @@ def multiply(
 
 
 @triton.jit
-def _product(tokens: tl.tensor, weights: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def _add_product(
+    tokens: tl.tensor, weights: tl.tensor, scale: tl.tensor, acc: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
     if not SPEC.native:
         tokens, weights = from_code(tokens, 8).to(tl.float16), from_code(weights, 8).to(tl.float16)
-    return tl.dot(weights, tokens.T) if SPEC.swapped else tl.dot(tokens, weights.T)
+    product = tl.dot(weights, tokens.T) if SPEC.swapped else tl.dot(tokens, weights.T)
+    if SPEC.native and SPEC.pieces == 2:  # pinned here, or it is put off until both products need registers
+        operands = [product, scale, acc]
+        acc = tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, False, 1
+        )
+    else:
+        acc += product * scale
+    return acc
 
 
 @triton.jit

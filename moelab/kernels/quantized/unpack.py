@@ -15,6 +15,8 @@ import triton.language as tl
 from moelab.kernels.products import add_product, weight_rows
 from moelab.kernels.quantized.codes import from_code, from_scale
 
+BOTH = tl.constexpr(0x10001)  # times it, 16 bits are in both halves of a word
+
 
 @triton.jit
 def in_register_order(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
@@ -85,70 +87,81 @@ def multiply(
 
 @triton.jit
 def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
-    """A step's words and block scales -> its weights, in the order of the sum."""
+    """A step's words and block scales -> its weights, in the order of the sum.
+
+    With nothing but arithmetic, joins and reshapes after the loads, the compiler has each thread load its own
+    words. One `arange` would send the unpacked weights through shared memory.
+    """
     BITS: tl.constexpr = SPEC.bits
     KIND: tl.constexpr = SPEC.scale
-    PAIRS: tl.constexpr = 16 // BITS
     ROWS: tl.constexpr = packed.shape[0]
     SPANS: tl.constexpr = packed.shape[1] // 16
-    packed = packed.reshape(ROWS, codes.shape[1], packed.shape[1] // codes.shape[1], 1)
-    pairs = packed >> BITS * tl.arange(0, PAIRS)[None, None, None, :] & ((1 << BITS) - 1) * 0x10001
-    codes = codes[:, :, None, None]
-    if SPEC.native:
-        low, high = _two_at_a_time(pairs, codes, DTYPE, BITS, KIND)
+    NATIVE: tl.constexpr = SPEC.native
+    pairs = tl.join(packed, packed >> 8)
+    if BITS == 4:
+        pairs = tl.join(_pair(pairs, 0, DTYPE, BITS, NATIVE), _pair(pairs, 4, DTYPE, BITS, NATIVE))
+    else:
+        pairs = _pair(pairs, 0, DTYPE, BITS, NATIVE)
+    pairs, codes = (
+        pairs.reshape(ROWS, codes.shape[1], SPEC.block // 2),
+        codes.reshape(ROWS, codes.shape[1], 1),
+    )
+    if NATIVE:
+        both = _scaled(pairs, codes.to(tl.uint32), DTYPE, BITS, KIND)
+        both = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
     else:
         scale = from_scale(codes, KIND)
-        low, high = (
-            (from_code(pairs & 255, BITS) * scale).to(DTYPE),
-            (from_code(pairs >> 16, BITS) * scale).to(DTYPE),
-        )
-    both = tl.join(low, high).reshape(ROWS, SPANS, 4, 4 * PAIRS, 2)
-    return both.permute(0, 1, 3, 2, 4).reshape(ROWS, SPANS * 32 * PAIRS)
+        both = tl.join(from_code(pairs & 255, BITS) * scale, from_code(pairs >> 16, BITS) * scale).to(DTYPE)
+    return (
+        both.reshape(ROWS, SPANS, 4, 64 // BITS, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, SPANS * 512 // BITS)
+    )
 
 
 @triton.jit
-def _two_at_a_time(
-    pairs: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr
-) -> tl.tuple:
-    """Each word's two elements times their scale, in 16 bits. With e4m3 scales, 256 times too small.
+def _pair(
+    words: tl.tensor, AT: tl.constexpr, DTYPE: tl.constexpr, BITS: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    """The code at bit AT of each half of a word. NATIVE moves its fields to their places in a 16-bit float."""
+    SHIFT: tl.constexpr = (7 if DTYPE == tl.bfloat16 else 10) - (1 if BITS == 4 else 3)
+    SIZE: tl.constexpr = (1 << BITS - 1) - 1
+    words = words.to(tl.uint32)
+    if not NATIVE:
+        words = words >> AT & (2 * SIZE + 1) * BOTH
+    elif SHIFT + BITS <= 16 - BITS:  # one multiplication makes two copies, which do not overlap
+        words = (words & (2 * SIZE + 1 << AT) * BOTH) * ((1 << SHIFT) + (1 << 16 - BITS) >> AT)
+        words &= (0x8000 | SIZE << SHIFT) * BOTH
+    else:
+        words = words << SHIFT - AT & (SIZE << SHIFT) * BOTH | words << 16 - BITS - AT & 0x8000 * BOTH
+    return words
 
-    The fields of a code go to their places in a float. That leaves a power of two to multiply by, for the
-    exponent's bias. An e4m3 scale can take all but 2^8 of it along, which spares a multiplication.
+
+@triton.jit
+def _scaled(
+    pairs: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    """`pairs` times their scale, and times the power of two that mends their exponent's bias.
+
+    An e4m3 scale can take all but 2^8 of that power along, which spares a multiplication.
     """
     BF16: tl.constexpr = DTYPE == tl.bfloat16
     MANTISSA: tl.constexpr = 7 if BF16 else 10
     BIAS: tl.constexpr = 127 if BF16 else 15
-    SHIFT: tl.constexpr = MANTISSA - (1 if BITS == 4 else 3)
-    KEPT: tl.constexpr = 0x8000 | (1 << BITS - 1) - 1 << SHIFT
-    # One multiplication makes both copies, if they do not overlap.
-    if SHIFT + BITS <= 16 - BITS:
-        pairs *= (1 << SHIFT) + (1 << 16 - BITS)
-    elif BITS == 4:
-        pairs = pairs << SHIFT | pairs << 12
+    if KIND == "e4m3":  # never negative, and never a NaN
+        scale = _times(codes * (BOTH << MANTISSA - 3), (2 * BIAS - 7 << MANTISSA) * BOTH, BF16)
+        scale = _times(scale, (2 * BIAS - 9 << MANTISSA) * BOTH, BF16)
     else:
-        pairs = (pairs & 0x7F007F) << SHIFT | (pairs & 0x800080) << 8
-    pairs = pairs.to(tl.uint32) & KEPT * 0x10001
-    if KIND == "e4m3":  # a scale is never negative, nor a NaN
-        scale = _times(
-            (codes.to(tl.uint32) * (0x10001 << MANTISSA - 3)), (2 * BIAS - 7 << MANTISSA) * 0x10001, BF16
-        )
-        scale = _times(scale, (2 * BIAS - 9 << MANTISSA) * 0x10001, BF16)
-    else:
-        pairs = _times(pairs, (2 * BIAS - (1 if BITS == 4 else 7) << MANTISSA) * 0x10001, BF16)
+        pairs = _times(pairs, (2 * BIAS - (1 if BITS == 4 else 7) << MANTISSA) * BOTH, BF16)
+        scale = from_scale(codes if BF16 else tl.minimum(codes, 127 + 15), KIND)
         if BF16:
-            scale = tl.maximum(codes.to(tl.uint32) << 7, 64) * 0x10001
+            scale = (scale.to(tl.uint32, bitcast=True) >> 16) * BOTH
         else:
-            scale = (
-                from_scale(tl.minimum(codes, 142), KIND).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32)
-                * 0x10001
-            )
-    product = _times(pairs, scale, BF16)
-    return tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [product], (DTYPE, DTYPE), True, 1)
+            scale = scale.to(DTYPE).to(tl.uint16, bitcast=True).to(tl.uint32) * BOTH
+    return _times(pairs, scale, BF16)
 
 
 @triton.jit
 def _times(a: tl.tensor, b: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     """Multiply words that each hold two floats. sm_80 can do that in bf16 only with an addend."""
     ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if BF16 else "fma.rn.f16x2 $0, $1, $2, $3;"
-    operands = [a, tl.cast(b, tl.uint32), tl.full([], 0x80008000, tl.uint32)]
+    operands = [a, tl.cast(b, tl.uint32), tl.full([], 0x8000 * BOTH, tl.uint32)]
     return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.uint32, True, 1)
