@@ -40,6 +40,7 @@ class Tile(NamedTuple):
     half: bool = False  # an expert's last tile is half as high if its rows fit
     persistent: bool = False  # one program a multiprocessor loops over the tiles
     chained: bool = True  # may start while the kernel before it drains
+    registers: int | None = None  # a thread's limit, so that two programs fit on a multiprocessor
 
 
 class Plan(NamedTuple):
@@ -80,17 +81,17 @@ def plan_grouped(
         up = Tile(1, 2 * columns, min(1024, power_of_2(shape.hidden)), 4, 1)
         return Plan("matvec", up, Tile(1, columns, depth, warps, 1))
     rows = max(power_of_2(shape.tokens), 16)
-    up, down = (_fit(_streaming(rows, depth), shape, card) for depth in (shape.hidden, shape.width))
+    up, down = (fit(_streaming(rows, depth), shape, card) for depth in (shape.hidden, shape.width))
     return Plan("unsorted", up, down)
 
 
 @functools.lru_cache(maxsize=1024)
 def plan_sorted(shape: Shape, card: Card, batch_invariant: bool = False) -> Plan:
     if batch_invariant:  # one path and one tile, so one order of summation
-        tile = _fit(Tile(64, 128, 64, 4, 4, group=8), shape, card)
+        tile = fit(Tile(64, 128, 64, 4, 4, group=8), shape, card)
         return Plan("sorted", tile, tile)
-    up = _fit(_sorted(shape, card, 2 * shape.width, shape.hidden), shape, card)
-    down = _fit(_sorted(shape, card, shape.hidden, shape.width), shape, card)
+    up = fit(_sorted(shape, card, 2 * shape.width, shape.hidden), shape, card)
+    down = fit(_sorted(shape, card, shape.hidden, shape.width), shape, card)
     if down.persistent and shape.width < 512:  # bound by its stores: trade a stage for a larger store buffer
         down = down._replace(stages=3)
     permute = up.persistent and shape.width >= 8192 and shape.tokens * shape.top_k > 600 * shape.experts
@@ -101,12 +102,12 @@ def plan_sorted(shape: Shape, card: Card, batch_invariant: bool = False) -> Plan
 def plan_backward(shape: Shape, card: Card, batch_invariant: bool = False) -> BackwardPlan:
     up = back = to_input = plan_sorted(shape, card, batch_invariant).up
     if not batch_invariant:
-        back = _fit(_sorted(shape, card, shape.width, shape.hidden), shape, card)
-        to_input = _fit(_sorted(shape, card, shape.hidden, 2 * shape.width), shape, card)
+        back = fit(_sorted(shape, card, shape.width, shape.hidden), shape, card)
+        to_input = fit(_sorted(shape, card, shape.hidden, 2 * shape.width), shape, card)
     outer = Tile(128, 128, 64, 8, 3, group=32)
     if _wide(shape, card) and shape.experts * shape.hidden * shape.width >= 128 * 256 * card.multiprocessors:
         outer = Tile(128, 256, 64, 8, 4, group=32, persistent=True, chained=False)
-    return BackwardPlan(up, back._replace(half=False, persistent=False), to_input, _fit(outer, shape, card))
+    return BackwardPlan(up, back._replace(half=False, persistent=False), to_input, fit(outer, shape, card))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,7 +117,7 @@ def plan_dense(shape: Shape, card: Card, batch_invariant: bool = False) -> Plan:
         up, down = _streaming(max(power_of_2(tokens), 16), shape.hidden), Tile(64, 128, 64, 4, 3)
     else:
         up, down = Tile(128, 256 if card.capability == 90 else 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)
-    up, down = _fit(up, shape, card), _fit(down, shape, card)
+    up, down = fit(up, shape, card), fit(down, shape, card)
     programs = cdiv(tokens, down.rows) * cdiv(shape.hidden, down.columns)
     return Plan(
         "dense", up, down, min(power_of_2(cdiv(3 * card.multiprocessors // 2, programs)), shape.experts)
@@ -156,7 +157,7 @@ def _wide(shape: Shape, card: Card) -> bool:
     return card.capability == 90 and shape.itemsize == 2 and shape.hidden % 16 == shape.width % 16 == 0
 
 
-def _fit(tile: Tile, shape: Shape, card: Card) -> Tile:
+def fit(tile: Tile, shape: Shape, card: Card) -> Tile:
     """Shrink a tile meant for 16-bit numbers on an H100 until it suits this dtype and card."""
     if shape.itemsize == 4:  # fp32 keeps two accumulators and splits its operands in three
         return Tile(min(tile.rows, 64), 64, 32, 4, 3, tile.group)

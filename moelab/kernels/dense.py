@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.gemm import project, store_rows
+from moelab.kernels.gemm import project, store_result, store_rows
 from moelab.kernels.launch import await_inputs
-from moelab.kernels.projection import Rows, projection, result_dtype
+from moelab.kernels.projection import Rows, projection, room_for
 from moelab.routing import Routing
 from moelab.tiles import Tile, cdiv, power_of_2
 from moelab.weights import ExpertWeights
@@ -41,7 +41,7 @@ def _up(
     await_inputs(CHAINED)
     token, block, expert = _share_of_grid(T, blocks, ROWS)
     tile = project(x, x_stride, token, token < T, w, layout, expert, block, ROWS, SPEC)
-    store_rows(h, expert.to(tl.int64) * T + token, token < T, block * SPEC.outputs, layout.width, tile)
+    store_result(h, expert.to(tl.int64) * T + token, token < T, block * SPEC.outputs, layout, tile, SPEC)
 
 
 @triton.jit(do_not_specialize=["T", "K", "E", "blocks", "splits"])
@@ -82,12 +82,14 @@ def _down(
     store_rows(partial, token * splits + split, token < T, block * SPEC.outputs, layout.width, total)
 
 
-def dense_up(a: Rows, weights: ExpertWeights, tile: Tile) -> Tensor:
+def dense_up(a: Rows, weights: ExpertWeights, tile: Tile) -> Rows:
     """[E*T,I]"""
-    x, tokens, (experts, _, width) = a.values, len(a.values), weights.down.shape
-    w, layout, blocks, options = projection(a, weights, True, tile)
-    h = x.new_empty(experts * tokens, width, dtype=result_dtype(weights, up=True))
-    _up[cdiv(tokens, tile.rows) * blocks * experts,](x, w, layout, h, x.stride(0), tokens, blocks, **options)
+    x, tokens, experts = a.values, len(a.values), len(weights.down)
+    h = room_for(experts * tokens, a, weights, True, tile)
+    w, layout, blocks, options = projection(a, weights, True, tile, h)
+    _up[cdiv(tokens, tile.rows) * blocks * experts,](
+        x, w, layout, h.values, x.stride(0), tokens, blocks, **options
+    )
     return h
 
 

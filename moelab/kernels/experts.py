@@ -77,12 +77,12 @@ def launch(
         return out
     rows = _ready(Rows(x, scales), weights.gate_up, plan.up)
     if plan.path == "dense":
-        rows = _ready(Rows(dense_up(rows, weights, plan.up)), weights.down, plan.down)
+        rows = _ready(dense_up(rows, weights, plan.up), weights.down, plan.down)
         y = dense_down(rows, routing, weights, plan.down, plan.splits).flatten(0, 1)
     elif plan.path == "unsorted":
         position = ids.new_empty(ids.shape, dtype=torch.int32)
-        rows = _ready(Rows(unsorted_gemm(rows, ids, position, weights, plan.up)), weights.down, plan.down)
-        y = unsorted_gemm(rows, ids, None, weights, plan.down)
+        rows = _ready(unsorted_gemm(rows, ids, position, weights, plan.up), weights.down, plan.down)
+        y = unsorted_gemm(rows, ids, None, weights, plan.down).values
     else:
         order, position, row_tiles = sort_by_expert(ids, num_experts, plan.up.rows)
         rows, gather = (Rows(permute(x, ids, position, num_experts)), None) if plan.permute else (rows, order)
@@ -99,9 +99,9 @@ def launch(
 
 def _ready(rows: Rows, matrices: Tensor | Quantized, tile: tiles.Tile) -> Rows:
     """`rows` as the loop for `matrices` takes them. They may have been quantised already."""
-    if not isinstance(matrices, Quantized):
+    if rows.ready or not isinstance(matrices, Quantized):
         return rows
-    values, scales = rows
+    values, scales, _ = rows
     if values.itemsize > 1 and matrices.input_format is not None:
         values, scales = encode_rows(values, matrices.input_format, matrices.input_scale)
     elif values.itemsize == 1:

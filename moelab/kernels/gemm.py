@@ -12,6 +12,7 @@ import triton.language as tl
 from moelab.kernels.activation import activate
 from moelab.kernels.products import add_product, weight_rows
 from moelab.kernels.quantized import fp8, unpack
+from moelab.kernels.quantized.codes import encode_blocks
 
 
 @triton.jit
@@ -175,3 +176,29 @@ def store_rows(
     column = first_column + tl.arange(0, tile.shape[1])[None, :]
     start = rows.to(tl.int64)[:, None] * (N if stride is None else stride)
     tl.store(out + start + column, tile, live[:, None] & (column < N))
+
+
+@triton.jit
+def store_result(
+    out: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first_column: tl.tensor,
+    layout: tl.tuple,
+    tile: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Store a tile. Activations may be stored as `encode_rows` or `widen_rows` would leave them."""
+    N, column = layout.width, first_column + tl.arange(0, tile.shape[1])[None, :]
+    if SPEC.emits == "":
+        store_rows(out, rows, live, first_column, N, tile)
+    elif SPEC.emits == "shuffled":
+        tl.store(out + rows.to(tl.int64)[:, None] * N + unpack.place_in_sum(column), tile, live[:, None])
+    else:  # the tile is one block wide
+        KIND: tl.constexpr = "" if SPEC.emits == "fp8" else "fp32"
+        NATIVE: tl.constexpr = SPEC.native
+        codes, scales = encode_blocks(tl.where(column < N, tile, 0.0), layout.scales.result, 8, KIND, NATIVE)
+        store_rows(out, rows, live, first_column, N, codes.to(out.dtype.element_ty, bitcast=True))
+        if KIND != "":
+            place = rows.to(tl.int64) * tl.cdiv(N, 128) + first_column // 128
+            tl.store(layout.scales.result + place, scales, live)

@@ -4,18 +4,15 @@ A program owns one row tile from the sort, which belongs to one expert, and one 
 projection gathers its tokens as it loads them, so no sorted copy of x exists. Both write in sorted order.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moelab.kernels.gemm import activated, gate_and_up, multiply, store_rows, strips
+from moelab.kernels.gemm import activated, gate_and_up, multiply, store_result, store_rows, strips
 from moelab.kernels.launch import await_inputs, card_of
-from moelab.kernels.projection import Rows, describable, projection, result_dtype
-from moelab.kernels.quantized.codes import as_bytes, encode_blocks
-from moelab.quantized.formats import E4M3
+from moelab.kernels.projection import Rows, describable, projection, room_for
 from moelab.tiles import Tile
 from moelab.weights import ExpertWeights
 
@@ -52,7 +49,6 @@ def _tile(
     layout: tl.tuple,
     out: tl.tensor,
     kept: tl.tensor,
-    out_scales: tl.tensor,
     place: tl.tuple,
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
@@ -71,34 +67,12 @@ def _tile(
             if SPEC.gates != "":
                 store_rows(kept + N, rows, rows < stop, column, N, ups[i], stride)
         strip = activated(gates[i], ups[i], SPEC)
-        if SPEC.emits != "":
-            _store_fp8(out, out_scales, rows, rows < stop, block, N, strip, SPEC)
-        elif isinstance(out, tl.tensor_descriptor):
+        if isinstance(out, tl.tensor_descriptor):
             # With these coordinates, TMA drops the rows past `stop`.
             outer, inner, row = to_ragged_indices(start, stop - start, 0)
             out.store([outer, inner, row, column], strip.to(out.dtype).reshape(out.block_shape))
         else:
-            store_rows(out, rows, rows < stop, column, N, strip)
-
-
-@triton.jit
-def _store_fp8(
-    out: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    block: tl.tensor,
-    N: tl.tensor,
-    strip: tl.tensor,
-    SPEC: tl.constexpr,
-) -> None:
-    """Quantise activations that are one block wide, as `encode_rows` would have."""
-    NATIVE: tl.constexpr = SPEC.native
-    strip = tl.where(block * 128 + tl.arange(0, 128)[None, :] < N, strip, 0.0)
-    codes, own = encode_blocks(strip, scales, 8, "" if SPEC.emits == "fp8" else "fp32", NATIVE)
-    store_rows(out, rows, live, block * 128, N, codes)
-    if SPEC.emits == "fp8_block":
-        tl.store(scales + rows.to(tl.int64) * tl.cdiv(N, 128) + block, own, live)
+            store_result(out, rows, rows < stop, column, layout, strip, SPEC)
 
 
 @triton.jit
@@ -129,7 +103,6 @@ def _grouped(
     layout: tl.tuple,
     out: tl.tensor,  # [pairs,N], as pointer or descriptor
     kept: tl.tensor,  # [pairs,2N] for the pre-activations, gates first ([pairs,N] if ungated); or None
-    out_scales: tl.tensor,  # if `out` is FP8, its block scales or its global scale; otherwise None
     a_stride: tl.tensor,
     K: tl.tensor,
     blocks: tl.tensor,
@@ -145,13 +118,13 @@ def _grouped(
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
         for job in tl.range(tl.program_id(0), count * blocks, tl.num_programs(0), flatten=True):
             place = locate(tiles, job, blocks, group, ROWS)
-            _tile(a, gather, w, layout, out, kept, out_scales, place, ROWS, SPEC, PARTS)
+            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, PARTS)
     elif tl.program_id(0) < count * blocks:
         place = locate(tiles, tl.program_id(0), blocks, group, ROWS)
         if a_half is not None and place[2] - place[1] <= ROWS // 2:
-            _tile(a_half, gather, w, layout, out, kept, out_scales, place, ROWS // 2, SPEC, PARTS)
+            _tile(a_half, gather, w, layout, out, kept, place, ROWS // 2, SPEC, PARTS)
         else:
-            _tile(a, gather, w, layout, out, kept, out_scales, place, ROWS, SPEC, PARTS)
+            _tile(a, gather, w, layout, out, kept, place, ROWS, SPEC, PARTS)
 
 
 def grouped_gemm(
@@ -166,17 +139,15 @@ def grouped_gemm(
     kept: Tensor | None = None,
 ) -> Rows:
     """Project `rows`: x [T,H] if `order` is given to gather it by, and otherwise one row a pair, sorted."""
-    w, layout, blocks, options = projection(rows, weights, up, tile, may_emit=up)
-    a, outputs, emits = rows.values, options["SPEC"].outputs, options["SPEC"].emits
-    pairs, scales, target_scales = len(a if order is None else order), None, None
-    if emits and (target_scales := weights.down.input_scale) is None:
-        target_scales = scales = a.new_empty(pairs, blocks, dtype=torch.float32)
-    out = a.new_empty(pairs, layout.width, dtype=E4M3 if emits else result_dtype(weights, up))
+    a = rows.values
+    result = room_for(len(a if order is None else order), rows, weights, up, tile)
+    w, layout, blocks, options = projection(rows, weights, up, tile, result)
+    out, outputs = result.values, options["SPEC"].outputs
     # A persistent program's store buffer lies beside its stages. Storing in two halves makes it fit.
     parts = 2 if tile.persistent and outputs > 128 and (up or tile.stages > 3) else 1
     if tile.persistent and kept is not None:  # with three results, narrow strips were measured to be faster
         parts = outputs // 32
-    source, half, target = a, a if tile.half else None, as_bytes(out)
+    source, half, target = a, a if tile.half else None, out
     if order is None and describable(a):
         depth = 128 if options["SPEC"].loop == "fp8" else tile.depth
         source = TensorDescriptor.from_tensor(a, [tile.rows, depth])
@@ -185,7 +156,7 @@ def grouped_gemm(
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // parts])
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
-        source, half, order, tiles, w, layout, target, kept, target_scales, a.stride(0), top_k, blocks, tile.group,
+        source, half, order, tiles, w, layout, target, kept, a.stride(0), top_k, blocks, tile.group,
         tile.persistent, parts, **options,
     )  # fmt: skip
-    return Rows(out, scales)
+    return result

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def weight_rows(lane: tl.tensor, block: tl.tensor, N: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    """The matrix's row for each column `lane` of an accumulator, whether it exists, and how many there are."""
+    """The matrix's row for each column `lane` of an accumulator, whether it exists, and their number."""
     rows = N * (SPEC.columns // SPEC.outputs)
     if SPEC.gates == "first":
         column = block * SPEC.outputs + lane % SPEC.outputs

@@ -15,7 +15,7 @@ from moelab.quantized import Quantized
 from moelab.quantized.formats import FORMATS
 from moelab.quantized.tiles import loop_of
 from moelab.tiles import Tile, cdiv
-from moelab.weights import ExpertWeights, input_format
+from moelab.weights import ExpertWeights
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,11 @@ class Spec:
     scale: str = ""  # the type of the block scales
     runs: int = 0  # of rows, each with a global scale
     native: bool = False  # the loop may use the card's own instructions for its numbers
+    full: bool = False  # "unpack": every column of every tile exists
     swapped: bool = False  # "fp8": the weights are the left operand
     pieces: int = 1  # "fp8": products a step
     uniform: bool = False  # "fp8": a piece's gate rows lie in one block, and so do its up rows
-    emits: str = ""  # "fp8": the format to which the activations are quantised as they are stored
+    emits: str = ""  # activations are stored for the down projection: "shuffled", "fp8" or "fp8_block"
 
 
 _spec = functools.cache(Spec)
@@ -51,13 +52,15 @@ class Scales(NamedTuple):
     runs: Tensor | None  # their global scales
     tokens: Tensor | None  # the input rows' block scales
     input: Tensor | None  # their static global scale
+    result: Tensor | None = None  # of a result that is quantised: its block scales, or else its global scale
 
 
 class Rows(NamedTuple):
-    """A projection's input, as its loop takes it."""
+    """A projection's input or its result."""
 
     values: Tensor
     scales: Tensor | None = None
+    ready: bool = False  # stored as the loop for quantised matrices takes them
 
 
 class Layout(NamedTuple):
@@ -83,34 +86,47 @@ def precision_of(t: Tensor) -> str:
     return "" if t.itemsize <= 2 else "ieee" if interpreting() else "bf16x6"
 
 
-def result_dtype(weights: ExpertWeights, up: bool) -> torch.dtype | None:
-    """None stands for the input's. Activations that will be quantised are not rounded before that."""
-    return torch.float32 if up and input_format(weights.down) else weights.dtype
+def room_for(count: int, a: Rows, weights: ExpertWeights, up: bool, tile: Tile) -> Rows:
+    """For `count` rows of a projection's result. If it can, it stores them as the next one takes them."""
+    down, new = weights.down, a.values.new_empty
+    if not up or not isinstance(down, Quantized):
+        return Rows(new(count, down.shape[2 if up else 1], dtype=weights.dtype))
+    width = down.shape[2]
+    if down.input_format is None:  # the shuffle scatters the stores, which only a small tile can afford
+        return Rows(new(count, width, dtype=weights.dtype), ready=tile.rows <= 32 and width % 256 == 0)
+    if loop_of(weights.gate_up) == loop_of(down) == "fp8" and tile.columns == 128 * (1 + weights.gated):
+        scales = new(count, cdiv(width, 128), dtype=torch.float32) if down.input_scale is None else None
+        return Rows(new(count, width, dtype=a.values.dtype), scales, ready=True)
+    return Rows(new(count, width, dtype=torch.float32))  # not rounded before they are quantised
 
 
 def projection(
-    a: Rows, weights: ExpertWeights, up: bool, tile: Tile, may_emit: bool = False
+    a: Rows, weights: ExpertWeights, up: bool, tile: Tile, result: Rows | None = None
 ) -> tuple[Any, Layout, int, dict[str, Any]]:
-    """The `w` and `layout` for `project`, the number of column blocks, and the launch's options.
-
-    `may_emit` says that the kernel can quantise its result for the down projection.
-    """
+    """The `w` and `layout` for `project`, the number of column blocks, and the launch's options."""
     w, bias = (weights.gate_up, weights.gate_up_bias) if up else (weights.down, weights.down_bias)
     gates = ("interleaved" if weights.interleaved else "first") if up and weights.gated else ""
     _, rows, depth = w.shape
     width, outputs = (rows // 2, tile.columns // 2) if gates else (rows, tile.columns)
-    scales, packed, box = None, {}, (tile.columns, tile.depth)
+    scales, box = None, (tile.columns, tile.depth)
+    packed: dict[str, Any] = {}
     if isinstance(w, Quantized):
         w, scales, packed = _quantized(a, w, gates, tile)
-        if may_emit and outputs == 128 and packed["loop"] == loop_of(weights.down) == "fp8":
-            packed |= {"emits": weights.down.input_format}
         box = (tile.columns // packed.get("pieces", 1), 128)
+    if result is not None and result.ready:
+        packed["emits"] = weights.down.input_format or "shuffled"
+        if scales is not None and weights.down.input_format:
+            scales = scales._replace(
+                result=weights.down.input_scale if result.scales is None else result.scales
+            )
     source, handle = ("pointers", w) if packed.get("loop") == "unpack" else _address(w, gates, outputs, *box)
     activation, even = weights.activation if up else "", depth % tile.depth == 0
     spec = _spec(
         tile.columns, outputs, tile.depth, even, activation, gates, source, precision_of(a.values), **packed
     )
     options = {"ROWS": tile.rows, "SPEC": spec, "num_warps": tile.warps, "num_stages": tile.stages}
+    if tile.registers:
+        options["maxnreg"] = tile.registers
     return (
         handle,
         Layout(width, depth, *w.stride(), bias, scales),  # type: ignore[call-arg]
@@ -140,13 +156,14 @@ def _quantized(a: Rows, w: Quantized, gates: str, tile: Tile) -> tuple[Any, Scal
     packed = {"loop": loop, "length": length, "runs": 0 if runs is None else runs.shape[1]}
     if loop == "fp8":
         native, swapped = has_fp8(w.device), tile.rows < 64
-        pieces = 2 if tile.columns > 128 or (gates == "first" and not swapped) else 1
+        pieces = 2 if tile.columns > 128 or tile.registers or (gates == "first" and not swapped) else 1
         uniform = gates != "first" or rows % tile.columns == 0
         packed |= {"native": native, "swapped": swapped, "pieces": pieces, "uniform": uniform}
     else:
         native = a.values.itemsize == 2 and not interpreting()
         packed |= {
             "native": native,
+            "full": rows % tile.columns == 0,
             "bits": form.bits,
             "block": form.block,
             "scale": SCALE_KINDS[form.scale_dtype],

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.gemm import project, store_rows
+from moelab.kernels.gemm import project, store_result
 from moelab.kernels.launch import await_inputs
-from moelab.kernels.projection import Rows, projection, result_dtype
+from moelab.kernels.projection import Rows, projection, room_for
 from moelab.tiles import Tile, power_of_2
 from moelab.weights import ExpertWeights
 
@@ -54,29 +54,16 @@ def _unsorted(
         tl.store(position + pair, row[:, None], mine)
     source, live = row if position is None else token, row < pairs
     tile = project(a, a_stride, source, live, w, layout, expert.to(tl.int32), block, ROWS, SPEC)
-    store_rows(out, row, live, block * SPEC.outputs, layout.width, tile)
+    store_result(out, row, live, block * SPEC.outputs, layout, tile, SPEC)
 
 
-def unsorted_gemm(
-    a: Rows, ids: Tensor, position: Tensor | None, weights: ExpertWeights, tile: Tile
-) -> Tensor:
+def unsorted_gemm(a: Rows, ids: Tensor, position: Tensor | None, weights: ExpertWeights, tile: Tile) -> Rows:
     """With `position`, the up projection of x [T,H]; without, the down projection, which must follow it."""
-    (tokens, top_k), experts = ids.shape, len(weights.down)
-    w, layout, blocks, options = projection(a, weights, position is not None, tile)
-    out = a.values.new_empty(tokens * top_k, layout.width, dtype=result_dtype(weights, position is not None))
+    (tokens, top_k), experts, up = ids.shape, len(weights.down), position is not None
+    result = room_for(tokens * top_k, a, weights, up, tile)
+    w, layout, blocks, options = projection(a, weights, up, tile, result)
     _unsorted[min(experts, tokens * top_k) * blocks,](
-        a.values,
-        ids,
-        position,
-        w,
-        layout,
-        out,
-        a.values.stride(0),
-        tokens,
-        top_k,
-        experts,
-        blocks,
-        power_of_2(top_k),
-        **options,
-    )
-    return out
+        a.values, ids, position, w, layout, result.values, a.values.stride(0), tokens, top_k, experts, blocks,
+        power_of_2(top_k), **options,
+    )  # fmt: skip
+    return result

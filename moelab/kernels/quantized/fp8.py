@@ -38,32 +38,23 @@ def multiply(
         source, live = tl.where(live, source, 0), tl.full([ROWS], True, tl.int1)
     if first is None:
         a += source.to(tl.int64)[:, None] * SPEC.length + d
-    if layout.scales.tokens is not None:
-        token_scales = layout.scales.tokens + source.to(tl.int64) * BLOCKS
     acc = tl.zeros([PIECE, ROWS] if SWAPPED else [ROWS, PIECE], tl.float32)
     second = acc
+    ahead = _load_scales(layout, place, source, live, 0, SPEC)
     for outer in range((BLOCKS + UNROLL - 1) // UNROLL):
         for inner in tl.static_range(UNROLL):
             step = outer * UNROLL + inner
             within = tl.full([1, BLOCK], True, tl.int1) if SPEC.even else step * BLOCK + d < SPEC.length
-            scale_step = step if SPEC.even else tl.minimum(step, BLOCKS - 1)
-            if layout.scales.tokens is None:
-                by_token = tl.load(layout.scales.input)
-            else:
-                by_token = tl.load(token_scales + scale_step, live, 0.0)
-                by_token = by_token[None, :] if SWAPPED else by_token[:, None]
+            scale, other = ahead[0] * ahead[1], ahead[0] * ahead[2]
+            ahead = _load_scales(layout, place, source, live, tl.minimum(step + 1, BLOCKS - 1), SPEC)
             if first is None:
                 tokens = tl.load(a + step * BLOCK, live[:, None] & within, 0.0)
             else:
                 tokens = a.load([first, step * BLOCK])
-            scale = by_token * _block_scale(layout, place, 0, scale_step, SPEC)
-            if SPEC.pieces == 2:
-                other = by_token * _block_scale(layout, place, 1, scale_step, SPEC)
             acc = _add_product(tokens, _weights(w, layout, place, 0, step, within, SPEC), scale, acc, SPEC)
             if SPEC.pieces == 2:
-                second = _add_product(
-                    tokens, _weights(w, layout, place, 1, step, within, SPEC), other, second, SPEC
-                )
+                weights = _weights(w, layout, place, 1, step, within, SPEC)
+                second = _add_product(tokens, weights, other, second, SPEC)
     if SWAPPED:
         acc, second = acc.T, second.T
     if SPEC.pieces == 2:
@@ -115,13 +106,28 @@ def _weights(
 
 
 @triton.jit
+def _load_scales(
+    layout: tl.tuple, place: tl.tuple, source: tl.tensor, live: tl.tensor, step: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
+    """The tokens' scales and each piece's. The compiler prefetches only operands, so these come early."""
+    if layout.scales.tokens is None:
+        by_token = tl.load(layout.scales.input)
+    else:
+        start = layout.scales.tokens + source.to(tl.int64) * ((SPEC.length + BLOCK - 1) // BLOCK)
+        by_token = tl.load(start + step, live, 0.0)
+        by_token = by_token[None, :] if SPEC.swapped else by_token[:, None]
+    scale = _block_scale(layout, place, 0, step, SPEC)
+    return by_token, scale, _block_scale(layout, place, 1, step, SPEC) if SPEC.pieces == 2 else scale
+
+
+@triton.jit
 def _block_scale(
     layout: tl.tuple, place: tl.tuple, INDEX: tl.constexpr, step: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """The weights' scales for one step of piece INDEX: a number, if the piece lies in one block."""
     PIECE: tl.constexpr = SPEC.columns // SPEC.pieces
     if layout.scales.blocks is None:
-        scale = 1.0
+        scale = tl.full([], 1.0, tl.float32)
     elif SPEC.uniform and (SPEC.pieces == 2 or SPEC.gates != "first"):
         scale = _scales_of(INDEX * PIECE, layout, place, step, SPEC)
     else:

@@ -26,6 +26,13 @@ def in_register_order(x: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def place_in_sum(column: tl.tensor) -> tl.tensor:
+    """Where `in_register_order` puts each column, for FP4."""
+    thread, word, half, pair = column // 32 % 4, column // 8 % 4, column // 4 % 2, column % 4
+    return column // 128 * 128 + word * 32 + pair * 8 + thread * 2 + half
+
+
+@triton.jit
 def multiply(
     a: tl.tensor,
     first: tl.tensor,
@@ -53,7 +60,7 @@ def multiply(
     elif SPEC.gates == "interleaved":
         lane = 2 * column + side
     row, inside, rows = weight_rows(lane, block, layout.width, SPEC)
-    row, inside = (expert.to(tl.int64) * rows + row)[:, None], inside[:, None]
+    row, inside = (expert.to(tl.int64) * rows + row)[:, None], inside[:, None] | SPEC.full
     word, scale = tl.arange(0, WORDS)[None, :], tl.arange(0, SCALES)[None, :]
     words = w.to(tl.pointer_type(tl.int32)) + row * ALL_WORDS + word
     scales = layout.scales.blocks + row * ALL_SCALES + scale
@@ -63,18 +70,15 @@ def multiply(
     acc = tl.zeros([COLUMNS, ROWS], tl.float32)
     excess = tl.zeros([COLUMNS, ROWS], tl.float32)
     for step in range((SPEC.length + DEPTH - 1) // DEPTH):
-        tokens = (
-            tl.load(a + step * DEPTH, live[:, None], 0.0) if first is None else a.load([first, step * DEPTH])
-        )
-        packed = tl.load(
-            words + step * WORDS, inside if SPEC.even else inside & (step * WORDS + word < ALL_WORDS), 0
-        )
-        codes = tl.load(
-            scales + step * SCALES, inside if SPEC.even else inside & (step * SCALES + scale < ALL_SCALES), 0
-        )
-        acc, excess = add_product(
-            _unpack(packed, codes, tokens.dtype, SPEC), tokens.T, acc, excess, PRECISION
-        )
+        if first is None:
+            tokens = tl.load(a + step * DEPTH, live[:, None], 0.0)
+        else:
+            tokens = a.load([first, step * DEPTH])
+        packed = tl.load(words + step * WORDS, inside & ((step * WORDS + word < ALL_WORDS) | SPEC.even), 0)
+        within = (step * SCALES + scale < ALL_SCALES) | SPEC.even
+        codes = tl.load(scales + step * SCALES, inside & within, 0)
+        weights = _unpack(packed, codes, tokens.dtype, SPEC)
+        acc, excess = add_product(weights, tokens.T, acc, excess, PRECISION)
 
     if SPEC.native and SPEC.scale == "e4m3":
         acc *= 256.0
@@ -121,8 +125,8 @@ def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.c
 def _pair(
     words: tl.tensor, AT: tl.constexpr, DTYPE: tl.constexpr, BITS: tl.constexpr, NATIVE: tl.constexpr
 ) -> tl.tensor:
-    """The code at bit AT of each half of a word. NATIVE moves its fields to their places in a 16-bit float."""
-    SHIFT: tl.constexpr = (7 if DTYPE == tl.bfloat16 else 10) - (1 if BITS == 4 else 3)
+    """The code at bit AT of each half of a word. NATIVE moves its fields to their places in a float."""
+    SHIFT: tl.constexpr = (7 if tl.bfloat16 == DTYPE else 10) - (1 if BITS == 4 else 3)
     SIZE: tl.constexpr = (1 << BITS - 1) - 1
     words = words.to(tl.uint32)
     if not NATIVE:
@@ -143,7 +147,7 @@ def _scaled(
 
     An e4m3 scale can take all but 2^8 of that power along, which spares a multiplication.
     """
-    BF16: tl.constexpr = DTYPE == tl.bfloat16
+    BF16: tl.constexpr = tl.bfloat16 == DTYPE
     MANTISSA: tl.constexpr = 7 if BF16 else 10
     BIAS: tl.constexpr = 127 if BF16 else 15
     if KIND == "e4m3":  # never negative, and never a NaN
