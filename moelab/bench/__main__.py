@@ -17,8 +17,9 @@ from moelab.bench import logits, problems, results, samplers, suites, timing
 from moelab.bench.plans import DTYPES, Plan, make_plans
 from moelab.bench.results import Results
 from moelab.parallel.processes import Processes
+from moelab.quantized.formats import FORMATS
 
-OWN = (results.OURS, results.UNSEEDED, results.STAGED, results.FP8, "grouped", "dense")
+OWN = (results.OURS, results.UNSEEDED, results.STAGED, results.FP8, "grouped", "dense", *FORMATS)
 TIMEOUT = 120  # seconds that a process waits for the others
 
 
@@ -30,6 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tokens", nargs="+", type=int, metavar="T", help="batch sizes; each suite has its defaults")
     add("--routing", nargs="+", choices=problems.ROUTINGS, default=problems.ROUTINGS, help="default: all")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on a CPU")
+    add("--formats", nargs="+", choices=FORMATS, help="quantized: all by default; quantized_dense: nvfp4")
     add("--rows", nargs="+", choices=logits.ROWS, default=logits.ROWS, help="sampling; default: all")
     add("--filters", nargs="+", choices=logits.FILTERS, default=logits.FILTERS, help="sampling; default: all")
     add("--vocab", type=int, metavar="V", help="sampling and tail; each has its default")

@@ -2,12 +2,23 @@
 
 import argparse
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
-from moelab.bench import all_to_all, contenders, exchanges, problems, results, samplers, sampling, suites
+from moelab.bench import (
+    all_to_all,
+    contenders,
+    exchanges,
+    problems,
+    quantized,
+    results,
+    samplers,
+    sampling,
+    suites,
+)
 from moelab.bench.contenders import Contender
 from moelab.bench.placement import REAL, placement_suite
 from moelab.bench.problems import Shape
@@ -17,6 +28,8 @@ from moelab.checks import check_choice, check_fits, check_int, why_not_triton
 from moelab.layout import MAX_RANKS, MAX_TOP_K
 from moelab.ops.parameters import MAX_VOCABULARY
 from moelab.parallel.processes import Processes
+from moelab.quantized.fields import check_width
+from moelab.quantized.formats import FORMATS
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 GPU_GRIDS = {
@@ -26,6 +39,7 @@ GPU_GRIDS = {
     "training": (["qwen3-30b", "olmoe", "mixtral"], [8192]),
     "all_to_all": (["dsv3-tp8"], [1, 128, 2048]),
 }
+GPU_GRIDS |= {"quantized": GPU_GRIDS["experts"], "quantized_dense": GPU_GRIDS["dense"]}
 CPU_GRID = (["tiny"], [1, 32, 512])
 MAX_TOKENS, MAX_DRAWS, MAX_GAP = 2**20, 10**9, 80
 MIN_VOCAB = 2**10
@@ -46,12 +60,22 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
         raise ValueError("--ranks needs --suite all_to_all")
     if args.rounds is not None:
         check_int("--rounds", args.rounds, high=100)
-    for option in ("suite", "tokens", "routing", "rows", "filters", "gaps"):
+    for option in ("suite", "tokens", "routing", "rows", "filters", "gaps", "formats"):
         setattr(args, option, list(dict.fromkeys(getattr(args, option) or ())))
     for count in args.tokens:
         check_int("--tokens", count, high=MAX_TOKENS)
     if args.vocab is not None:
         check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
+    if args.formats and not results.QUANTIZED_SUITES.keys() & args.suite:
+        raise ValueError("--formats needs --suite quantized or quantized_dense")
+    if (
+        args.peer
+        and "quantized" in args.suite
+        and {"experts", "training", *results.SAMPLER_SUITES} & set(args.suite)
+    ):
+        raise ValueError(
+            "in --suite quantized a --peer takes packed matrices: run the other suites on their own"
+        )
     if args.peer and {"experts", "training"} & set(args.suite) and results.SAMPLER_SUITES.keys() & args.suite:
         raise ValueError("--peer is either an expert kernel or a sampler: run the samplers on their own")
     if args.memory_peer and "training" not in args.suite:
@@ -91,8 +115,8 @@ def _plan_experts(
     suite: str, args: argparse.Namespace, device: torch.device, peers: Mapping[str, Contender]
 ) -> Plan:
     names, tokens = GPU_GRIDS[suite] if device.type == "cuda" else CPU_GRID
-    if suite == "dense" and (reason := why_not_triton(device)):
-        raise ValueError(f"--suite dense times Triton kernels, which cannot run: {reason}")
+    if suite.endswith("dense") and (reason := why_not_triton(device)):
+        raise ValueError(f"--suite {suite} times Triton kernels, which cannot run: {reason}")
     if suite != "model":
         names = args.shapes or names
     elif importlib.util.find_spec("transformers") is None:
@@ -108,7 +132,22 @@ def _plan_experts(
         return Plan(cells, lambda setting: suites.dense_suite(setting, shapes, tokens))
     if suite == "model":
         return Plan(cells, lambda setting: suites.model_suite(setting, tokens))
+    if suite in results.QUANTIZED_SUITES:
+        formats = args.formats or (["nvfp4"] if suite == "quantized_dense" else list(FORMATS))
+        for shape, format in itertools.product(shapes, formats):
+            for letter, size in (("H", shape.hidden), ("I", shape.width)):
+                check_width(format, size, f"shape {shape.name}, whose {letter} is a matrix's width,")
+        if suite == "quantized_dense":
+            return Plan(
+                cells * len(formats), lambda setting: quantized.dense_suite(setting, shapes, tokens, formats)
+            )
+        if peers and quantized.PEER_FORMAT not in formats:
+            raise ValueError(f"--peer gets {quantized.PEER_FORMAT} matrices, so --formats must include that")
     cells *= len(args.routing)
+    if suite == "quantized":
+        return Plan(
+            cells, lambda setting: quantized.suite(setting, shapes, tokens, args.routing, formats, peers)
+        )
     if suite == "training":
         untimed = {spec: contenders.load_peer(spec, "--memory-peer") for spec in args.memory_peer}
         return Plan(

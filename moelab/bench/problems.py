@@ -1,6 +1,6 @@
 """What is timed: shapes, seeded inputs, the three routings, and the float64 answer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ class Problem(NamedTuple):
     """A contender's arguments, in order."""
 
     x: Tensor  # [T,H]
-    gate_up: Tensor  # [E,2I,H], gate rows first
-    down: Tensor  # [E,H,I]
+    gate_up: Any  # [E,2I,H], gate rows first: a Tensor, or in the quantised suites a Quantized
+    down: Any  # [E,H,I]
     ids: Tensor  # [T,K] int32, distinct within a row
     weights: Tensor  # [T,K] fp32
 

@@ -18,6 +18,7 @@ STORED = Path(__file__).with_name("h100.json")
 STORED_SAMPLING = STORED.with_name("h100_sampling.json")
 STORED_ALL_TO_ALL = STORED.with_name("h100_all_to_all.json")
 STORED_TRAINING = STORED.with_name("h100_training.json")
+STORED_QUANTIZED = STORED.with_name("h100_quantized.json")
 OURS, UNSEEDED, STAGED, FP8 = "moelab", "moelab-unseeded", "moelab-staged", "moelab-fp8"
 EXPERT_SUITES = {
     "experts": "Experts: median us a call; speed-up over the fastest other contender",
@@ -31,6 +32,11 @@ SAMPLER_SUITES = {
 SUITES = EXPERT_SUITES | SAMPLER_SUITES | {"all_to_all": "All-to-all: median us"}
 SUITES["training"] = "Training, no graph: median us a forward and backward; speed-up over the fastest other"
 SUITES["placement"] = "Placement, on the CPU: busiest rank over the mean, on held-out steps"
+QUANTIZED_SUITES = {
+    "quantized": "Quantised experts: median us a call (speed-up over the unquantised)",
+    "quantized_dense": "Dense against grouped, quantised: median us a call; speed-up of grouped",
+}
+SUITES |= QUANTIZED_SUITES
 PLACEMENT_SIZES = ("layers", "experts", "ranks", "slots", "steps")
 # Of the all_to_all suite's table: an entry's key, its heading and its format.
 EXCHANGE_COLUMNS = (
@@ -48,7 +54,8 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
 
     Args:
         suite: A suite that the run must hold. Of the stored runs, "sampling" or "tail" picks that of the
-            samplers, "all_to_all" and "training" their own, and anything else that of the experts.
+            samplers, "all_to_all", "training" and the quantised suites their own, and anything else that
+            of the experts.
 
     Returns:
         The file's JSON as a dict, which docs/benchmarks.md describes.
@@ -59,6 +66,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
         check_choice("suite", suite, SUITES)
     stored = STORED_SAMPLING if suite in SAMPLER_SUITES else STORED
     stored = {"all_to_all": STORED_ALL_TO_ALL, "training": STORED_TRAINING}.get(suite or "", stored)
+    stored = STORED_QUANTIZED if suite in QUANTIZED_SUITES else stored
     file = stored if path is None else Path(path)
     with file.open("rb") as stream:
         data = stream.read(MAX_FILE_BYTES + 1)
@@ -147,18 +155,30 @@ def table_head(suite: str, cell: Cell) -> str:
         names = "".join(f"  {name:>17}" for name in cell["contenders"])
         title = f"{SUITES[suite]}; {cell['vocab']:,} tokens, {cell['draws']:,} draws"
         return f"\n{title}\n{'gap':>4}{'expected':>12}{'+-':>7}{names}"
+    if suite == "quantized":
+        names = "".join(f"  {name:>15}" for name in cell["contenders"])
+        return f"\n{SUITES[suite]}\n{'shape':<17}{'tokens':>7} {'routing':<9}{names}"
     names = "".join(f"  {name:>9}" for name in cell["contenders"])
     if suite == "sampling":
         title = f"{SUITES[suite]}; {cell['vocab']:,} tokens, temperature {cell['temperature']}"
         return f"\n{title}\n{'rows':<10}{'batch':>6} {'filter':<9}{'floor':>7}{names}  speed-up"
-    return f"\n{SUITES[suite]}\n{'shape':<17}{'tokens':>7} {'routing':<9}{'floor':>7}{names}  speed-up"
+    kind = "format" if "format" in cell else "routing"
+    return f"\n{SUITES[suite]}\n{'shape':<17}{'tokens':>7} {kind:<9}{'floor':>7}{names}  speed-up"
 
 
 def table_row(cell: Cell, suite: str = "experts") -> str:
     own = {"tail": _tail_row, "all_to_all": _exchange_rows, "placement": _placement_row}
-    own["training"] = _training_rows
+    own |= {"training": _training_rows, "quantized": _quantized_row}
     line = own[suite](cell) if suite in own else _timed_row(cell, suite)
     return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
+
+
+def _quantized_row(cell: Cell) -> str:
+    line = f"{cell['shape']:<17}{cell['tokens']:>7} {cell['routing']:<9}"
+    for name, entry in cell["contenders"].items():
+        gain = f" ({_times(entry['speedup'])})" if "speedup" in entry else ""
+        line += f"  {_time(entry) + gain:>{max(len(name), 15)}}"
+    return line
 
 
 def _exchange_rows(cell: Cell) -> str:
@@ -209,7 +229,8 @@ def _timed_row(cell: Cell, suite: str) -> str:
         line = f"{cell['rows']:<10}{cell['batch']:>6} {cell['filter']:<9}{cell['floor_us']:>7.1f}"
     else:
         floor = f"{cell['floor_us']:.0f}" if "floor_us" in cell else "-"
-        line = f"{cell['shape']:<17}{cell['tokens']:>7} {cell.get('routing', 'own'):<9}{floor:>7}"
+        kind = cell.get("format", cell.get("routing", "own"))
+        line = f"{cell['shape']:<17}{cell['tokens']:>7} {kind:<9}{floor:>7}"
     line += "".join(f"  {_time(entry):>{max(9, len(name))}}" for name, entry in entries.items())
     line += f"  {_times(cell['speedup']):>8}"
     pair = list(entries.values())[:2]  # ours and torch; the JSON has everyone's

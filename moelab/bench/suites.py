@@ -30,6 +30,13 @@ class Setting(NamedTuple):
     rates: Mapping[str, float]
 
 
+class Entry(NamedTuple):
+    contender: Contender
+    problem: Problem
+    want: Tensor
+    tolerance: float
+
+
 def own_entrants(setting: Setting) -> dict[str, Contender]:
     if setting.device.type == "cuda" and setting.dtype == torch.bfloat16:  # all that torch compiles it for
         return {OURS: contenders.ours("auto"), "torch": contenders.torch_compiled}
@@ -110,20 +117,29 @@ def model_suite(setting: Setting, tokens: Sequence[int]) -> Iterator[Cell]:
 
 
 def race(entrants: Mapping[str, Contender], problem: Problem, rounds: int, wall: bool = False) -> Cell:
+    """All on one problem, against its float64 answer."""
+    want, tolerance = problems.exact_output(problem), TOLERANCE[problem.x.dtype]
+    return race_each(
+        {name: Entry(own, problem, want, tolerance) for name, own in entrants.items()}, rounds, wall
+    )
+
+
+def race_each(entrants: Mapping[str, Entry], rounds: int, wall: bool = False) -> Cell:
     """Check every contender, then time those that are right. One that is not gets a "failure" instead."""
-    device, want = problem.x.device, problems.exact_output(problem)
+    device = next(iter(entrants.values())).want.device
     entries: dict[str, Cell] = {name: {} for name in entrants}
     runs: dict[str, Run] = {}
     timed: dict[str, Run] = {}
     for name, entry in entries.items():
+        contender, problem, want, tolerance = entrants[name]
         with noting_failure(entry):
-            run = runs[name] = contenders.prepare(entrants[name], problem)  # a graph reads what this holds
+            run = runs[name] = contenders.prepare(contender, problem)  # a graph reads what this holds
             check_tensor("the output", run(), tuple(want.shape), device=device)
             if device.type == "cuda" and not wall:
                 entry["peak_bytes"] = timing.peak_bytes(run)
                 entry["graph"] = not timing.waits_for_host(run)
                 run = timing.capture(run) if entry["graph"] else run
-            entry |= _judge(run(), want, TOLERANCE[problem.x.dtype])
+            entry |= _judge(run(), want, tolerance)
             timed[name] = run
     clock = timing.wall_time if wall else timing.device_time
     take_turns(timed, entries, rounds, lambda run: clock(run, device))

@@ -1,0 +1,82 @@
+"""vLLM 0.35's Triton GEMMs on block-FP8 experts, as peers: `--suite quantized --peer vllm_fp8:default`.
+
+Its CUDA helpers have stand-ins, which lean its way: moelab's kernels quantise the tokens and add the
+results, the activation and its quantising are one kernel, and sorting the tokens is left out of the time.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config, invoke_fused_moe_triton_kernel
+
+from moelab import Quantized
+from moelab.kernels.combine import combine
+from moelab.kernels.quantized.tokens import encode_rows
+
+BLOCK = [128, 128]
+
+
+@triton.jit
+def _activate(h: tl.tensor, values: tl.tensor, scales: tl.tensor, blocks: tl.tensor, I: tl.constexpr) -> None:
+    """SwiGLU on 16 blocks of 128, and their quantising."""
+    block = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)
+    place, live = block[:, None] * 128 + tl.arange(0, 128)[None, :], (block < blocks)[:, None]
+    gates = h + place + (block // (I // 128) * I)[:, None]
+    gate, up = tl.load(gates, live).to(tl.float32), tl.load(gates + I, live).to(tl.float32)
+    wide = gate * tl.sigmoid(gate) * up
+    scale = tl.maximum(tl.max(tl.abs(wide), 1), 1e-4) / 448
+    tl.store(values + place, (wide * (1 / scale)[:, None]).to(tl.float8e4nv), live)
+    tl.store(scales + block, scale, block < blocks)
+
+
+def default(
+    x: Tensor,
+    gate_up: Quantized,
+    down: Quantized,
+    ids: Tensor,
+    weights: Tensor,
+    in_order: bool = False,
+    **tile: Any,
+) -> Callable[[], Tensor]:
+    """At vLLM's default tile. `in_order` keeps the activations sorted, so that TMA can read them."""
+    (tokens, top_k), (experts, hidden, width) = ids.shape, down.shape
+    if width % 128:
+        raise ValueError(f"this adapter needs an I that is a multiple of 128, got {width}")
+    config = get_default_config(tokens, experts, width, hidden, top_k, "fp8_w8a8", BLOCK) | tile
+    height, pairs, owners = config["BLOCK_SIZE_M"], [], []
+    for e in range(experts):
+        own = (ids.flatten() == e).nonzero().flatten().tolist()
+        pairs += own + [ids.numel()] * (-len(own) % height)
+        owners += [e] * triton.cdiv(len(own), height)
+    schedule = [
+        torch.tensor(own, dtype=torch.int32, device=x.device) for own in (pairs, owners, [len(pairs)])
+    ]
+    rows = len(pairs) if in_order else ids.numel()
+
+    def gemm(a: Tensor, scales: Tensor | None, w: Quantized, out: Tensor, last: bool) -> None:
+        invoke_fused_moe_triton_kernel(
+            a, w.values, out, scales, w.scales, weights, *schedule, last, 1 if last else top_k, config,
+            getattr(tl, str(x.dtype).removeprefix("torch.")), True, False, False, False, False, BLOCK,
+            A_is_sorted=in_order and last, C_is_sorted=in_order and not last,
+        )  # fmt: skip
+
+    def run() -> Tensor:
+        h, y, out = x.new_empty(rows, 1, 2 * width), x.new_empty(tokens, top_k, hidden), torch.empty_like(x)
+        values = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(rows, width // 128, dtype=torch.float32)
+        gemm(*encode_rows(x, "fp8_block", None), gate_up, h, last=False)
+        _activate[triton.cdiv(scales.numel(), 16),](h, values, scales, scales.numel(), width)
+        gemm(values, scales, down, y, last=True)
+        combine(y.flatten(0, 1), None, ids, None, experts, out)
+        return out
+
+    return run
+
+
+in_order = functools.partial(default, in_order=True)
+wide = functools.partial(in_order, BLOCK_SIZE_M=128, BLOCK_SIZE_N=128, num_warps=8, num_stages=4)

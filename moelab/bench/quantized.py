@@ -1,0 +1,82 @@
+"""Quantised experts against unquantised ones and the peers, and their dense backend against the grouped."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from moelab.bench import contenders, problems, suites
+from moelab.bench.contenders import Contender
+from moelab.bench.problems import Problem, Shape
+from moelab.bench.results import OURS, Cell
+from moelab.bench.suites import Entry, Setting
+from moelab.experts import run_experts
+from moelab.quantized import Quantized, quantize
+from moelab.routing import Routing
+
+PEER_FORMAT = "fp8_block"
+PEER_TOLERANCE = 2.5e-2  # a peer that rounds to bf16 before it quantises gets some other codes
+AMAX = (6.0, 24.0)  # the static scales of "fp8", for normal tokens and their activations
+
+
+def suite(
+    setting: Setting,
+    shapes: Sequence[Shape],
+    tokens: Sequence[int],
+    routings: Sequence[str],
+    formats: Sequence[str],
+    peers: Mapping[str, Contender],
+) -> Iterator[Cell]:
+    """Each format and each peer gets a "speedup" over the unquantised experts."""
+    packed, ours = _Packed(), contenders.ours("auto")
+    for cell, problem in suites._grid(setting, shapes, tokens, routings):
+        exact = problems.exact_output(problem)
+        entrants = {OURS: Entry(ours, problem, exact, suites.TOLERANCE[setting.dtype])}
+        entrants |= {format: packed.entry(ours, problem, format) for format in formats}
+        for name, peer in peers.items():
+            entrants[name] = entrants[PEER_FORMAT]._replace(contender=peer, tolerance=PEER_TOLERANCE)
+        entries = suites.race_each(entrants, setting.rounds)
+        for name, entry in entries.items():
+            if name != OURS and "us" in entry and "us" in entries[OURS]:
+                entry["speedup"] = entries[OURS]["us"] / entry["us"]
+        yield cell | {"contenders": entries}
+
+
+def dense_suite(
+    setting: Setting, shapes: Sequence[Shape], tokens: Sequence[int], formats: Sequence[str]
+) -> Iterator[Cell]:
+    """As `suites.dense_suite`. The floor counts the packed bytes."""
+    packed = _Packed()
+    for format in formats:
+        for cell, problem in suites._grid(setting, shapes, tokens, ["uniform"]):
+            grouped = packed.entry(contenders.ours("triton"), problem, format)
+            entrants = {"grouped": grouped, "dense": grouped._replace(contender=contenders.ours("dense"))}
+            matrices = grouped.problem.gate_up.nbytes + grouped.problem.down.nbytes
+            cell["bytes"] = matrices * cell["touched_experts"] // cell["experts"] + 2 * problem.x.nbytes
+            seconds = (
+                cell["bytes"] / setting.rates["bytes_per_s"],
+                cell["flops"] / setting.rates["flops_per_s"],
+            )
+            cell |= {"format": format, "floor_us": 1e6 * max(seconds)}
+            cell["contenders"] = suites.race_each(entrants, setting.rounds)
+            yield cell | suites._speedup(cell["contenders"], "grouped")
+
+
+class _Packed:
+    """The matrices of the shape in hand, quantised once in each format."""
+
+    def __init__(self) -> None:
+        self.source: torch.Tensor | None = None
+        self.found: dict[str, list[Quantized]] = {}
+
+    def entry(self, contender: Contender, problem: Problem, format: str) -> Entry:
+        """The answer is the reference's in float64, on the same quantised matrices and tokens."""
+        if problem.down is not self.source:
+            self.source, self.found = problem.down, {}
+        if format not in self.found:
+            pairs = zip((problem.gate_up, problem.down), AMAX, strict=True)
+            self.found[format] = [quantize(w, format, input_amax=amax) for w, amax in pairs]
+        gate_up, down = self.found[format]
+        routing = Routing(problem.ids, problem.weights)
+        want = run_experts(problem.x.double(), routing, gate_up, down, backend="reference")
+        tolerance = suites.TOLERANCE[torch.bfloat16 if down.input_format else problem.x.dtype]
+        return Entry(contender, problem._replace(gate_up=gate_up, down=down), want, tolerance)
