@@ -22,7 +22,7 @@ def check_width(format: str, width: int, name: str) -> None:
 
 def as_values(format: str, values: Any, scales: Any) -> Tensor:
     form = FORMATS[format]
-    dtypes = (torch.uint8, FP4) if form.bits == 4 else (E4M3, torch.uint8)
+    dtypes = (torch.uint8, torch.int8, FP4) if form.bits == 4 else (E4M3, torch.uint8)
     check_tensor(f"values of {format}", values, getattr(values, "shape", ()), dtypes)
     values = values.detach().view(torch.uint8).contiguous().view(form.dtype)
     if isinstance(scales, Tensor) and values.shape == (*scales.shape, form.block * form.bits // 8):
@@ -32,6 +32,10 @@ def as_values(format: str, values: Any, scales: Any) -> Tensor:
             f"values must have shape [..., rows, width], none of them 0, got {list(values.shape)}"
         )
     check_width(format, values.shape[-1] * 8 // form.bits, "values")
+    if form.bits == 8 and not values.is_meta:
+        for e, matrix in enumerate(values.view(torch.uint8).view(-1, *values.shape[-2:])):
+            if (matrix & 127).max() == 127:
+                raise ValueError(f"values{f' of expert {e}' * (values.ndim > 2)} must be finite, got a NaN")
     return values
 
 

@@ -43,6 +43,8 @@ def report(name):
             "fits": kernel.metadata.shared <= card.shared_bytes,
             "fused": kernel.metadata.enable_fp_fusion,
             "tensor_cores": "mma" in kernel.asm["ptx"],
+            "moves": len(re.findall("shfl|ldmatrix", kernel.asm["ptx"])),
+            "fp8": re.search(r"mma\S*e4m3", kernel.asm["ptx"]) is not None,
             "wide_stores": re.search(r"st\.global\S*\.v4", kernel.asm["ptx"]) is not None,
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
         }
@@ -69,6 +71,16 @@ def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=76
     report(name)
 
 
+def quantized(format, T, backend="triton", **options):
+    gate_up, down = (
+        moelab.quantize(torch.zeros(1, rows, width), format, input_amax=1, **options)[[0] * 32]
+        for rows, width in ((512, 2048), (2048, 256))
+    )
+    routing = moelab.Routing(torch.empty(T, 8, dtype=torch.int32), torch.empty(T, 8))
+    moelab.run_experts(torch.empty(T, 2048, dtype=torch.bfloat16), routing, gate_up, down, backend=backend)
+    report(f"{format} T={T}")
+
+
 triton.runtime.driver.set_active(Driver())
 triton.JITFunction.run = compile_only
 launch.INTERPRETER = card  # the card that CPU tensors stand for
@@ -82,6 +94,11 @@ experts("fp32", 300, dtype=torch.float32)
 experts("gpt-oss", 4096, gpt_oss=True)
 for T in (4096, 4099):
     experts(f"train T={T}", T, gpt_oss=True, train=True)
+for T in (1, 4096):
+    quantized("fp8_block", T)
+quantized("nvfp4", 32)
+quantized("nvfp4", 100, backend="dense", fp4_activations=True)
+quantized("mxfp8", 4096)
 moelab.route(torch.empty(5, 256), 8, score="sigmoid", groups=8, top_groups=4, backend="triton")
 report("route")
 for B, V, filters in [

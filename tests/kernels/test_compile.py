@@ -22,6 +22,10 @@ def test_every_kernel_compiles_within_shared_memory(capability):
         assert kernels and all(kernel["fits"] for kernel in kernels), call
         products = [k for k in kernels if k["tensor_cores"] and k["asynchronous_loads"]]
         assert len(products) == PRODUCTS.get(call.split()[0], 2), call
+        if call.startswith("fp8_block"):
+            assert all(kernel["fp8"] == (capability >= 89) for kernel in products), call
+        if call == "nvfp4 T=32" and capability == 90:  # one shuffle tells a warp its number
+            assert all(kernel["moves"] <= 1 for kernel in products), "each thread must load its own words"
         if call.startswith("sample"):
             assert not any(kernel["fused"] for kernel in kernels), "see options_for: a warp could hang"
     for call, few, more in (("T=", 4096, 4099), ("train T=", 4096, 4099), ("exchange T=", 1, 3)):

@@ -22,7 +22,7 @@ import moelab
 from moelab.checks import why_not_triton
 from moelab.experts.backends import Reference
 from moelab.parallel import shard
-from tests.parallel import placed, trained
+from tests.parallel import packed, placed, trained
 from tests.parallel.layers import PLACEABLE, VALID, VARIANTS, H, assert_same, make_inputs, make_layer
 
 LIFETIME = 150  # seconds, after which a rank is killed
@@ -54,6 +54,10 @@ def matrix(rank, size):
     dist.destroy_process_group()
     with pytest.raises(RuntimeError, match="has been destroyed"):
         sharded(torch.ones(1, H, dtype=sharded.down.dtype))
+
+
+def quantized(rank, size):
+    packed.walk(rank, size)
 
 
 def steps(rank, size):

@@ -66,7 +66,11 @@ def test_one_rank_on_the_device_s_own_backend(device, monkeypatch):
 
 def test_two_ranks(tmp_path):
     faults = [f"fault:raises:inside:{comm}" for comm in STRATEGIES]
-    run(tmp_path, 2, ["matrix", "steps", "module", "training", "mistakes", "absent", "unchecked", *faults])
+    run(
+        tmp_path,
+        2,
+        ["matrix", "steps", "module", "training", "quantized", "mistakes", "absent", "unchecked", *faults],
+    )
 
 
 def test_four_ranks(tmp_path):

@@ -1,0 +1,78 @@
+"""`quantize_experts`, on layers and on accelerated models."""
+
+import copy
+
+import pytest
+import torch
+
+import moelab
+from tests.hf.test_experts import assert_near, experts_of, tiny
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3", "nemotron_h"])
+def test_a_model_equals_transformers_on_the_dequantised_weights(device, family):
+    plain, ids = tiny(family, use_cache=False).to(device), torch.randint(2, 64, (2, 5), device=device)
+    model = moelab.quantize_experts(moelab.accelerate(copy.deepcopy(plain)), "nvfp4")
+    before = plain(ids).logits
+    for ours, theirs in zip(experts_of(model), experts_of(plain), strict=True):
+        for name, packed in ours.named_children():
+            if isinstance(packed, moelab.Quantized):
+                getattr(theirs, name).data = (
+                    packed.dequantize().mT if ours.is_transposed else packed.dequantize()
+                )
+    with moelab.record(model) as recording:
+        assert_near(model(ids).logits, plain(ids).logits)
+    assert not torch.allclose(before, plain(ids).logits, atol=1e-5) and recording.trace.counts().sum() == 40
+    assert model.generate(ids, max_new_tokens=2).shape == (2, 7) and moelab.accelerate(model) is model
+
+
+def test_a_calibrated_model_survives_its_state_dict():
+    ids = torch.randint(2, 64, (2, 5))
+    model, fresh = (moelab.accelerate(tiny("gpt_oss")) for _ in range(2))
+    moelab.quantize_experts(model, "nvfp4", calibration=[{"input_ids": ids}, ids[:1]], fp4_activations=True)
+    moelab.quantize_experts(fresh, "nvfp4").load_state_dict(model.state_dict())
+    assert torch.equal(fresh(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("router", ["mixtral", "llama4"])
+def test_calibration_finds_the_largest_routed_inputs(router):
+    layer, x = moelab.MoE(32, 16, 4, 1, router=router, shared_width=48, max_tokens=7), torch.randn(20, 32)
+    layer.shared_gate_up.data *= 100  # which must not count
+    ids, shares = layer.router(x)
+    rows = x * shares if layer.weight_input else x
+    h = moelab.reference.activate(torch.einsum("th,tih->ti", rows, layer.gate_up[ids[:, 0]]), "swiglu")
+    moelab.quantize_experts(layer, "fp8", calibration=iter(x.split(8)))
+    for matrices, inputs in ((layer.gate_up, rows), (layer.down, h)):
+        assert matrices.input_scale.item() == pytest.approx(inputs.abs().max().item() / 448, rel=1e-5)
+    assert layer.training and layer.backend == "auto" and isinstance(layer.shared_down, torch.nn.Parameter)
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ("mxfp4", {}, "1.down must have a width that is a multiple of 32"),
+        ("fp8_block", {}, "1.gate_up cannot be quantised: .* inf in matrix 1"),
+        ("fp8", {"calibration": torch.zeros(3, 32)}, "calibration must bring finite tokens"),
+        ("fp8", {"calibration": []}, "calibration must bring finite tokens"),
+        ("fp8", {"calibration": "some text"}, "calibration must be the model's input"),
+        ("fp8", {"calibration": torch.ones(3, 7)}, "x must have shape"),
+        ("nvfp4", {"fp4_activations": True}, "pass calibration"),
+    ],
+)
+def test_an_error_leaves_the_model_as_it_was(format, options, message):
+    model = torch.nn.Sequential(moelab.MoE(32, 32, 2, 1), moelab.MoE(32, 16, 2, 1))
+    model[1].gate_up.data[1, 0, 0] = torch.inf
+    with pytest.raises((ValueError, TypeError), match=message):
+        moelab.quantize_experts(model, format, **options)
+    assert all(isinstance(own.gate_up, torch.nn.Parameter) and own.backend == "auto" for own in model)
+
+
+def test_what_cannot_be_quantised():
+    done = moelab.quantize_experts(moelab.MoE(32, 32, 2, 1), "fp8")
+    for model, message in [
+        (tiny("mixtral"), "accelerate"),
+        (done, "already"),
+        (torch.ones(2), "moelab.quantize"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            moelab.quantize_experts(model, "fp8")
