@@ -1,16 +1,19 @@
-"""Sampler analysis: flawed samplers to study, what their arithmetic does, and an audit of anyone's."""
+"""What arithmetic does: flawed samplers to study, an audit of anyone's, and real quantisation errors."""
 
 from moelab.numerics.audit_report import AuditReport
 from moelab.numerics.audit_run import audit
 from moelab.numerics.example import example_logits
 from moelab.numerics.exhibits import EXHIBITS, exhibit
 from moelab.numerics.predict import reply_cost, sampled_probs, tail_ratio
+from moelab.numerics.quantized_examples import example_quantized_runs, example_weights
 
 __all__ = [
     "EXHIBITS",
     "AuditReport",
     "audit",
     "example_logits",
+    "example_quantized_runs",
+    "example_weights",
     "exhibit",
     "reply_cost",
     "sampled_probs",

@@ -12,6 +12,7 @@ from moelab.plots.exchange import plot_exchange
 from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
 from moelab.plots.placement import plot_placement, plot_placement_scores
+from moelab.plots.quantized import plot_quantized, plot_quantized_runs
 from moelab.plots.routers import plot_router_loads, plot_routing
 from moelab.plots.sampling_speed import plot_sampling_times
 from moelab.plots.stats import plot_stats
@@ -33,6 +34,8 @@ __all__ = [
     "plot_path",
     "plot_placement",
     "plot_placement_scores",
+    "plot_quantized",
+    "plot_quantized_runs",
     "plot_reply_cost",
     "plot_roofline",
     "plot_router_loads",

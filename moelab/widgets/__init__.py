@@ -11,6 +11,7 @@ from moelab.widgets.exchange import explore_exchange
 from moelab.widgets.explorer import explore
 from moelab.widgets.numerics import explore_tail
 from moelab.widgets.placement import explore_placement
+from moelab.widgets.quantized import explore_formats
 from moelab.widgets.routers import explore_routers
 from moelab.widgets.strategies import explore_sampling, explore_speculation
 from moelab.widgets.text import color_text
@@ -22,6 +23,7 @@ __all__ = [
     "color_text",
     "explore",
     "explore_exchange",
+    "explore_formats",
     "explore_placement",
     "explore_routers",
     "explore_sampling",

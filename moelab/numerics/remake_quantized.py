@@ -1,0 +1,129 @@
+"""Remake what `example_weights` and `example_quantized_runs` return.
+
+It downloads 2.5 GB and needs 10 GB of memory.
+"""
+
+import argparse
+import datetime
+import gc
+import json
+import platform
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+from tqdm import tqdm
+
+import moelab
+from moelab.hf.example import LABELS, LONG_LABELS, LONG_TOKENS, MODEL, load, read_texts
+from moelab.hf.experts import accelerate
+from moelab.hf.quantizing import quantize_experts
+from moelab.hf.recording import record
+from moelab.numerics.quantized_examples import FOLDER, RUNS_FILE, STRETCH, WEIGHTS_FILE
+from moelab.quantized import Quantized
+from moelab.traces import RoutingTrace, diff
+
+COMMAND = "python -m moelab.numerics.remake_quantized"
+RUNS = ("fp8", "fp8_block", "mxfp8", "nvfp4", "mxfp4", "nvfp4+fp4", "mxfp4+fp4")
+SCORED = tuple(f"long_{label}" for label in LONG_LABELS)
+TENSOR, EXPERT, ROWS = "model.layers.12.block_sparse_moe.input_linear.weight", 0, 128
+
+
+@torch.no_grad()
+def measure(
+    build: Callable[[], Any], texts: Sequence[Tensor], calibration: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """The tensors of a `QuantizedRuns`. `build` gives a fresh model, and each text is token ids [1,T+1]."""
+    exact_trace, exact = _run(accelerate(build(), backend="reference"), texts)
+    targets = torch.cat([text[0, 1:] for text in texts])
+    rows = []
+    for run in tqdm(RUNS, unit="run"):
+        gc.collect()  # one model at a time
+        model = accelerate(build(), backend="reference")
+        row = _quantize(model, run, calibration)
+        trace, logits = _run(model, texts)
+        row["loss"], row["loss_change"], row["kl"] = _compare(exact, logits, targets)
+        rows.append(row | {"flips": diff(exact_trace, trace).differs.float().mean(1)})
+        del model, logits
+    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]} | {"loss": rows[0]["loss"]}
+
+
+def _quantize(model: Any, run: str, calibration: Sequence[Tensor]) -> dict[str, Tensor]:
+    before = dict(model.named_parameters())
+    format, _, activations = run.partition("+")
+    quantize_experts(model, format, calibration=calibration, fp4_activations=bool(activations))
+    totals = torch.zeros(4, dtype=torch.float64)
+    for name, packed in model.named_modules():
+        if isinstance(packed, Quantized):
+            error = packed.dequantize().sub_(before[name])
+            sums = packed.nbytes, error.numel(), error.square().sum(), before[name].square().sum()
+            totals += torch.tensor(sums, dtype=torch.float64)
+    return {"bits": 8 * totals[0] / totals[1], "weight_error": (totals[2] / totals[3]).sqrt()}
+
+
+def _run(model: Any, texts: Sequence[Tensor]) -> tuple[RoutingTrace, Tensor]:
+    with record(model, logits=False) as recording:
+        logits = [model(text[:, :-1], use_cache=False).logits[0] for text in texts]
+    return recording.trace, torch.cat(logits)
+
+
+def _compare(exact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+    """[3,T]: the loss of `exact`, its change and the KL. A stretch at a time, to bound the memory."""
+    parts = []
+    for own in torch.arange(len(targets)).split(STRETCH):
+        p, q = exact[own].double().log_softmax(1), logits[own].double().log_softmax(1)
+        at = torch.arange(len(own)), targets[own]
+        parts.append(torch.stack([-p[at], p[at] - q[at], (p.exp() * (p - q)).sum(1)]))
+    return torch.cat(parts, dim=1).float()
+
+
+def remake(folder: Path) -> None:
+    tokenizer = load(torch.bfloat16)[1]
+    from huggingface_hub import hf_hub_download  # it comes with transformers, which `load` has asked for
+
+    checkpoint = Path(hf_hub_download(MODEL, "model.safetensors"))
+    source = {"model": MODEL, "revision": checkpoint.parent.name}
+    with safe_open(checkpoint, framework="pt") as file:
+        weights = {"tensor": file.get_slice(TENSOR)[EXPERT, :ROWS].clone()}
+    credit = {
+        "tensor": TENSOR,
+        "part": f"expert {EXPERT}, rows 0 to {ROWS - 1} (gate rows), every column, unchanged",
+        "licence": "Apache-2.0, by the Granite Team, IBM; the text is in example_weights_license.txt",
+    }
+    (folder / WEIGHTS_FILE).write_bytes(save(weights, {"about": json.dumps(source | credit)}))
+
+    def tokenize(names: Sequence[str]) -> list[Tensor]:
+        return [tokenizer(t, return_tensors="pt").input_ids[:, : LONG_TOKENS + 1] for t in read_texts(names)]
+
+    texts, calibration = tokenize(SCORED), tokenize(LABELS)
+    tensors = measure(lambda: load(torch.float32)[0], texts, calibration)
+    about = source | {
+        "scored": f"{LONG_TOKENS:,} tokens each of {' and '.join(SCORED)}",
+        "calibration": f"{sum(text.numel() for text in calibration):,} tokens of {', '.join(LABELS)}",
+        "method": f"fp32 on a CPU ({platform.machine()}), reference backend, round to nearest",
+        "versions": f"moelab {moelab.__version__}, "
+        + ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers")),
+        "date": datetime.date.today().isoformat(),
+        "command": COMMAND,
+    }
+    (folder / RUNS_FILE).write_bytes(save(tensors, {"about": json.dumps(about | {"runs": RUNS})}))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="default: the package's own")
+    folder = parser.parse_args().folder
+    if not folder.is_dir():
+        parser.error(f"there is no folder {folder}")
+    remake(folder)
+    for name in (WEIGHTS_FILE, RUNS_FILE):
+        print(f"saved {folder / name} ({(folder / name).stat().st_size / 1e6:.2f} MB)")
+
+
+if __name__ == "__main__":
+    main()

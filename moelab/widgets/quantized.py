@@ -1,0 +1,60 @@
+"""A row on each quantised format's grid, with controls."""
+
+import ipywidgets
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from moelab.checks import check_tensor
+from moelab.plots.quantized import MAX_WIDTH, SIZE, plot_quantized
+from moelab.quantized import quantize
+from moelab.quantized.formats import FORMATS
+from moelab.widgets.controls import connect, slider
+from moelab.widgets.controls import row as row_of
+from moelab.widgets.figure import FigureImage
+
+# Multiples of the row's largest magnitude. The last ones exhaust e4m3's range.
+OUTLIERS = (2, 3, 5, 10, 15, 30, 100, 1_000, 10_000, 30_000, 100_000, 1_000_000)
+
+
+def explore_formats(row: Tensor) -> ipywidgets.Widget:
+    """`plot_quantized` with controls for the format, and for an outlier that replaces one of the numbers.
+
+    `row` is [1,D], with D one of 32, 64, 96 and 128. The controls are its `format`, `outlier` and `place`
+    attributes, and `packed` is the `Quantized` shown.
+    """
+    check_tensor("row", row, (1, "D"))
+    if row.shape[1] not in range(32, MAX_WIDTH + 1, 32):
+        raise ValueError(f"row must have 32, 64, 96 or 128 numbers, to suit every format, got {row.shape[1]}")
+    if not 1e-30 <= (largest := row.abs().max().item()) <= 1e30:
+        raise ValueError(f"row must have a largest magnitude between 1e-30 and 1e30, got {largest}")
+    return FormatExplorer(row.detach().to("cpu", torch.float32, copy=True), largest)
+
+
+class FormatExplorer(ipywidgets.VBox):
+    def __init__(self, row: Tensor, largest: float) -> None:
+        self._row, self._largest = row, largest
+        self.format = ipywidgets.Dropdown(options=list(FORMATS), description="format")
+        sizes = [("none", 0), *((f"{times * largest:,.7g}", times) for times in OUTLIERS)]
+        self.outlier = ipywidgets.SelectionSlider(
+            options=sizes, description="outlier", continuous_update=False
+        )
+        self.place = slider("at place", 0, row.shape[1] - 1, 20)
+        self.image = FigureImage(self._draw, SIZE)
+        controls = (self.format, self.outlier, self.place)
+        super().__init__([row_of(controls), self.image])
+        connect(controls, self.image.redraw)
+
+    def __repr__(self) -> str:
+        return "Run this cell in JupyterLab to explore the formats."
+
+    def _draw(self, figure: Figure) -> None:
+        row = self._row.clone()
+        self.place.disabled = not self.outlier.value
+        if self.outlier.value:
+            row[0, self.place.value] = self.outlier.value * self._largest
+        self.packed = quantize(row, self.format.value)
+        figure.set_layout_engine("none")  # fixed margins keep the picture still
+        plot_quantized(
+            row, self.packed, limit=1.5 * self._largest, ax=figure.add_axes((0.09, 0.2, 0.9, 0.66))
+        )
