@@ -6,7 +6,6 @@ results, the activation and its quantising are one kernel, and sorting the token
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -35,19 +34,13 @@ def _activate(h: tl.tensor, values: tl.tensor, scales: tl.tensor, blocks: tl.ten
 
 
 def default(
-    x: Tensor,
-    gate_up: Quantized,
-    down: Quantized,
-    ids: Tensor,
-    weights: Tensor,
-    in_order: bool = False,
-    **tile: Any,
+    x: Tensor, gate_up: Quantized, down: Quantized, ids: Tensor, weights: Tensor, in_order: bool = False
 ) -> Callable[[], Tensor]:
     """At vLLM's default tile. `in_order` keeps the activations sorted, so that TMA can read them."""
     (tokens, top_k), (experts, hidden, width) = ids.shape, down.shape
     if width % 128:
         raise ValueError(f"this adapter needs an I that is a multiple of 128, got {width}")
-    config = get_default_config(tokens, experts, width, hidden, top_k, "fp8_w8a8", BLOCK) | tile
+    config = get_default_config(tokens, experts, width, hidden, top_k, "fp8_w8a8", BLOCK)
     height, pairs, owners = config["BLOCK_SIZE_M"], [], []
     for e in range(experts):
         own = (ids.flatten() == e).nonzero().flatten().tolist()
@@ -79,4 +72,3 @@ def default(
 
 
 in_order = functools.partial(default, in_order=True)
-wide = functools.partial(in_order, BLOCK_SIZE_M=128, BLOCK_SIZE_N=128, num_warps=8, num_stages=4)

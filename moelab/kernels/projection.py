@@ -38,6 +38,7 @@ class Spec:
     runs: int = 0  # of rows, each with a global scale
     native: bool = False  # the loop may use the card's own instructions for its numbers
     full: bool = False  # "unpack": every column of every tile exists
+    drains: bool = False  # "unpack": a step waits for its products, which Hopper runs in the background
     swapped: bool = False  # "fp8": the weights are the left operand
     pieces: int = 1  # "fp8": products a step
     uniform: bool = False  # "fp8": a piece's gate rows lie in one block, and so do its up rows
@@ -163,6 +164,7 @@ def _quantized(a: Rows, w: Quantized, gates: str, tile: Tile) -> tuple[Any, Scal
         native = a.values.itemsize == 2 and not interpreting()
         packed |= {
             "native": native,
+            "drains": native and card_of(w.device).capability == 90,
             "full": rows % tile.columns == 0,
             "bits": form.bits,
             "block": form.block,

@@ -35,6 +35,17 @@ def compile_only(self, *args, warmup, run=triton.JITFunction.run, **kwargs):
     compiled.append(run(self, *args, warmup=True, **kwargs))
 
 
+def races(ptx):
+    """Whether a product that takes registers can still be running at a branch, as at a loop's end."""
+    running = False
+    for line in ptx.splitlines():
+        running |= re.search(r"wgmma\.mma_async\S* {[^}]*}, {", line) is not None
+        running &= re.search(r"wgmma\.wait_group\S* 0;", line) is None
+        if running and re.search(r"\sbra\b", line):
+            return True
+    return False
+
+
 def report(name):
     kernels = [
         {
@@ -44,6 +55,7 @@ def report(name):
             "fused": kernel.metadata.enable_fp_fusion,
             "tensor_cores": "mma" in kernel.asm["ptx"],
             "moves": len(re.findall("shfl|ldmatrix", kernel.asm["ptx"])),
+            "races": races(kernel.asm["ptx"]),
             "fp8": re.search(r"mma\S*e4m3", kernel.asm["ptx"]) is not None,
             "wide_stores": re.search(r"st\.global\S*\.v4", kernel.asm["ptx"]) is not None,
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],

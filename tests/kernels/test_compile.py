@@ -20,6 +20,7 @@ def test_every_kernel_compiles_within_shared_memory(capability):
     calls = {line["call"]: line["kernels"] for line in map(json.loads, done.stdout.splitlines())}
     for call, kernels in calls.items():
         assert kernels and all(kernel["fits"] for kernel in kernels), call
+        assert not any(kernel["races"] for kernel in kernels), call
         products = [k for k in kernels if k["tensor_cores"] and k["asynchronous_loads"]]
         assert len(products) == PRODUCTS.get(call.split()[0], 2), call
         if call.startswith("fp8_block"):

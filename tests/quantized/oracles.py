@@ -62,7 +62,9 @@ def quantized_problem(recipe, *sizes, down_recipe=None, **options):
     return args
 
 
-def oracle(x, routing, gate_up, down, activation, gate_up_bias, down_bias, interleaved=False):
+def oracle(x, routing, gate_up, down, activation, gate_up_bias, down_bias, interleaved=False, largest=False):
+    """With `largest`, a close upper bound on the largest term of each element's sum."""
+
     def project(rows, w, bias, e):
         if isinstance(w, moelab.Quantized) and w.input_format:
             scale = None if w.input_scale is None else w.input_scale.item()
@@ -75,7 +77,11 @@ def oracle(x, routing, gate_up, down, activation, gate_up_bias, down_bias, inter
         if len(t := (routing.ids == e).any(1).nonzero()[:, 0]):
             h = activate(project(x[t], gate_up, gate_up_bias, e), activation, interleaved)
             share = torch.where(routing.ids[t] == e, routing.weights[t].double(), 0).sum(1, keepdim=True)
-            out[t] += share * project(h, down, down_bias, e)
+            if largest:
+                terms = h**16 @ down[e].dequantize(torch.float64).T ** 16
+                out[t] = out[t].maximum(share.abs() * terms ** (1 / 16))
+            else:
+                out[t] += share * project(h, down, down_bias, e)
     return out
 
 
@@ -83,12 +89,17 @@ def assert_right(got, args, want=None):
     """In norm, and on every element against its token's size.
 
     Tensor cores add quantised activations' products coarsely, and so move a few of the next ones to a
-    neighbouring code: on a GPU that costs up to what bf16's rounding does, whatever the dtype.
+    neighbouring code: on a GPU that costs up to what bf16's rounding does, whatever the dtype. So a rare
+    element may also be off by one step of its largest activation.
     """
     want = oracle(**args) if want is None else want
     assert got.shape == want.shape and got.dtype == args["x"].dtype
     coarse = got.is_cuda and any(getattr(args[name], "input_format", None) for name in ("gate_up", "down"))
     tolerance = TOLERANCE[torch.bfloat16 if coarse else got.dtype]
     wrong = (got.double() - want).abs()
-    assert wrong.norm() <= tolerance * want.norm()
-    assert (wrong <= tolerance * (want.abs() + 16 * want.square().mean(1, keepdim=True).sqrt())).all()
+    assert (error := wrong.norm().item()) <= tolerance * (size := want.norm().item()), error / size
+    excess = wrong - tolerance * (want.abs() + 16 * want.square().mean(1, keepdim=True).sqrt())
+    if coarse and excess.max() > 0 and (format := getattr(args["down"], "input_format", None)):
+        assert (share := (excess > 0).double().mean().item()) < 1e-4, share
+        excess -= oracle(**args, largest=True) / (2 if "fp4" in format else 8)
+    assert (worst := excess.max().item()) <= 0, worst

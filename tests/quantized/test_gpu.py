@@ -111,12 +111,11 @@ def test_no_matrix_is_unpacked_into_memory(format, backend):
 @pytest.mark.parametrize("recipe", ["nvfp4", "fp8_block"])
 def test_weights_past_2_to_the_31(recipe):
     args = quantized_problem(recipe, 70, 2, 2, 4096, 4096, **BF16)
-    want, held = oracle(**args), torch.arange(2 * 130) % 2
-    args |= {name: args[name][held] for name in ("gate_up", "down")}
+    args |= {name: args[name][torch.arange(2 * 130) % 2] for name in ("gate_up", "down")}
     for backend, T in (("triton", 5), ("triton", 70), ("dense", 5)):
         routing = Routing(args["routing"].ids[:T] + 258, args["routing"].weights[:T])
-        got = run_experts(**args | {"x": args["x"][:T], "routing": routing}, backend=backend)
-        assert_right(got, args, want[:T])
+        own = args | {"x": args["x"][:T], "routing": routing}
+        assert_right(run_experts(**own, backend=backend), own)
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "fp8_block"])

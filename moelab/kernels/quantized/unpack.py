@@ -79,6 +79,8 @@ def multiply(
         codes = tl.load(scales + step * SCALES, inside & within, 0)
         weights = _unpack(packed, codes, tokens.dtype, SPEC)
         acc, excess = add_product(weights, tokens.T, acc, excess, PRECISION)
+        if SPEC.drains:
+            _await_products()
 
     if SPEC.native and SPEC.scale == "e4m3":
         acc *= 256.0
@@ -87,6 +89,15 @@ def multiply(
     elif SPEC.gates == "interleaved":
         acc = acc.reshape(COLUMNS // 16, 2, 8, ROWS).permute(0, 2, 1, 3).reshape(COLUMNS, ROWS)
     return acc.T
+
+
+@triton.jit
+def _await_products() -> None:
+    """Hopper's products read their registers later, and Triton would let the next step overwrite them.
+
+    See https://github.com/triton-lang/triton/issues/9433.
+    """
+    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
