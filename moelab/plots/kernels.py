@@ -169,12 +169,17 @@ def plot_speedups(results: Results, *, ax: Axes | None = None) -> Axes:
     return _title(ax, f"Speed-up over {'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}", results)
 
 
-def plot_dense_vs_grouped(results: Results, *, shape: str | None = None, ax: Axes | None = None) -> Axes:
+def plot_dense_vs_grouped(
+    results: Results, *, shape: str | None = None, format: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Both backends' measured times as the batch grows, each above a model of its floor.
 
     Dense must read all E experts and do E/K times the arithmetic. `shape` defaults to the run's first.
+    With a `format`, the times are those of the "quantized_dense" suite.
     """
-    cells = sorted(_select(_cells(results, "dense"), "shape", shape), key=lambda cell: cell["tokens"])
+    cells = _cells(results, "dense" if format is None else "quantized_dense")
+    cells = cells if format is None else _select(cells, "format", format)
+    cells = sorted(_select(cells, "shape", shape), key=lambda cell: cell["tokens"])
     ax = axes(ax, (8, 4))
     tokens = [cell["tokens"] for cell in cells]
     floors = {
@@ -192,7 +197,8 @@ def plot_dense_vs_grouped(results: Results, *, shape: str | None = None, ax: Axe
     ax.set(xlabel="tokens", ylabel="microseconds a call")
     _legend(ax, ax.get_legend_handles_labels()[0], loc="lower right")
     first = cells[0]
-    return _title(ax, f"{first['shape']}: {first['top_k']} of {first['experts']} experts a token", results)
+    subject = f"{first['shape']}: {first['top_k']} of {first['experts']} experts a token"
+    return _title(ax, subject if format is None else f"{subject}, {format} weights", results)
 
 
 def _dense_floor(cell: Cell, rates: dict[str, float]) -> float:

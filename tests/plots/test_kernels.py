@@ -100,6 +100,18 @@ def test_dense_floor_reads_every_expert_and_multiplies_by_all(run, ax):
     assert floor[2] == pytest.approx(2 * 100 * 8 * 120 / 1e4)
 
 
+def test_the_quantised_dense_floor_reads_packed_bytes(ax):
+    stored = results.load_results(suite="quantized_dense")
+    plots.plot_dense_vs_grouped(stored, format="nvfp4", shape="granite", ax=ax)
+    cells = [cell for cell in stored["quantized_dense"] if cell["shape"] == "granite"]
+    np.testing.assert_allclose(line(ax, "dense, measured"), [c["contenders"]["dense"]["us"] for c in cells])
+    packed = 32 * 3 * 1024 * 512 * 4.5 / 8
+    floor = 1e6 * packed / stored["rates"]["bytes_per_s"]
+    assert line(ax, "dense, floor (a model)")[0] == pytest.approx(floor, rel=1e-3)
+    with pytest.raises(ValueError, match="format must be one of 'nvfp4'"):
+        plots.plot_dense_vs_grouped(stored, format="fp8")
+
+
 def test_bad_arguments(run):
     tiles = schedule(torch.full((5000, 1), 3), 4)
     with pytest.raises(TypeError, match="tile_schedule"):
