@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moelab.checks import check_choice, check_dtype, check_flags, check_int, check_tensor
+from moelab.checks import check_choice, check_dtype, check_flags, check_int, check_shape, check_tensor
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
 from moelab.layer.presets import PRESETS, Preset
@@ -106,9 +106,17 @@ class MoE(nn.Module):
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("gate_up", "down") and getattr(value, "ndim", None) == 3:  # FSDP sets flat ones
+            self._check_matrices(name, value.shape)
         if isinstance(value, Quantized):  # torch lets nothing but a parameter replace one
             self._parameters.pop(name, None)
         super().__setattr__(name, value)
+
+    def _check_matrices(self, name: str, shape: torch.Size) -> None:
+        """With too few experts, the tokens routed to the others would be skipped in silence."""
+        rows = self.width * (1 if self.activation == "relu2" else 2)
+        sizes = (self.hidden, self.width) if name == "down" else (rows, self.hidden)
+        check_shape(f"this layer's {name}", shape, (self.num_experts, *sizes))
 
     @property
     def top_k(self) -> int:

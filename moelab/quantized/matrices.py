@@ -148,6 +148,11 @@ class Quantized(nn.Module):
             raise RuntimeError(NO_GRADIENTS)
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "fp4_activations":
+            check_recipe(self.format, value, self.input_scale is not None, "input_scale")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return self.values.shape[0]
 
@@ -193,9 +198,11 @@ class Quantized(nn.Module):
         """`.half()` and `.to(dtype)` cast whatever is floating point, so they are shown integers."""
         for name, t in self._buffers.items():
             if t is not None:
-                self._buffers[name] = fn(t.view(torch.uint8 if t.itemsize == 1 else torch.int32)).view(
-                    t.dtype
-                )
+                bits = t.view(torch.uint8 if t.itemsize == 1 else torch.int32)
+                moved = fn(bits)
+                if moved.dtype != bits.dtype:  # `.type()` casts integers too
+                    moved = bits.to(moved.device)
+                self._buffers[name] = moved.view(t.dtype)
         return self
 
     def _hold(self, format: str, fp4_activations: bool, *tensors: Tensor | None) -> None:

@@ -38,14 +38,16 @@ def quantize(
         amax = torch.tensor(_as_amax(input_amax), device=tensor.device)
         input_scale = global_scale_for(amax, form) if form.reach else None
 
-    found = []
-    for e, matrix in enumerate(tensor.flatten(0, -3) if tensor.ndim > 2 else [tensor]):
+    matrices, found = tensor.flatten(0, -3) if tensor.ndim > 2 else tensor[None], []
+    for e, matrix in enumerate(matrices[:1] if tensor.is_meta else matrices):
         amax = matrix.abs().amax().float()
         if not tensor.is_meta and not amax.isfinite():
             where = f" in matrix {e}" * (tensor.ndim > 2)
             raise ValueError(f"tensor must be finite in fp32 to be quantised, and has {amax.item()}{where}")
         scale = global_scale_for(amax, form) if form.reach else None
         found.append((*encode(matrix, form, scale, form.height), None if scale is None else scale[None]))
+    if tensor.is_meta:  # only shapes count, and torch is slow to find them
+        found *= len(matrices)
     whole = (
         None if parts[0] is None else torch.stack(parts).view(*tensor.shape[:-2], *parts[0].shape)
         for parts in zip(*found, strict=True)

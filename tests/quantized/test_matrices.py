@@ -123,7 +123,7 @@ def test_it_survives_files_copies_and_casts(recipe):
                 state, assign=device != "cpu"
             )
             assert torch.equal(fresh(x), layer(x))
-    cast = copy.deepcopy(layer).bfloat16().to(torch.float16).double()
+    cast = copy.deepcopy(layer).bfloat16().to(torch.float16).type(torch.float32).double()
     assert (
         torch.equal(cast.down.dequantize(), layer.down.dequantize())
         and cast(x.double()).dtype == torch.float64
@@ -151,6 +151,24 @@ def test_a_state_of_another_kind_is_refused():
     del state["down.input_scale"]
     with pytest.raises(ValueError, match="input_scale"):
         quantized_layer("nvfp4").load_state_dict(state)
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.Parameter, lambda w: quantize(w, "nvfp4")])
+def test_a_layer_refuses_matrices_of_other_sizes(wrap):
+    layer = moelab.MoE(64, 32, 8, 2)
+    for name, shape in (("gate_up", (4, 64, 64)), ("gate_up", (8, 32, 64)), ("down", (8, 64, 16))):
+        before = getattr(layer, name)
+        with pytest.raises(ValueError, match=rf"layer's {name} must have shape \[8, 64, "):
+            setattr(layer, name, wrap(torch.randn(shape)))
+        assert getattr(layer, name) is before
+
+
+def test_fp4_activations_cannot_be_switched_on_without_their_scale():
+    with pytest.raises(ValueError, match="input_scale"):
+        quantize(torch.ones(2, 32), "nvfp4").fp4_activations = True
+    packed = quantize(torch.ones(2, 32), "nvfp4", input_amax=1)
+    packed.fp4_activations = True
+    assert packed.input_format == "nvfp4"
 
 
 def test_asking_for_gradients_raises():
