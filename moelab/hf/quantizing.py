@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moelab.experts import Backend
 from moelab.experts.backends import choose_backend
+from moelab.hf.experts import NAME
 from moelab.layer import MoE
 from moelab.parallel.sharded import ShardedMoE
 from moelab.quantized import Quantized, quantize
@@ -54,7 +55,7 @@ class _Gauge(Backend):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        if weights.down.shape == self.experts.shape:  # and not the shared expert
+        if self._are_routed(weights.down):
             for e, gate_up in enumerate(weights.gate_up):
                 if len(rows := x[(routing.ids.long() == e).any(dim=1)]):
                     h = F.linear(
@@ -63,6 +64,10 @@ class _Gauge(Backend):
                     h = activate(h.float(), weights.activation, weights.interleaved)
                     self.amax = self.amax.maximum(torch.stack([rows.abs().amax().float(), h.abs().amax()]))
         return choose_backend("auto", x, weights, False).run_moe(x, scales, routing, weights)
+
+    def _are_routed(self, down: Tensor) -> bool:
+        """A shared expert comes here too, as E = 1. Under autocast, both are copies."""
+        return down.shape == self.experts.shape and (len(down) > 1 or down.equal(self.experts.to(down.dtype)))
 
 
 def quantize_experts(
@@ -80,8 +85,13 @@ def quantize_experts(
             "nvfp4". The other formats have none, and do not run it.
         fp4_activations: with an FP4 format, round the tokens to it too: Blackwell's numerics, emulated.
     """
-    check_recipe(format, fp4_activations, calibration is not None, "calibration")
     sites = _find_sites(model)
+    if (calibration is not None or fp4_activations) and sites[0].matrices[0].is_meta:
+        raise ValueError(
+            "a model on the meta device takes neither calibration nor fp4_activations: pass the format "
+            "alone, and load_state_dict will bring both"
+        )
+    check_recipe(format, fp4_activations, calibration is not None, "calibration")
     for site in sites:
         for name, matrix in zip(site.attributes, site.matrices, strict=True):
             check_width(format, matrix.shape[-1], f"{site.name}{name}")
@@ -100,7 +110,29 @@ def quantize_experts(
     for module, name, found in packed:
         delattr(module, name)
         setattr(module, name, found)
+    _guard_transformers(model, sites)
     return model
+
+
+def _guard_transformers(model: nn.Module, sites: list[_Site]) -> None:
+    """Its own experts code fails obscurely on a `Quantized`, and its checkpoints reopen without experts."""
+    accelerated = [site.module for site in sites if not isinstance(site.module, MoE)]
+    for module in accelerated:
+        module.register_forward_pre_hook(_refuse_other_implementations)
+    for owner in model.modules():
+        if hasattr(owner, "save_pretrained") and not set(accelerated).isdisjoint(owner.modules()):
+            vars(owner)["save_pretrained"] = _refuse_save_pretrained
+
+
+def _refuse_other_implementations(module: Any, args: object) -> None:
+    if (name := module.config._experts_implementation) != NAME:
+        raise RuntimeError(f"quantised experts cannot run on {name!r}: call moelab.accelerate(model) again")
+
+
+def _refuse_save_pretrained(*args: object, **options: object) -> NoReturn:
+    raise RuntimeError(
+        "from_pretrained could not open moelab's quantised experts: use torch.save(model.state_dict(), path)"
+    )
 
 
 def _find_sites(model: nn.Module) -> list[_Site]:
@@ -114,7 +146,7 @@ def _find_sites(model: nn.Module) -> list[_Site]:
             raise ValueError("a rank's part would get scales of its own: quantise the layer, then shard it")
         if isinstance(module, MoE):
             site = _Site(name, module, ("gate_up", "down"))
-        elif hasattr(module, "_moelab_plan") and module.config._experts_implementation == "moelab":
+        elif hasattr(module, "_moelab_plan") and module.config._experts_implementation == NAME:
             first = "gate_up_proj" if module.has_gate else "up_proj"
             site = _Site(name, module, (first, "down_proj"), bool(module.is_transposed))
         if site is not None:
@@ -138,8 +170,8 @@ def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[l
         for batch in batches if isinstance(batches, Iterable) else [batches]:
             if not isinstance(batch, Tensor | Mapping):
                 raise TypeError(
-                    "calibration must be the model's input, as a tensor, a dict of keyword arguments or "
-                    f"several of those, got {type(batch).__name__}"
+                    "calibration must be the model's input, and each batch of it a tensor or a dict of "
+                    f"keyword arguments; got a batch of type {type(batch).__name__}"
                 )
             model(batch) if isinstance(batch, Tensor) else model(**batch)
     for site, gauge in zip(sites, gauges, strict=True):

@@ -34,9 +34,25 @@ def test_a_calibrated_model_survives_its_state_dict():
     assert torch.equal(fresh(ids).logits, model(ids).logits)
 
 
-@pytest.mark.parametrize("router", ["mixtral", "llama4"])
-def test_calibration_finds_the_largest_routed_inputs(router):
-    layer, x = moelab.MoE(32, 16, 4, 1, router=router, shared_width=48, max_tokens=7), torch.randn(20, 32)
+def test_what_transformers_cannot_do_with_it_is_refused(tmp_path):
+    model = moelab.quantize_experts(moelab.accelerate(tiny("gpt_oss")), "nvfp4")
+    ids = torch.randint(2, 64, (2, 5))
+    want = model(ids).logits
+    for owner in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(RuntimeError, match="state_dict"):
+            owner.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    model.set_experts_implementation("eager")
+    with pytest.raises(RuntimeError, match="cannot run on 'eager'"):
+        model(ids)
+    assert torch.equal(moelab.accelerate(model)(ids).logits, want)
+
+
+@pytest.mark.parametrize(
+    ("router", "E", "shared"), [("mixtral", 4, 48), ("llama4", 4, 48), ("mixtral", 1, 16)]
+)
+def test_calibration_finds_the_largest_routed_inputs(router, E, shared):
+    layer, x = moelab.MoE(32, 16, E, 1, router=router, shared_width=shared, max_tokens=7), torch.randn(20, 32)
     layer.shared_gate_up.data *= 100  # which must not count
     ids, shares = layer.router(x)
     rows = x * shares if layer.weight_input else x
@@ -55,6 +71,7 @@ def test_calibration_finds_the_largest_routed_inputs(router):
         ("fp8", {"calibration": torch.zeros(3, 32)}, "calibration must bring finite tokens"),
         ("fp8", {"calibration": []}, "calibration must bring finite tokens"),
         ("fp8", {"calibration": "some text"}, "calibration must be the model's input"),
+        ("fp8", {"calibration": [[torch.ones(3, 32)]]}, "a batch of type list"),
         ("fp8", {"calibration": torch.ones(3, 7)}, "x must have shape"),
         ("nvfp4", {"fp4_activations": True}, "pass calibration"),
     ],
@@ -76,3 +93,6 @@ def test_what_cannot_be_quantised():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             moelab.quantize_experts(model, "fp8")
+    for options in ({"fp4_activations": True}, {"calibration": torch.ones(3, 32)}):
+        with pytest.raises(ValueError, match="pass the format alone"):
+            moelab.quantize_experts(moelab.MoE(32, 32, 2, 1, device="meta"), "nvfp4", **options)
