@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ TIMEOUT = 120  # seconds that a process waits for the others
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m moelab.bench", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=results.SUITES, default=["experts"], help="default: experts")
+    add("--suite", nargs="+", choices=results.SUITES, help="default: experts; with --show, all")
     add("--shapes", nargs="+", metavar="SHAPE", help=f"H,I,E,K or one of {', '.join(problems.SHAPES)}")
     add("--tokens", nargs="+", type=int, metavar="T", help="batch sizes; each suite has its defaults")
     add("--routing", nargs="+", choices=problems.ROUTINGS, default=problems.ROUTINGS, help="default: all")
@@ -71,11 +72,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         leader = job is None or 0 in job.held
         try:
             if args.show is not None:
-                stored = sorted(results.STORED.parent.glob("h100*.json"))
-                runs = map(results.load_results, stored if args.show is True else [args.show])
                 if leader:
-                    print("\n\n".join(map(results.report, runs)))
+                    print(_saved_reports(args.show, args.suite))
                 return 0
+            args.suite = args.suite or ["experts"]
             plans = make_plans(args, device, job)
             if leader:
                 _check_out(args.out)
@@ -90,6 +90,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         with torch.no_grad():
             list(plans["all_to_all"].run(setting))
         return 0
+
+
+def _saved_reports(show: str | Literal[True], wanted: list[str] | None) -> str:
+    files = sorted(results.STORED.parent.glob("h100*.json")) if show is True else [Path(show)]
+    runs = [results.load_results(file) for file in files]
+    if wanted:
+        blank: Results = {suite: [] for suite in results.SUITES if suite not in wanted}
+        blank |= {} if "experts" in wanted else {"summary": {}}
+        runs = [run | blank for run in runs if any(run[suite] for suite in wanted)]
+        if not runs:
+            raise ValueError(f"--show found no run of --suite {' '.join(wanted)}")
+    return "\n\n".join(map(results.report, runs))
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ SUITES = EXPERT_SUITES | SAMPLER_SUITES | {"all_to_all": "All-to-all: median us"
 SUITES["training"] = "Training, no graph: median us a forward and backward; speed-up over the fastest other"
 SUITES["placement"] = "Placement, on the CPU: busiest rank over the mean, on held-out steps"
 QUANTIZED_SUITES = {
-    "quantized": "Quantised experts: median us a call (speed-up over the unquantised)",
+    "quantized": "Quantised experts: median us a call (speed-up over moelab, which is unquantised)",
     "quantized_dense": "Dense against grouped, quantised: median us a call; speed-up of grouped",
 }
 SUITES |= QUANTIZED_SUITES

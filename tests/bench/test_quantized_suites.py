@@ -44,6 +44,15 @@ def test_bad_options(options, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_show_keeps_to_the_suite(capsys):
+    assert main(["--show", "--suite", "quantized"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("median us") == 1 and printed.count(" uniform ") == 16
+    with pytest.raises(SystemExit):
+        main(["--show", "--suite", "placement"])
+    assert "found no run" in capsys.readouterr().err
+
+
 def test_the_pages_show_the_stored_run():
     root, formats = Path(__file__).parents[2], ("fp8", "fp8_block", "mxfp8", "nvfp4", "mxfp4")
     page, readme = ((root / name).read_text(encoding="utf-8") for name in ("docs/benchmarks.md", "README.md"))
@@ -54,7 +63,7 @@ def test_the_pages_show_the_stored_run():
         peer = min(entry["us"] for name, entry in entries.items() if name.startswith("vllm"))
         gains = [entries[name]["speedup"] for name in formats] + [peer / entries["fp8_block"]["us"]]
         assert " | ".join([f"{entries['moelab']['us']:.0f}", *(f"{gain:.2f}" for gain in gains)]) in page
-    for tokens in (32, 8192):
+    for tokens in (1, 32, 8192):
         cells = [cell["contenders"] for cell in run["quantized"] if cell["tokens"] == tokens]
         means = [f"{geometric_mean(cell[name]['speedup'] for cell in cells):.2f}" for name in formats]
         assert " | ".join(means) in page and "x | ".join(means) in readme
