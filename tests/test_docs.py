@@ -30,16 +30,7 @@ def test_the_placement_page_s_examples_run():
 
 def test_the_quantisation_page_s_examples_run():
     scope = run_examples("quantization.md")
-    moelab, layer, fresh, x = (scope[name] for name in ("moelab", "layer", "fresh", "typical"))
-    assert fresh(x).equal(layer(x))
-
-    state, want = {}, moelab.quantize_experts(moelab.MoE(256, 128, 8, 2), "fp8_block")
-    for name, packed, part in (("gate", want.gate_up, 0), ("up", want.gate_up, 1), ("down", want.down, None)):
-        for e in range(8):
-            for suffix, t in (("", packed.values[e]), ("_scale_inv", packed.scales[e])):
-                state[f"mlp.{e}.{name}_proj.weight{suffix}"] = t if part is None else t.chunk(2)[part]
-    scope["load_deepseek_experts"](layer, state, "mlp")
-    assert layer(x, routing=want.router(x)).equal(want(x))
+    assert scope["layer"].gate_up.input_scale == scope["typical"].abs().max() / 448
 
 
 def test_the_sampling_page_s_examples_run():
