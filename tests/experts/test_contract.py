@@ -25,7 +25,9 @@ class Spy(moelab.Backend):
 
     def run_moe(self, x, scales, routing, weights, *, out=None):
         self.chunks.append(len(x))
-        return oracle(x if scales is None else x * scales, routing, *weights)
+        *fields, dtype = weights
+        assert dtype is None  # only quantised experts need it
+        return oracle(x if scales is None else x * scales, routing, *fields)
 
 
 def test_the_tolerance_fails_one_dropped_pair():

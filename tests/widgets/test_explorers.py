@@ -213,6 +213,8 @@ def test_a_saved_notebook_says_to_run_the_cell(name):
         widget = explore({"run": trace})
     elif name == "explore_traffic":
         widget = explore(trace, hidden=8)
+    elif name == "explore_formats":
+        widget = explore(torch.ones(1, 32))
     else:
         widget = explore(trace) if wants_trace else explore()
     assert widget._repr_mimebundle_()["text/plain"].startswith("Run this cell in JupyterLab")
