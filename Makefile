@@ -25,7 +25,9 @@ notebooks: .venv/installed
 	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False \
 		--ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
 
+# torchao is for pytest alone: where transformers can import it, notebooks fill with its warnings.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install '$(TORCH)' -e '.[dev]'
+	$(BIN)/pip install --no-deps --upgrade --target .venv/oracles torchao==0.18.0
 	touch $@
