@@ -3,6 +3,18 @@
 import triton
 import triton.language as tl
 
+from moelab.checks import interpreting
+
+
+def _wide_dot(
+    left: tl.tensor, right: tl.tensor, acc: tl.tensor | float = 0.0, input_precision: str | None = None
+) -> tl.tensor:
+    """The interpreter's product. On AVX2, numpy's fp32 sums vary with a row's place, so it sums in fp64."""
+    return tl.dot(left.to(tl.float64), right.to(tl.float64), out_dtype=tl.float64).to(tl.float32) + acc
+
+
+dot = _wide_dot if interpreting() else tl.dot
+
 
 @triton.jit
 def weight_rows(lane: tl.tensor, block: tl.tensor, N: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
@@ -23,11 +35,11 @@ def add_product(
 ) -> tl.tuple:
     """Add left @ right to `acc`. `excess` starts at zero, and is used for fp32 only."""
     if PRECISION == "":
-        acc = tl.dot(left, right, acc)
+        acc = dot(left, right, acc)
     else:
         # Six bf16 products make an fp32 one. Tensor cores truncate as they add, so the steps are
         # summed outside them, with Kahan's compensation.
-        term = tl.dot(left, right, input_precision=PRECISION) - excess
+        term = dot(left, right, input_precision=PRECISION) - excess
         total = acc + term
         acc, excess = total, (total - acc) - term
     return acc, excess

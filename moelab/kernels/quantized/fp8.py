@@ -8,7 +8,7 @@ Under 64 rows the operands change places, since only the right one may be narrow
 import triton
 import triton.language as tl
 
-from moelab.kernels.products import weight_rows
+from moelab.kernels.products import dot, weight_rows
 from moelab.kernels.quantized.codes import from_code
 
 BLOCK = tl.constexpr(128)
@@ -68,7 +68,7 @@ def _add_product(
 ) -> tl.tensor:
     if not SPEC.native:
         tokens, weights = from_code(tokens, 8).to(tl.float16), from_code(weights, 8).to(tl.float16)
-    product = tl.dot(weights, tokens.T) if SPEC.swapped else tl.dot(tokens, weights.T)
+    product = dot(weights, tokens.T) if SPEC.swapped else dot(tokens, weights.T)
     if SPEC.native and SPEC.pieces == 2:  # pinned here, or it is put off until both products need registers
         operands = [product, scale, acc]
         acc = tl.inline_asm_elementwise(
