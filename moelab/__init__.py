@@ -65,6 +65,6 @@ def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:
 
 def __getattr__(name: str) -> Any:
     """The submodules that need optional packages load on first use."""
-    if name not in ("bench", "numerics", "plots", "widgets"):
+    if name not in ("bench", "numerics", "plots", "testing", "widgets"):
         raise AttributeError(f"module 'moelab' has no attribute {name!r}")
     return importlib.import_module(f"moelab.{name}")
