@@ -1,4 +1,4 @@
-"""`python -m moelab notebooks [DIR]` copies the notebooks, and the manual that they link to, into a folder."""
+"""`python -m moelab notebooks [DIR]` copies the notebooks, and the manual they link to, into a folder."""
 
 import argparse
 import importlib.util
