@@ -6,7 +6,8 @@ import os
 import reprlib
 import sys
 from collections.abc import Collection
-from numbers import Integral
+from math import inf
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -55,6 +56,16 @@ def check_int(name: str, value: object, low: int = 1, high: int | None = None) -
         raise ValueError(f"{name} must be {expected}, got {value}")
 
 
+def check_number(name: str, value: object, low: float = 0, high: float = inf) -> None:
+    """A finite number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
+    if not (low <= float(value) <= high and -inf < float(value) < inf):
+        least = f" and at least {low:g}" if low > -inf else ""
+        expected = f"finite{least}" if high == inf else f"between {low:g} and {high:g}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+
+
 def check_dtype(dtype: object) -> None:
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype!r}")
@@ -75,6 +86,8 @@ def check_flags(**flags: object) -> None:
 def check_fits(what: str, needed: int, device: torch.device) -> None:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
+    elif sys.platform == "win32":  # which has no sysconf
+        return
     else:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > memory:
@@ -103,7 +116,7 @@ def _has_tensor_cores(device: torch.device) -> bool:
 def why_not_triton(device: torch.device) -> str | None:
     """None if Triton kernels can run on this device, or else the reason."""
     if not HAS_TRITON:
-        return "Triton is not installed (it has builds for Linux only)"
+        return "Triton is not installed (pip install triton; it has builds for Linux only)"
     if device.type == "cuda":
         return None if _has_tensor_cores(device) else "the kernels need an NVIDIA GPU of sm_80 or later"
     if device.type == "cpu" and interpreting():
@@ -112,6 +125,11 @@ def why_not_triton(device: torch.device) -> str | None:
         f"the tensors are on {device}; move them to a CUDA GPU, or run the kernels slowly on a CPU "
         "by starting Python with TRITON_INTERPRET=1"
     )
+
+
+def why_not_interpreted(dtype: torch.dtype) -> str | None:
+    wrong = dtype == torch.bfloat16 and interpreting()
+    return "Triton's interpreter computes bf16 wrongly; use fp32 or fp16 there" if wrong else None
 
 
 # What torch.compiler.assume_constant_result does, without its import of torch._dynamo and so of Triton.

@@ -14,20 +14,20 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from moelab.bench import logits, problems, results, samplers, suites, timing
+from moelab.bench import logits, problems, racing, results, samplers, tables, timing
 from moelab.bench.plans import DTYPES, Plan, make_plans
-from moelab.bench.results import Results
+from moelab.bench.tables import Results
 from moelab.parallel.processes import Processes
 from moelab.quantized.formats import FORMATS
 
-OWN = (results.OURS, results.UNSEEDED, results.STAGED, results.FP8, "grouped", "dense", *FORMATS)
+OWN = (tables.OURS, tables.UNSEEDED, tables.STAGED, tables.FP8, "grouped", "dense", *FORMATS)
 TIMEOUT = 120  # seconds that a process waits for the others
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m moelab.bench", description=__doc__)
     add = parser.add_argument
-    add("--suite", nargs="+", choices=results.SUITES, help="default: experts; with --show, all")
+    add("--suite", nargs="+", choices=tables.SUITES, help="default: experts; with --show, all")
     add("--shapes", nargs="+", metavar="SHAPE", help=f"H,I,E,K or one of {', '.join(problems.SHAPES)}")
     add("--tokens", nargs="+", type=int, metavar="T", help="batch sizes; each suite has its defaults")
     add("--routing", nargs="+", choices=problems.ROUTINGS, default=problems.ROUTINGS, help="default: all")
@@ -84,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         dtype = DTYPES[args.dtype]
         rates = timing.measure_rates(dtype, device) if leader else {}  # the others may share its device
-        setting = suites.Setting(device, dtype, args.rounds or 3, job.roll_call(rates)[0] if job else rates)
+        setting = racing.Setting(device, dtype, args.rounds or 3, job.roll_call(rates)[0] if job else rates)
         if leader:
             return _measure(plans, setting, args)
         with torch.no_grad():
@@ -93,15 +93,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _saved_reports(show: str | Literal[True], wanted: list[str] | None) -> str:
-    files = sorted(results.STORED.parent.glob("h100*.json")) if show is True else [Path(show)]
+    files = sorted(results.STORED["experts"].parent.glob("h100*.json")) if show is True else [Path(show)]
     runs = [results.load_results(file) for file in files]
     if wanted:
-        blank: Results = {suite: [] for suite in results.SUITES if suite not in wanted}
+        blank: Results = {suite: [] for suite in tables.SUITES if suite not in wanted}
         blank |= {} if "experts" in wanted else {"summary": {}}
         runs = [run | blank for run in runs if any(run[suite] for suite in wanted)]
         if not runs:
             raise ValueError(f"--show found no run of --suite {' '.join(wanted)}")
-    return "\n\n".join(map(results.report, runs))
+    return "\n\n".join(map(tables.report, runs))
 
 
 @contextlib.contextmanager
@@ -124,13 +124,13 @@ def _join_torchrun(device: torch.device) -> Iterator[Processes | None]:
     dist.destroy_process_group()
 
 
-def _measure(plans: dict[str, Plan], setting: suites.Setting, args: argparse.Namespace) -> int:
+def _measure(plans: dict[str, Plan], setting: racing.Setting, args: argparse.Namespace) -> int:
     run = _new_run(setting, args.dtype)
-    if plans.keys() & results.SAMPLER_SUITES.keys() and (
+    if plans.keys() & tables.SAMPLER_SUITES.keys() and (
         version := samplers.flashinfer_version(setting.device)
     ):
         run["versions"]["flashinfer"] = version
-    print(results.heading(run), flush=True)
+    print(tables.heading(run), flush=True)
 
     total, done = sum(plan.cells for plan in plans.values()), 0
     with torch.no_grad(), tqdm(total=total, unit="cell", leave=False) as bar:
@@ -138,14 +138,14 @@ def _measure(plans: dict[str, Plan], setting: suites.Setting, args: argparse.Nam
             for cell in plan.run(setting):
                 run[suite].append(cell)
                 done += 1
-                run |= {"summary": results.summarize(run["experts"]), "complete": done == total}
+                run |= {"summary": tables.summarize(run["experts"]), "complete": done == total}
                 results.save(run, args.out)
                 if len(run[suite]) == 1:
-                    bar.write(results.table_head(suite, cell))
-                bar.write(results.table_row(cell, suite))
+                    bar.write(tables.table_head(suite, cell))
+                bar.write(tables.table_row(cell, suite))
                 sys.stdout.flush()
                 bar.update()
-    print(*results.summary_lines(run), f"Saved to {args.out}", sep="\n")
+    print(*tables.summary_lines(run), f"Saved to {args.out}", sep="\n")
     entries = [pair for suite in plans for cell in run[suite] for pair in cell["contenders"].items()]
     return int(any("failure" in entry or entry.get("invalid") for name, entry in entries if name in OWN))
 
@@ -163,7 +163,7 @@ def _check_out(path: Path) -> None:
         raise ValueError(f"--out must be in a folder that can be written to, got {path}")
 
 
-def _new_run(setting: suites.Setting, dtype: str) -> Results:
+def _new_run(setting: racing.Setting, dtype: str) -> Results:
     gpu = setting.device.type == "cuda"
     versions = {"torch": str(torch.__version__)}
     for name in ("triton", "transformers"):
@@ -180,7 +180,7 @@ def _new_run(setting: suites.Setting, dtype: str) -> Results:
         "rates": setting.rates,
         "complete": False,
         "summary": {},
-        **{suite: [] for suite in results.SUITES},
+        **{suite: [] for suite in tables.SUITES},
     }
 
 

@@ -9,8 +9,8 @@ import torch
 from moelab.bench import exchanges, timing
 from moelab.bench.exchanges import Exchange, Tokens
 from moelab.bench.problems import Shape
-from moelab.bench.results import FP8, OURS, STAGED, Cell
-from moelab.bench.suites import TOLERANCE, Setting, _describe, _judge, _speedup, noting_failure
+from moelab.bench.racing import TOLERANCE, Setting, describe, judge, noting_failure, speedup
+from moelab.bench.tables import FP8, OURS, STAGED, Cell
 from moelab.layout import split
 from moelab.parallel import strategies
 from moelab.parallel.all_to_all import AllToAll
@@ -54,8 +54,8 @@ def _virtual_cell(setting: Setting, shape: Shape, count: int, ranks: int) -> Cel
         if traffic and "us" in entry:
             rate = 1e6 * traffic[f"{phase}_bytes"] / entry[f"{phase}_us"]
             entry[f"{phase}_share"] = rate / setting.rates["bytes_per_s"]
-    cell = _describe(shape, count) | {"ranks": ranks, "backend": "virtual", **traffic, "contenders": entries}
-    return cell | _speedup({name: entries[name] for name in (OURS, "torch")}, OURS)
+    cell = describe(shape, count) | {"ranks": ranks, "backend": "virtual", **traffic, "contenders": entries}
+    return cell | speedup({name: entries[name] for name in (OURS, "torch")}, OURS)
 
 
 def _check_virtual(exchange: Exchange, tokens: Tokens, tolerance: float, entry: Cell) -> Turn:
@@ -74,11 +74,11 @@ def _check_virtual(exchange: Exchange, tokens: Tokens, tolerance: float, entry: 
 
     spoil()
     exchange.compute(dispatch())
-    entry |= _judge(combine(), want, tolerance)
+    entry |= judge(combine(), want, tolerance)
     for _ in range(2):  # the second computes on what the first round trip sent
         exchange.compute(batches)
         spoil()
-        entry |= _judge(round_trip(), want, tolerance)
+        entry |= judge(round_trip(), want, tolerance)
 
     def turn() -> dict[str, float]:
         times = _by_phase(*timing.device_times([dispatch, combine], device))
@@ -114,16 +114,16 @@ def real_suite(
             for name, way in ways.items()
         }
         _take_turns(turns, entries, setting.rounds)
-        cell = _describe(shape, count) | {"ranks": ranks, "backend": str(torch.distributed.get_backend())}
+        cell = describe(shape, count) | {"ranks": ranks, "backend": str(torch.distributed.get_backend())}
         if ours.latest is not None:
             ours.latest.synchronize()
             cell |= least_bytes(tokens, sum(peers.roll_call(_rows_sent(ours.latest))))
-        yield cell | {"contenders": entries} | _speedup(entries, OURS)
+        yield cell | {"contenders": entries} | speedup(entries, OURS)
 
 
 def _check_real(exchange: Exchange, tokens: Tokens, peers: Processes, entry: Cell) -> Turn:
     exchange.compute(exchange.dispatch())
-    verdicts = peers.roll_call(_judge(exchange.combine(), tokens.exact_output(), TOLERANCE[tokens.x.dtype]))
+    verdicts = peers.roll_call(judge(exchange.combine(), tokens.exact_output(), TOLERANCE[tokens.x.dtype]))
     entry |= max(verdicts, key=lambda verdict: ("failure" in verdict, verdict["error"] or 0))
 
     def slowest(*runs: Callable[[], object]) -> list[float]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from moelab.bench import problems, timing
 from moelab.bench.indexing import Indexing
 from moelab.bench.problems import Shape
-from moelab.bench.results import Cell
+from moelab.bench.tables import Cell
 from moelab.experts.communication import Batch
 from moelab.layout import WorkspaceLayout, split
 from moelab.parallel.all_to_all import AllToAll

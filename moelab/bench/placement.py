@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from moelab.bench.results import OURS, Cell
+from moelab.bench.tables import OURS, Cell
 from moelab.placement import Placement, plan_placement
 from moelab.traces import RoutingTrace, example_trace
 

@@ -14,17 +14,19 @@ from moelab.bench import (
     exchanges,
     problems,
     quantized,
-    results,
+    racing,
     samplers,
     sampling,
     suites,
+    tables,
 )
 from moelab.bench.contenders import Contender
 from moelab.bench.placement import REAL, placement_suite
 from moelab.bench.problems import Shape
-from moelab.bench.results import Cell
+from moelab.bench.tables import Cell
 from moelab.bench.training import training_suite
 from moelab.checks import check_choice, check_fits, check_int, why_not_triton
+from moelab.extras import advice
 from moelab.layout import MAX_RANKS, MAX_TOP_K
 from moelab.ops.parameters import MAX_VOCABULARY
 from moelab.parallel.processes import Processes
@@ -49,7 +51,7 @@ class Plan(NamedTuple):
     """A suite whose options have been checked."""
 
     cells: int
-    run: Callable[[suites.Setting], Iterator[Cell]]
+    run: Callable[[racing.Setting], Iterator[Cell]]
 
 
 def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | None) -> dict[str, Plan]:
@@ -66,17 +68,17 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
         check_int("--tokens", count, high=MAX_TOKENS)
     if args.vocab is not None:
         check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
-    if args.formats and not results.QUANTIZED_SUITES.keys() & args.suite:
+    if args.formats and not tables.QUANTIZED_SUITES.keys() & args.suite:
         raise ValueError("--formats needs --suite quantized or quantized_dense")
     if (
         args.peer
         and "quantized" in args.suite
-        and {"experts", "training", *results.SAMPLER_SUITES} & set(args.suite)
+        and {"experts", "training", *tables.SAMPLER_SUITES} & set(args.suite)
     ):
         raise ValueError(
             "in --suite quantized a --peer takes packed matrices: run the other suites on their own"
         )
-    if args.peer and {"experts", "training"} & set(args.suite) and results.SAMPLER_SUITES.keys() & args.suite:
+    if args.peer and {"experts", "training"} & set(args.suite) and tables.SAMPLER_SUITES.keys() & args.suite:
         raise ValueError("--peer is either an expert kernel or a sampler: run the samplers on their own")
     if args.memory_peer and "training" not in args.suite:
         raise ValueError("--memory-peer needs --suite training")
@@ -98,17 +100,17 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
             entrants[suite] = {name: found[name] for name in found if name in args.only}
             if not entrants[suite]:
                 raise ValueError(f"--only must name one of the {suite} suite's {', '.join(found)}")
-    planners = {"sampling": _plan_sampling, "tail": _plan_tail}
-    return {
-        suite: planners[suite](args, device, entrants[suite])
-        if suite in planners
-        else _plan_all_to_all(args, device, job)
-        if suite == "all_to_all"
-        else Plan(len(REAL) + 1, lambda _: placement_suite())
-        if suite == "placement"
-        else _plan_experts(suite, args, device, peers)
-        for suite in args.suite
-    }
+
+    def plan(suite: str) -> Plan:
+        if suite in entrants:
+            return (_plan_sampling if suite == "sampling" else _plan_tail)(args, device, entrants[suite])
+        if suite == "all_to_all":
+            return _plan_all_to_all(args, device, job)
+        if suite == "placement":
+            return Plan(len(REAL) + 1, lambda _: placement_suite())
+        return _plan_experts(suite, args, device, peers)
+
+    return {suite: plan(suite) for suite in args.suite}
 
 
 def _plan_experts(
@@ -120,7 +122,7 @@ def _plan_experts(
     if suite != "model":
         names = args.shapes or names
     elif importlib.util.find_spec("transformers") is None:
-        raise ValueError("--suite model needs transformers: pip install 'moelab[transformers]'")
+        raise ValueError(f"--suite model needs {advice('transformers')}")
     shapes, tokens = list(dict.fromkeys(map(problems.parse_shape, names))), args.tokens or tokens
     for shape in shapes:
         needed = _least_bytes(shape, max(tokens), DTYPES[args.dtype])
@@ -132,7 +134,7 @@ def _plan_experts(
         return Plan(cells, lambda setting: suites.dense_suite(setting, shapes, tokens))
     if suite == "model":
         return Plan(cells, lambda setting: suites.model_suite(setting, tokens))
-    if suite in results.QUANTIZED_SUITES:
+    if suite in tables.QUANTIZED_SUITES:
         formats = args.formats or (["nvfp4"] if suite == "quantized_dense" else list(FORMATS))
         for shape, format in itertools.product(shapes, formats):
             for letter, size in (("H", shape.hidden), ("I", shape.width)):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from moelab.bench import contenders, problems, suites
+from moelab.bench import contenders, problems, racing
 from moelab.bench.contenders import Contender
 from moelab.bench.problems import Problem, Shape
-from moelab.bench.results import OURS, Cell
-from moelab.bench.suites import Entry, Setting
+from moelab.bench.racing import Entry, Setting
+from moelab.bench.tables import OURS, Cell
 from moelab.experts import run_experts
 from moelab.quantized import Quantized, quantize
 from moelab.routing import Routing
@@ -28,13 +28,13 @@ def suite(
 ) -> Iterator[Cell]:
     """Each format and each peer gets a "speedup" over the unquantised experts."""
     packed, ours = _Packed(), contenders.ours("auto")
-    for cell, problem in suites._grid(setting, shapes, tokens, routings):
+    for cell, problem in racing.grid(setting, shapes, tokens, routings):
         exact = problems.exact_output(problem)
-        entrants = {OURS: Entry(ours, problem, exact, suites.TOLERANCE[setting.dtype])}
+        entrants = {OURS: Entry(ours, problem, exact, racing.TOLERANCE[setting.dtype])}
         entrants |= {format: packed.entry(ours, problem, format) for format in formats}
         for name, peer in peers.items():
             entrants[name] = entrants[PEER_FORMAT]._replace(contender=peer, tolerance=PEER_TOLERANCE)
-        entries = suites.race_each(entrants, setting.rounds)
+        entries = racing.race_each(entrants, setting.rounds)
         for name, entry in entries.items():
             if name != OURS and "us" in entry and "us" in entries[OURS]:
                 entry["speedup"] = entries[OURS]["us"] / entry["us"]
@@ -47,18 +47,15 @@ def dense_suite(
     """As `suites.dense_suite`. The floor counts the packed bytes."""
     packed = _Packed()
     for format in formats:
-        for cell, problem in suites._grid(setting, shapes, tokens, ["uniform"]):
+        for cell, problem in racing.grid(setting, shapes, tokens, ["uniform"]):
             grouped = packed.entry(contenders.ours("triton"), problem, format)
             entrants = {"grouped": grouped, "dense": grouped._replace(contender=contenders.ours("dense"))}
             matrices = grouped.problem.gate_up.nbytes + grouped.problem.down.nbytes
             cell["bytes"] = matrices * cell["touched_experts"] // cell["experts"] + 2 * problem.x.nbytes
-            seconds = (
-                cell["bytes"] / setting.rates["bytes_per_s"],
-                cell["flops"] / setting.rates["flops_per_s"],
-            )
-            cell |= {"format": format, "floor_us": 1e6 * max(seconds)}
-            cell["contenders"] = suites.race_each(entrants, setting.rounds)
-            yield cell | suites._speedup(cell["contenders"], "grouped")
+            cell["floor_us"] = racing.floor_us(cell["bytes"], cell["flops"], setting.rates)
+            cell["format"] = format
+            cell["contenders"] = racing.race_each(entrants, setting.rounds)
+            yield cell | racing.speedup(cell["contenders"], "grouped")
 
 
 class _Packed:
@@ -78,5 +75,5 @@ class _Packed:
         gate_up, down = self.found[format]
         routing = Routing(problem.ids, problem.weights)
         want = run_experts(problem.x.double(), routing, gate_up, down, backend="reference")
-        tolerance = suites.TOLERANCE[torch.bfloat16 if down.input_format else problem.x.dtype]
+        tolerance = racing.TOLERANCE[torch.bfloat16 if down.input_format else problem.x.dtype]
         return Entry(contender, problem._replace(gate_up=gate_up, down=down), want, tolerance)

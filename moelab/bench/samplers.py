@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.bench.results import OURS, UNSEEDED
+from moelab.bench.tables import OURS, UNSEEDED
 from moelab.ops.sample import sample
 
 Sampler = Callable[[Tensor, float, int, float, int], Any]

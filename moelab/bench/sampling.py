@@ -12,9 +12,9 @@ from torch import Tensor
 from moelab.bench import timing
 from moelab.bench.contenders import Run
 from moelab.bench.logits import FILTERS, TEMPERATURE, Filter, count_forbidden, lowest_allowed, make_logits
-from moelab.bench.results import OURS, UNSEEDED, Cell
+from moelab.bench.racing import Setting, noting_failure, speedup, take_turns
 from moelab.bench.samplers import Sampler
-from moelab.bench.suites import Setting, _speedup, noting_failure, take_turns
+from moelab.bench.tables import OURS, UNSEEDED, Cell
 from moelab.checks import check_tensor
 
 ID_DTYPES = (torch.int64, torch.int32)
@@ -51,7 +51,7 @@ def sampling_suite(
                 "bytes": logits.nbytes,
                 "floor_us": 1e6 * logits.nbytes / setting.rates["bytes_per_s"],
                 "contenders": entries,
-                **_speedup({OURS: {}, **rivals}, OURS),
+                **speedup({OURS: {}, **rivals}, OURS),
             }
 
 

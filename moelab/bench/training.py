@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from moelab.bench import contenders, suites, timing
+from moelab.bench import contenders, racing, timing
 from moelab.bench.contenders import Contender, Run
 from moelab.bench.problems import Problem, Shape
-from moelab.bench.results import OURS, Cell
+from moelab.bench.tables import OURS, Cell
 from moelab.reference.experts import activate
 
 LEAVES = ("x", "gate_up", "down", "weights")
 
 
 def training_suite(
-    setting: suites.Setting,
+    setting: racing.Setting,
     shapes: Sequence[Shape],
     tokens: Sequence[int],
     routings: Sequence[str],
@@ -24,24 +24,24 @@ def training_suite(
     memory_peers: Mapping[str, Contender],
 ) -> Iterator[Cell]:
     """`run_experts` against torch's grouped GEMM and the peers, of which `memory_peers` are not timed."""
-    entrants = suites.own_entrants(setting) | {"torch-eager": contenders.torch_eager}
+    entrants = racing.own_entrants(setting) | {"torch-eager": contenders.torch_eager}
     entrants |= {**peers, **memory_peers}
-    for cell, problem in suites._grid(setting, shapes, tokens, routings):
+    for cell, problem in racing.grid(setting, shapes, tokens, routings):
         cell |= {key: 3 * cell[key] for key in ("bytes", "flops", "floor_us")}  # one GEMM forward, two back
         cell["contenders"] = race(entrants, problem, setting.rounds, memory_peers)
-        yield cell | suites._speedup(cell["contenders"], OURS)
+        yield cell | racing.speedup(cell["contenders"], OURS)
 
 
 @torch.enable_grad()
 def race(
     entrants: Mapping[str, Contender], problem: Problem, rounds: int, untimed: Collection[str] = ()
 ) -> Cell:
-    """As `suites.race`, for a forward and a backward without a graph."""
+    """As `racing.race`, for a forward and a backward without a graph."""
     device = problem.x.device
     grad = torch.empty_like(problem.x).normal_(generator=torch.Generator(device).manual_seed(0))
     want = exact_gradients(problem, grad)
     leaves = {key: getattr(problem, key).detach().requires_grad_() for key in LEAVES}
-    tolerance = 2 * suites.TOLERANCE[grad.dtype]  # a gradient is rounded about twice as often as the output
+    tolerance = 2 * racing.TOLERANCE[grad.dtype]  # a gradient is rounded about twice as often as the output
 
     def step(forward: Run) -> dict[str, Tensor]:
         return dict(zip(leaves, torch.autograd.grad(forward(), list(leaves.values()), grad), strict=True))
@@ -49,7 +49,7 @@ def race(
     entries: dict[str, Cell] = {name: {"timed": False} if name in untimed else {} for name in entrants}
     steps = {}
     for name, entry in entries.items():
-        with suites.noting_failure(entry):
+        with racing.noting_failure(entry):
             forward = contenders.prepare(entrants[name], problem._replace(**leaves))
             entry |= _judge_all(step(forward), want, tolerance)
             if device.type == "cuda":
@@ -57,14 +57,14 @@ def race(
                 entry["peak_bytes"] = timing.peak_bytes(functools.partial(step, forward))
             if name not in untimed:
                 steps[name] = functools.partial(step, forward)
-    suites.take_turns(steps, entries, rounds, lambda run: timing.device_time(run, device))
+    racing.take_turns(steps, entries, rounds, lambda run: timing.device_time(run, device))
     return entries
 
 
 def _judge_all(got: Mapping[str, Tensor], want: Mapping[str, Tensor], tolerance: float) -> Cell:
     errors = {}
     for key in LEAVES:
-        verdict = suites._judge(got[key].flatten(1), want[key].flatten(1), tolerance, "token or expert")
+        verdict = racing.judge(got[key].flatten(1), want[key].flatten(1), tolerance, "token or expert")
         if "failure" in verdict:
             return verdict | {"failure": f"the gradient of {key} is {verdict['failure']}"}
         errors[key] = verdict["error"]

@@ -15,8 +15,8 @@ from moelab.weights import ExpertWeights
 class Backend:
     """Computes one rank's experts and nothing else. A subclass need only write `run_moe`.
 
-    `weights` has the fields gate_up, down, activation, gate_up_bias, down_bias and interleaved,
-    which mean what `run_experts`' arguments of those names do. Ids are local to it.
+    `weights` is a `moelab.reference.ExpertWeights`. Its fields gate_up, down, activation, gate_up_bias,
+    down_bias and interleaved mean what `run_experts`' arguments of those names do. Ids are local to it.
     Either matrix may be a `Quantized`; the field dtype then has the dtype of the result.
     """
 
@@ -87,9 +87,7 @@ class Grouped(Reference):
             return "the kernels have no forward-mode derivative or torch.func rule; use backend='reference'"
         if x.dtype == torch.float64:
             return "the kernels take fp32, fp16 and bf16, and x is float64"
-        if x.dtype == torch.bfloat16 and checks.interpreting():
-            return "Triton's interpreter computes bf16 wrongly; use fp32 or fp16 there"
-        return None
+        return checks.why_not_interpreted(x.dtype)
 
     def supports_moe_output_in_alltoall_workspace(self) -> bool:
         return True

@@ -80,7 +80,7 @@ def _compute(
 
 def _flatten(w: Tensor | Quantized) -> tuple[list[Tensor | None], str, bool]:
     if isinstance(w, Quantized):
-        return [w.values, w.scales, w.global_scale, w.input_scale], w.format, w.fp4_activations
+        return w._tensors, w.format, w.fp4_activations
     return [w], "", False
 
 

@@ -1,13 +1,12 @@
 """`route`: check the arguments, then run the kernel or its twin."""
 
 from math import inf
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moelab.checks import check_choice, check_flags, check_int, check_tensor, transforming
+from moelab.checks import check_choice, check_flags, check_int, check_number, check_tensor, transforming
 from moelab.ops.backend import use_kernel
 from moelab.reference import routers as reference
 from moelab.routing import Routing
@@ -75,10 +74,7 @@ def check_options(
     check_choice("score", score, SCORES)
     if not isinstance(normalize, bool):
         raise TypeError(f"normalize must be True or False, got {normalize!r}")
-    if isinstance(scale, bool) or not isinstance(scale, Real):
-        raise TypeError(f"scale must be a number, got {scale!r}")
-    if not -inf < float(scale) < inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+    check_number("scale", scale, -inf)
     check_int("groups", groups)
     if groups > 1 and (experts % groups or experts // groups < 2):
         raise ValueError(

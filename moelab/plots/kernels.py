@@ -11,7 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from moelab.bench.results import FORMAT, OURS, Cell, Results
+from moelab.bench.results import FORMAT
+from moelab.bench.tables import OURS, Cell, Results
 from moelab.checks import check_choice, check_int
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, text_color
 from moelab.traces.integers import Integer, as_int

@@ -8,7 +8,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from moelab.bench.results import Results
+from moelab.bench.tables import Results
 from moelab.numerics.predict import ReplyCost
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend
 

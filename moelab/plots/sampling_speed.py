@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
-from moelab.bench.results import OURS, UNSEEDED, Cell, Results
+from moelab.bench.tables import OURS, UNSEEDED, Cell, Results
 from moelab.plots.kernels import _cells, _distinct, _legend, _select, _times
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
 

@@ -179,8 +179,11 @@ class Quantized(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """The recipe for the tokens comes with the state, so a layer needs no calibration to load it."""
         if (recipe := state.get(f"{prefix}_extra_state")) is not None:
-            if recipe[0] != STATE_VERSION:
-                raise ValueError(f"{prefix}_extra_state has version {recipe[0]}, and we read {STATE_VERSION}")
+            if recipe[0] != STATE_VERSION or recipe[1] >= len(FORMATS):
+                raise ValueError(
+                    f"{prefix}_extra_state has version {recipe[0]} and format number {recipe[1]}, and we "
+                    f"read version {STATE_VERSION} and formats 0 to {len(FORMATS) - 1}: upgrade moelab"
+                )
             if (format := list(FORMATS)[recipe[1]]) != self.format:
                 raise ValueError(f"{prefix}values is {format}, and cannot be loaded into {self.format}")
             found: Any = {name: state.get(prefix + name) for name in TENSORS}

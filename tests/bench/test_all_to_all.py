@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.bench import exchanges, load_results, problems, results, timing
+from moelab.bench import exchanges, load_results, problems, results, tables, timing
 from moelab.bench.__main__ import main
 from moelab.parallel import AllToAll
 
@@ -36,9 +36,9 @@ def check_bytes(cell, ranks):
 
 def test_a_run_on_virtual_ranks_prints_what_it_saves(capsys, device, monkeypatch, folder):
     assert main([*SMALL, "--ranks", "3", "--tokens", "1", "6"]) == 0
-    monkeypatch.setattr(results, "STORED_ALL_TO_ALL", folder / "moelab-bench.json")
+    monkeypatch.setitem(results.STORED, "all_to_all", folder / "moelab-bench.json")
     run = load_results(suite="all_to_all")
-    assert capsys.readouterr().out == results.report(run) + "\nSaved to moelab-bench.json\n"
+    assert capsys.readouterr().out == tables.report(run) + "\nSaved to moelab-bench.json\n"
     assert run["complete"] and [cell["tokens"] for cell in run["all_to_all"]] == [1, 6]
     for cell in run["all_to_all"]:
         check_bytes(cell, 3)
@@ -153,7 +153,7 @@ def test_two_processes_print_and_save_one_run():
     )
     assert done.returncode == 0, done.stderr[-4000:]
     run = load_results("moelab-bench.json", suite="all_to_all")
-    assert done.stdout.endswith(results.report(run) + "\nSaved to moelab-bench.json\n")
+    assert done.stdout.endswith(tables.report(run) + "\nSaved to moelab-bench.json\n")
     assert done.stdout.count("Measured ceilings") == done.stdout.count("Saved to") == 1
     assert run["complete"] and "2 processes on" in done.stdout
     for cell in run["all_to_all"]:

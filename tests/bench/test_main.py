@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from moelab.bench import load_results, logits, results, timing
+from moelab.bench import load_results, logits, results, tables, timing
 from moelab.bench.__main__ import main
 
 PEERS = """
@@ -41,7 +41,7 @@ def test_a_run_prints_what_it_saves(capsys, device):
     )
     printed, bar = capsys.readouterr()
     run = load_results("a/b.json")
-    assert printed == results.report(run) + "\nSaved to a/b.json\n"
+    assert printed == tables.report(run) + "\nSaved to a/b.json\n"
     assert "/6" in bar and run["complete"]
     assert ("No GPU" in printed) == (device.type == "cpu")
     assert [(cell["tokens"], cell["routing"]) for cell in run["experts"]] == [
@@ -52,7 +52,7 @@ def test_a_run_prints_what_it_saves(capsys, device):
         assert cell["fastest_peer"] in ("torch-eager", "bench_peers:right")
     assert printed.count("bench_peers:wrong: wrong") == 6
     assert main(["--show", "a/b.json"]) == 0
-    assert capsys.readouterr().out == results.report(run) + "\n"
+    assert capsys.readouterr().out == tables.report(run) + "\n"
 
 
 def test_a_run_that_is_cut_off_keeps_its_cells():
@@ -60,7 +60,7 @@ def test_a_run_that_is_cut_off_keeps_its_cells():
         main([*SMALL, "--routing", "uniform", "--peer", "bench_peers:interrupts"])
     run = load_results("moelab-bench.json")
     assert len(run["experts"]) == 1 and not run["complete"]
-    assert "cut short" in results.report(run)
+    assert "cut short" in tables.report(run)
 
 
 def test_the_exit_status_says_when_moelab_is_wrong(monkeypatch):
@@ -70,11 +70,11 @@ def test_the_exit_status_says_when_moelab_is_wrong(monkeypatch):
 
 
 def test_a_training_run_prints_what_it_saves_and_has_no_time_for_a_memory_peer(capsys, monkeypatch, folder):
-    monkeypatch.setattr(results, "STORED_TRAINING", folder / "moelab-bench.json")
+    monkeypatch.setitem(results.STORED, "training", folder / "moelab-bench.json")
     peers = ["--peer", "bench_peers:wrong", "--memory-peer", "bench_peers:right"]
     assert main([*SMALL, "--suite", "training", "--tokens", "40", "--routing", "uniform", *peers]) == 0
     run, printed = load_results(suite="training"), capsys.readouterr().out
-    assert printed == results.report(run) + "\nSaved to moelab-bench.json\n"
+    assert printed == tables.report(run) + "\nSaved to moelab-bench.json\n"
     (cell,) = run["training"]
     assert cell["flops"] == 18 * 40 * 2 * 64 * 32 and cell["fastest_peer"] == "torch-eager"
     assert [name for name, entry in cell["contenders"].items() if "us" in entry] == ["moelab", "torch-eager"]
@@ -86,8 +86,8 @@ def test_a_run_of_the_samplers_prints_what_it_saves(capsys):
     names = ["moelab", "moelab-unseeded", "torch", "torch.multinomial", "bench_peers:greedy"]
     assert main([*SAMPLERS, "--peer", "bench_peers:greedy", "--only", *names]) == 0
     run = load_results("moelab-bench.json", suite="tail")
-    assert capsys.readouterr().out == results.report(run) + "\nSaved to moelab-bench.json\n"
-    assert run["complete"] and "flat: geometric mean" in results.report(run)
+    assert capsys.readouterr().out == tables.report(run) + "\nSaved to moelab-bench.json\n"
+    assert run["complete"] and "flat: geometric mean" in tables.report(run)
     assert [
         [name for name, entry in cell["contenders"].items() if "us" in entry] for cell in run["sampling"]
     ] == [
@@ -102,7 +102,7 @@ def test_a_run_of_the_samplers_prints_what_it_saves(capsys):
         load_results(suite="samplers")
 
 
-@pytest.mark.parametrize("suite", results.SAMPLER_SUITES)
+@pytest.mark.parametrize("suite", tables.SAMPLER_SUITES)
 def test_the_exit_status_says_when_moelab_draws_no_token(suite, monkeypatch):
     monkeypatch.setattr("moelab.bench.samplers.sample", lambda logits, **rest: logits[:, 0].long() * 0 - 1)
     assert main([*SAMPLERS, "--suite", suite, "--only", "moelab"]) == 1
@@ -170,21 +170,17 @@ def test_other_files_are_refused(content, message, folder, monkeypatch):
 def test_the_stored_run_is_a_whole_h100_run():
     run = load_results()
     assert "H100" in run["device"] and run["complete"]
-    assert run["summary"] == results.summarize(run["experts"])
-    for suite in results.EXPERT_SUITES:
+    assert run["summary"] == tables.summarize(run["experts"])
+    for suite in tables.EXPERT_SUITES:
         assert run[suite] and all(cell["speedup"] for cell in run[suite])
 
 
-def test_each_stored_run_is_found_and_shown(folder, monkeypatch, capsys):
-    (folder / "h100.json").write_bytes(results.STORED.read_bytes())
-    monkeypatch.setattr(results, "STORED", folder / results.STORED.name)
-    monkeypatch.setattr(results, "STORED_SAMPLING", folder / results.STORED_SAMPLING.name)
-    main([*SAMPLERS, "--only", "torch", "torch.multinomial", "--out", str(results.STORED_SAMPLING)])
-    capsys.readouterr()
+def test_each_stored_run_is_found_and_shown(capsys):
+    assert load_results() == load_results(suite="dense")
     assert main(["--show"]) == 0
-    runs = load_results(suite="dense"), load_results(suite="sampling")
-    assert runs == (load_results(), load_results(suite="tail"))
-    assert capsys.readouterr().out == "\n\n".join(map(results.report, runs)) + "\n"
+    shown = capsys.readouterr().out
+    for suite in tables.SUITES.keys() - {"placement"}:
+        assert shown.count(tables.report(load_results(suite=suite))) == 1
 
 
 def test_the_stored_run_of_the_samplers_is_a_whole_h100_run():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.bench import load_results, placement, results, timing
+from moelab.bench import load_results, placement, tables, timing
 from moelab.bench.__main__ import main
 
 
@@ -26,7 +26,7 @@ def test_a_run_scores_held_out_steps_and_prints_what_it_saves(tmp_path, monkeypa
     monkeypatch.setattr("moelab.bench.plans.REAL", placement.REAL)
     assert main(["--suite", "placement", "--out", str(tmp_path / "run.json")]) == 0
     run = load_results(tmp_path / "run.json", suite="placement")
-    assert run["complete"] and capsys.readouterr().out.startswith(results.report(run))
+    assert run["complete"] and capsys.readouterr().out.startswith(tables.report(run))
     real, synthetic = run["placement"]
     assert (real["traffic"], synthetic["traffic"], synthetic["steps"]) == ("prose>code", "synthetic", 30)
     fit, held_out = (

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moelab.bench import results, samplers, sampling, suites, timing
+from moelab.bench import racing, samplers, sampling, tables, timing
 from moelab.bench.logits import FILTERS, ROWS, Filter, make_logits
 from moelab.bench.samplers import torch_race
 
@@ -17,7 +17,7 @@ def brief(monkeypatch):
 
 
 def run_suite(device, entrants, rows=("zipf",), filters=("k50",), rounds=3):
-    setting = suites.Setting(device, torch.float32, rounds, {"bytes_per_s": 1e9})
+    setting = racing.Setting(device, torch.float32, rounds, {"bytes_per_s": 1e9})
     return list(sampling.sampling_suite(setting, entrants, 1024, rows, [4], filters))
 
 
@@ -78,7 +78,7 @@ def test_a_bad_sampler_is_reported_and_not_timed_and_harms_nobody(peer, failure,
 def test_a_filter_that_is_not_offered_is_no_failure(device):
     (cell,) = run_suite(device, {"plain": samplers.flashinfer_gumbel})
     assert cell["contenders"] == {"plain": {"offered": False}} and cell["speedup"] is None
-    assert results.table_row(cell, "sampling").split()[-2:] == ["-", "-"]
+    assert tables.table_row(cell, "sampling").split()[-2:] == ["-", "-"]
 
 
 def test_captured_ids_are_poisoned(monkeypatch):
@@ -134,4 +134,4 @@ def test_the_tail_counts_every_draw_once_with_a_new_seed_in_each_call(monkeypatc
             "declines": {"offered": False},
             "fixed": {"drawn": 3, "ratio": 3 / cell["expected"], "invalid": 4},
         }
-        assert "fixed: 4 ids were outside" in results.table_row(cell, "tail")
+        assert "fixed: 4 ids were outside" in tables.table_row(cell, "tail")

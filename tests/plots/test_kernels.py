@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.bench import problems, results, suites
+from moelab.bench import problems, racing, results, tables
 
 pytest.importorskip("matplotlib")
 plots = pytest.importorskip("moelab.plots.kernels")
@@ -18,14 +18,14 @@ def run():
 
     def cell(tokens, ours, rival):
         ids = torch.tensor([[0, 1]] * tokens)
-        work = suites.least_work(
+        work = racing.least_work(
             shape, problems.Problem(torch.zeros(tokens, 10), None, None, ids, None), rates
         )
         entries = {
             ours: {"failure": "wrong"} if tokens == 4 else {"us": 10 * tokens},
             rival: {"us": 20 * tokens},
         }
-        found = suites._describe(shape, tokens) | work | suites._speedup(entries, ours)
+        found = racing.describe(shape, tokens) | work | racing.speedup(entries, ours)
         return found | {"routing": "uniform", "contenders": entries}
 
     experts = [cell(tokens, "moelab", NAME) for tokens in (1, 4, 100)]
@@ -37,7 +37,7 @@ def run():
         "date": "today",
         "rates": rates,
     }
-    return header | {"experts": experts, "dense": dense, "summary": results.summarize(experts)}
+    return header | {"experts": experts, "dense": dense, "summary": tables.summarize(experts)}
 
 
 def schedule(ids, num_experts):

@@ -141,6 +141,13 @@ def test_a_state_of_format_version_1_opens():
     torch.testing.assert_close(torch.stack([layer(x) for layer in layers]), want)
 
 
+@pytest.mark.parametrize("recipe", [[2, 0, 0], [1, len(FORMATS), 0]], ids=["version", "format"])
+def test_a_state_from_a_later_release_is_refused(recipe):
+    state = quantized_layer("nvfp4").state_dict() | {"down._extra_state": torch.tensor(recipe)}
+    with pytest.raises(ValueError, match="upgrade moelab"):
+        quantized_layer("nvfp4").load_state_dict(state)
+
+
 def test_a_state_of_another_kind_is_refused():
     state = quantized_layer("mxfp8").state_dict()
     with pytest.raises(ValueError, match="is mxfp8, and cannot be loaded into fp8"):
