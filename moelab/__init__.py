@@ -22,7 +22,7 @@ from moelab.ops.speculate import verify_draft
 from moelab.placement import Placement, plan_placement
 from moelab.quantized import Quantized, quantize
 from moelab.routing import Routing
-from moelab.traces import RoutingTrace, diff, example_trace, load_trace, stats
+from moelab.traces import RoutingTrace, diff, example_drift, example_trace, load_trace, stats
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "accelerate",
     "balancing",
     "diff",
+    "example_drift",
     "example_trace",
     "explore",
     "load_trace",
