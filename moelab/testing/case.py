@@ -1,0 +1,170 @@
+"""A case tries its inputs, smallest first, and shrinks the first that goes wrong."""
+
+import re
+import unittest
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from moelab.checks import check_choice
+from moelab.testing.judge import Crashed, Declined, Fault, Judge, Raised, one_line
+from moelab.testing.problem import Problem, shrink
+from moelab.testing.report import CRASH, FAIL, LIMIT, NOT_RUN, PASS, Report, Result
+
+# What a function may do without failing. A `Backend` has promised the conventions, but not the extras.
+BASIC = "basic"  # nothing
+CORE = "core"  # decline
+OPTIONAL = "optional"  # decline or raise
+CONVENTION = "convention"  # decline, raise or answer otherwise
+EXTRA = "extra"  # likewise
+
+PLAIN, GRADIENTS = "plain", "gradients"
+Names = str | Collection[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    """Call it with a function in a test, or `run` it for a `Result`."""
+
+    name: str
+    about: str
+    level: str
+    probe: Callable[[Any, Problem], None]
+    problems: Callable[[], Iterable[Problem]]
+    judge: Judge
+    shrinks: bool = True
+    control: "Case | None" = None  # an exception is only a limit if this plainer case has that limit too
+
+    @property
+    def __name__(self) -> str:  # pytest's id
+        return self.name.replace(":", "").replace(" ", "-")
+
+    def __repr__(self) -> str:
+        return f"<case {self.name!r}: {self.about}>"
+
+    def __call__(self, fn: Any) -> None:
+        """Raise AssertionError on a failure. A limit raises `unittest.SkipTest`, which pytest knows."""
+        __tracebackhide__ = True
+        result = self.run(fn)
+        if result.verdict in (FAIL, CRASH):
+            raise AssertionError(repr(result)) from result.error
+        if result.verdict != PASS:
+            raise unittest.SkipTest(repr(result))
+
+    def run(self, fn: Any) -> Result:
+        self.judge.check_function(fn)
+        if self.judge.why_dead():
+            return Result(self.name, NOT_RUN, "The CUDA context is dead.")
+        for problem in self._problems():
+            if fault := self._try(fn, problem):
+                return self._explain(fn, problem, fault)
+        return Result(self.name, PASS, self.about)
+
+    def _problems(self) -> list[Problem]:
+        """Each case has its own random stream, so that leaving one out changes no other."""
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(zlib.crc32(self.name.encode(), self.judge.seed))
+            return [problem for problem in self.problems() if problem.sizes["T"] <= self.judge.max_tokens]
+
+    def _try(self, fn: Any, problem: Problem) -> Fault | None:
+        try:
+            self.probe(fn, problem)
+        except Fault as fault:
+            return fault
+        return None
+
+    def _verdict(self, fn: Any, fault: Fault) -> str:
+        if isinstance(fault, Crashed):
+            return CRASH
+        if self.judge.strict or self.level == BASIC:
+            return FAIL
+        if isinstance(fault, Declined) or self.level == EXTRA:
+            return LIMIT
+        if isinstance(fault, Raised) and (
+            self.name == GRADIENTS or (self.control and self.control.run(fn).verdict == LIMIT)
+        ):
+            return LIMIT
+        excused = self.level == CONVENTION or (self.level == OPTIONAL and isinstance(fault, Raised))
+        return LIMIT if excused and not self.judge.is_backend(fn) else FAIL
+
+    def _explain(self, fn: Any, problem: Problem, fault: Fault) -> Result:
+        verdict, after = self._verdict(fn, fault), ""
+
+        def fails(smaller: Problem) -> bool:
+            nonlocal problem, fault
+            found = self._try(fn, smaller)
+            if isinstance(found, Crashed):
+                raise found
+            if found is None or _kind(found) != _kind(fault):
+                return False
+            problem, fault = smaller, found
+            return True
+
+        if self.shrinks and type(fault) in (Fault, Raised):
+            try:
+                shrink(problem, self.judge.moves(), fails)
+            except Crashed as crash:
+                verdict, after = CRASH, f" Then it got a smaller input. {crash}"
+
+        def place() -> dict[str, Any]:
+            return problem.place(torch.device("cpu") if self.judge.why_dead() else self.judge.device)
+
+        alone = replace(self, problems=lambda: [problem], shrinks=False)
+        smallest = "" if isinstance(fault, Declined) else str(problem)
+        evidence = (smallest, fault.got, fault.expected, fault.__cause__, alone.run, place)
+        return Result(self.name, verdict, f"{fault}{after}", *evidence)
+
+
+def _kind(fault: Fault) -> object:
+    """A smaller input must go wrong in the same way, and not merely be refused for its size."""
+    return type(fault), re.sub(r"[-\d]+", "", str(fault)) if isinstance(fault, Raised) else None
+
+
+def select(cases: list[Case], only: Names | None, skip: Names) -> list[Case]:
+    """A name also stands for the cases that begin with it and a colon."""
+    known = dict.fromkeys(name for case in cases for name in (case.name.partition(":")[0], case.name))
+
+    def named(option: str, names: Names) -> set[str]:
+        names = [names] if isinstance(names, str) else list(names)
+        for name in names:
+            check_choice(f"each name in {option}", name, known)
+        return {case.name for case in cases if {case.name, case.name.partition(":")[0]} & set(names)}
+
+    wanted = named("only", known if only is None else only) - named("skip", skip)
+    control = next(case for case in cases if case.name == GRADIENTS)
+    return [
+        replace(case, control=control) if case.name.startswith(f"{GRADIENTS}:") else case
+        for case in cases
+        if case.name in wanted
+    ]
+
+
+def report(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: str) -> Report:
+    judge.check_function(fn)
+    results = tuple(_results(fn, cases))
+    notes = [f"Left out: {skip if isinstance(skip, str) else ', '.join(skip)}."] if skip else []
+    notes += [
+        f"This process has lost the GPU. Restart it, and pass skip=[{result.name!r}] to see the rest."
+        for result in results
+        if result.verdict == CRASH
+    ]
+    where = f"{str(judge.dtype).removeprefix('torch.')} on {judge.device}"
+    notes.append(f"{settings}; {where}, tolerance {judge.allowed:g}, seed {judge.seed}.")
+    name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+    return Report(f"{judge.subject} check of {one_line(str(name))}", results, tuple(notes))
+
+
+def _results(fn: Any, cases: list[Case]) -> Iterator[Result]:
+    stuck = backward = None
+    for case in cases:
+        if reason := stuck or (case.control and backward):
+            yield Result(case.name, NOT_RUN, reason)
+            continue
+        yield (result := case.run(fn))
+        if case.name == PLAIN and result.verdict == FAIL and result.got is None:
+            stuck = "The plain case must run first. Do the settings below suit the function?"
+        if case.name == GRADIENTS and result.verdict == LIMIT:
+            backward = "Needs a backward."

@@ -1,0 +1,193 @@
+"""How an experts function is called, and what its answer must be."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moelab.checks import INTEGERS, check_choice, check_flags, check_int
+from moelab.experts import Backend, run_experts
+from moelab.experts.backends import BACKENDS
+from moelab.experts.scheduler import describe_untracked
+from moelab.reference import sum_experts
+from moelab.routing import Routing
+from moelab.testing.judge import Declined, Fault, Judge, Outputs, Raised, differentiate, form, one_line
+from moelab.testing.problem import Move, Problem, without
+from moelab.weights import ACTIVATIONS, ExpertWeights
+
+AXES = {  # in the order of a function's arguments. G counts the rows of gate_up.
+    "x": "TH",
+    "gate_up": "EGH",
+    "down": "EHI",
+    "ids": "TK",
+    "weights": "TK",
+    "gate_up_bias": "EG",
+    "down_bias": "EH",
+    "grad": "TH",
+}
+LARGE_TOKENS = 40_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsJudge(Judge):
+    hidden: int = 128
+    width: int = 256
+    activation: str = "swiglu"
+    bias: bool = False
+    interleaved: bool = False
+    ids_dtype: torch.dtype = torch.int64
+    large: bool = False
+
+    subject = "Experts"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("hidden", self.hidden, 16)  # a shorter row's norm is too much a matter of luck
+        check_int("width", self.width, 16)
+        check_choice("activation", self.activation, ACTIVATIONS)
+        check_flags(bias=self.bias, interleaved=self.interleaved, large=self.large)
+        if self.interleaved and self.activation == "relu2":
+            raise ValueError("interleaved=True needs a gated activation, got 'relu2'")
+        if self.ids_dtype not in INTEGERS[:2]:
+            raise TypeError(f"ids_dtype must be torch.int64 or torch.int32, got {self.ids_dtype!r}")
+
+    def check_function(self, fn: Any) -> None:
+        if isinstance(fn, str):
+            check_choice("fn", fn, BACKENDS)
+        elif isinstance(fn, type) or not (callable(fn) or isinstance(fn, Backend)):
+            raise TypeError(
+                "fn must be a function of (x, gate_up, down, ids, weights), an instance of moelab.Backend "
+                f"or a backend's name, got {one_line(repr(fn))}"
+            )
+
+    def is_backend(self, fn: Any) -> bool:
+        return isinstance(fn, str | Backend)
+
+    def evaluate(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
+        given = {name: t for name, t in inputs.items() if name != "grad"}
+        leaves = {name: t.requires_grad_() for name, t in given.items() if name != "ids" and "grad" in inputs}
+        backend = self._backend(fn, inputs) if self.is_backend(fn) else None
+        if backend is None:
+            result = fn(*given.values())
+            result = result() if callable(result) else result  # as the benchmarks' peers may
+        else:
+            matrices = self._matrices(inputs)._asdict()
+            del matrices["dtype"]
+            result = run_experts(inputs["x"], _routing(inputs), **matrices, backend=backend)
+        y, x = result[0] if isinstance(result, tuple | list) and result else result, inputs["x"]
+        if not (isinstance(y, Tensor) and y.is_floating_point() and y.shape == x.shape):
+            raise Raised(f"Returned {form(result)}, where floats of shape {list(x.shape)} are expected.")
+        try:
+            return {"output": y} | (differentiate(y, leaves, inputs["grad"]) if leaves else {})
+        except RuntimeError as error:
+            if backend is not None and str(error) == describe_untracked(backend):
+                raise Declined("No backward: autograd does not track the result.") from error
+            raise
+
+    def verify(self, problem: Problem, got: Outputs) -> None:
+        exact = {
+            n: t.to(self.device, torch.long if n == "ids" else torch.float64)
+            for n, t in problem.values.items()
+        }
+        exact = {name: t.detach() for name, t in exact.items()}  # `to` may have returned the problem's own
+        with torch.set_grad_enabled("grad" in exact):
+            want = self.evaluate(functools.partial(self._reference, list(exact)), exact)
+        for name, right in want.items():
+            right, axes = right.detach().cpu(), AXES.get(name.removeprefix("gradient of "), "TH")
+            if axes == "TK":  # a dot product, which may cancel: judge it by the size of a typical one
+                self.compare(name, got[name], right, "token, slot", self._typical(exact) * (right != 0))
+            else:
+                self.compare(name, got[name], right, "token" if axes[0] == "T" else "expert")
+
+    def invariant(self, fn: Any, problem: Problem) -> None:
+        if isinstance(fn, Backend) and not fn.batch_invariant:
+            raise Declined("Its batch_invariant attribute does not promise this.")
+        super().invariant(BACKENDS[fn](batch_invariant=True) if isinstance(fn, str) else fn, problem)
+
+    def into_buffer(self, fn: Any, problem: Problem) -> None:
+        inputs, (tokens, hidden) = problem.place(self.device), problem["x"].shape
+        buffer = inputs["x"].new_full((tokens + 2, 3 * hidden), torch.nan)
+        out, weights = buffer[1:-1, hidden:-hidden], self._matrices(inputs)
+        with self.guarded(), torch.no_grad():
+            backend = self._backend(fn, inputs)
+            if not backend.supports_moe_output_in_alltoall_workspace():
+                raise Declined("It does not ask for an `out` buffer.")
+            y = backend.run_moe(
+                *backend.quantize_input(inputs["x"], weights), _routing(inputs), weights, out=out
+            )
+        self.verify(problem, {"output": out.cpu()})
+        if y is not out or (~buffer.isnan()).sum() != out.numel():
+            raise Fault("It must return `out` itself, and write nothing beside it.", buffer.cpu())
+
+    def tiled(self, fn: Any, problem: Problem) -> None:
+        """The problem's tokens over and over. The last copy has the largest offsets, in any order."""
+        tokens = problem.sizes["T"]
+        with self.guarded(), torch.no_grad():
+            inputs = {
+                name: t.repeat(-(-LARGE_TOKENS // tokens), 1) if AXES[name][0] == "T" else t
+                for name, t in problem.place(self.device).items()
+            }
+            last = self.evaluate(fn, inputs)["output"][-tokens:].cpu()
+        self.verify(problem, {"output": last})
+
+    def moves(self) -> list[Move]:
+        """H and I stay, because a kernel may need them aligned or be compiled for each."""
+        return [_one_experts_tokens, functools.partial(without, "K", 1), _used_experts, _unit_weights]
+
+    def _backend(self, fn: str | Backend, inputs: dict[str, Any]) -> Backend:
+        backend = BACKENDS[fn]() if isinstance(fn, str) else fn
+        if (reason := backend.can_implement(inputs["x"], self._matrices(inputs))) is not None:
+            raise Declined(f"Declined: {one_line(str(reason))}")
+        return backend
+
+    def _matrices(self, inputs: dict[str, Any]) -> ExpertWeights:
+        biases = inputs.get("gate_up_bias"), inputs.get("down_bias")
+        return ExpertWeights(inputs["gate_up"], inputs["down"], self.activation, *biases, self.interleaved)
+
+    def _reference(self, names: list[str], *tensors: Tensor) -> Tensor:
+        inputs = dict(zip((name for name in names if name != "grad"), tensors, strict=True))
+        return sum_experts(inputs["x"], _routing(inputs), self._matrices(inputs))
+
+    @torch.no_grad()
+    def _typical(self, exact: dict[str, Tensor]) -> Tensor:
+        """[T,1]: the size of the gradient of one routing weight."""
+        even = torch.ones_like(exact["weights"]) / max(exact["ids"].shape[1], 1) ** 0.5
+        y = sum_experts(exact["x"], Routing(exact["ids"], even), self._matrices(exact))
+        return (y * exact["grad"]).norm(dim=1, keepdim=True).nan_to_num(0, 0).cpu()
+
+
+def _routing(inputs: dict[str, Any]) -> Routing:
+    return Routing(inputs["ids"], inputs["weights"])
+
+
+def _one_experts_tokens(problem: Problem) -> Iterator[Problem]:
+    """A tile's edge depends on one expert's rows, wherever they lie in the batch."""
+    ids = problem["ids"]
+    for expert in ids.unique()[:8]:
+        tokens, slots = (ids == expert).nonzero(as_tuple=True)
+        if len(tokens) < ids.numel() and len(tokens) <= len(ids):
+            pairs = {name: problem[name][tokens, slots, None] for name in ("ids", "weights")}
+            yield problem.keep("T", tokens.tolist()).but(**pairs)
+
+
+def _used_experts(problem: Problem) -> Iterator[Problem]:
+    """Keep the experts in use and at most one more, in a few steps, since each E may be a compilation."""
+    ids, experts = problem["ids"].long(), problem.sizes["E"]
+    used = {e for e in ids.unique().tolist() if 0 <= e < experts}
+    idle = sorted(set(range(experts)) - used)
+    for kept in dict.fromkeys(tuple(sorted({*used, *more})) for more in ([], idle[:1], idle[-1:])):
+        if 0 < len(kept) < experts:
+            renamed = torch.where(ids == experts, len(kept), ids)
+            for new, old in enumerate(kept):
+                renamed[ids == old] = new
+            yield problem.keep("E", kept).but(ids=renamed.to(problem["ids"].dtype))
+
+
+def _unit_weights(problem: Problem) -> Iterator[Problem]:
+    weights = problem["weights"]
+    plain = torch.where(weights.isfinite() & (weights != 0), 1, weights)
+    if not torch.equal(plain.nan_to_num(), weights.nan_to_num()):
+        yield problem.but(weights=plain)

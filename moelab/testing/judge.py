@@ -1,0 +1,224 @@
+"""What the two checks share: their settings, a guarded call, and the comparison with float64."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from moelab.checks import check_dtype, check_flags, check_int
+from moelab.testing.problem import Move, Problem
+
+# Relative error in norm, of each token's row and each expert's gradient.
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+Outputs = dict[str, Tensor]
+
+
+class Fault(Exception):
+    """A wrong answer. The message is for the report."""
+
+    def __init__(self, message: str, got: Tensor | None = None, expected: Tensor | None = None) -> None:
+        super().__init__(message)
+        self.got, self.expected = got, expected
+
+
+class Raised(Fault):
+    """No answer: an exception, or a result of the wrong form."""
+
+
+class Declined(Fault):
+    """The function says, or shows, that it does not do this."""
+
+
+class Crashed(Fault):
+    """The GPU is lost to this process."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judge:
+    """A probe is a method that takes a function and a `Problem`, and raises a `Fault` if it finds one."""
+
+    device: Any = "cpu"
+    dtype: torch.dtype = torch.float32
+    tokens: int = 37
+    max_tokens: int = 1024
+    num_experts: int = 8
+    top_k: int = 2
+    tolerance: float | None = None
+    strict: bool = False
+    seed: int = 0
+
+    subject: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        kind, _, index = str(self.device).partition(":")
+        gpus = torch.cuda.device_count()
+        if kind != "cpu" and (kind != "cuda" or (index or "0") not in map(str, range(gpus))):
+            raise ValueError(
+                f"device must be 'cpu' or one of this machine's {gpus} CUDA GPUs, got {self.device!r}"
+            )
+        object.__setattr__(self, "device", torch.device(self.device))
+        check_dtype(self.dtype)
+        check_int("tokens", self.tokens)
+        check_int("max_tokens", self.max_tokens, max(self.tokens, 17))
+        check_int("num_experts", self.num_experts, 2)
+        check_int("top_k", self.top_k, 1, self.num_experts)
+        check_int("seed", self.seed, 0, 2**32 - 1)
+        check_flags(strict=self.strict)
+        if not isinstance(self.tolerance, float | None) or not 0 < self.allowed < 1:
+            raise ValueError(f"tolerance must be a float between 0 and 1, got {self.tolerance!r}")
+
+    @property
+    def allowed(self) -> float:
+        return TOLERANCES[self.dtype] if self.tolerance is None else self.tolerance
+
+    def check_function(self, fn: Any) -> None:
+        raise NotImplementedError
+
+    def evaluate(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
+        """The function's results by name, with its gradients if `inputs` has "grad"."""
+        raise NotImplementedError
+
+    def verify(self, problem: Problem, got: Outputs) -> None:
+        raise NotImplementedError
+
+    def moves(self) -> list[Move]:
+        """Ways to shrink a problem, besides dropping tokens and packing tensors."""
+        raise NotImplementedError
+
+    def is_backend(self, fn: Any) -> bool:
+        """Whether `fn` has signed up to moelab's conventions."""
+        return False
+
+    def call(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
+        with self.guarded(), torch.set_grad_enabled("grad" in inputs):
+            return {name: t.detach().to("cpu", copy=True) for name, t in self.evaluate(fn, inputs).items()}
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Fault:
+            raise
+        except Exception as error:
+            kind = Declined if isinstance(error, NotImplementedError | torch.OutOfMemoryError) else Raised
+            raise kind(f"Raised {type(error).__name__}: {one_line(str(error))}") from error
+        finally:
+            if reason := self.why_dead():
+                raise Crashed(f"It killed the CUDA context: {reason}")
+
+    def why_dead(self) -> str | None:
+        """After an illegal access or a failed assertion, every CUDA call in the process raises."""
+        try:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            return one_line(str(error).partition("\n")[0])
+        return None
+
+    def right(self, fn: Any, problem: Problem) -> None:
+        self.verify(problem, self.call(fn, problem.place(self.device)))
+
+    def written(self, fn: Any, problem: Problem) -> None:
+        inputs = problem.place(self.device)
+        with _poisoned():
+            got = self.call(fn, inputs)
+        self.verify(problem, got)
+
+    def unchanged(self, fn: Any, problem: Problem) -> None:
+        inputs = problem.place(self.device)
+        memory: Any = {name: t._base for name, t in inputs.items() if isinstance(t, Tensor)}
+        before = {name: t.clone() for name, t in memory.items()}
+        self.call(fn, inputs)
+        for name, t in memory.items():
+            if not same_bits(t.detach(), before[name]):
+                raise Fault(
+                    f"It wrote to {name}, or just outside it.", inputs[name].detach().cpu(), problem[name]
+                )
+
+    def repeatable(self, fn: Any, problem: Problem) -> None:
+        first = self.call(fn, problem.place(self.device))
+        for _ in range(49 if self.device.type == "cuda" else 2):
+            for name, t in self.call(fn, problem.place(self.device)).items():
+                if not same_bits(t, first[name]):
+                    raise Fault(f"Two calls gave different bits for the {name}.", t, first[name])
+
+    def invariant(self, fn: Any, problem: Problem) -> None:
+        whole, tokens = self.call(fn, problem.place(self.device)), problem.sizes["T"]
+        self.verify(problem, whole)
+        for token in sorted({0, tokens // 2, tokens - 1}):
+            for name, t in self.call(fn, problem.keep("T", [token]).place(self.device)).items():
+                if not same_bits(t[0], whole[name][token]):
+                    raise Fault(
+                        f"Token {token} alone gets other bits for its {name}.", t[0], whole[name][token]
+                    )
+
+    def compare(self, name: str, got: Tensor, want: Tensor, each: str, floor: Any = 0.0) -> None:
+        """Judge each `each` (the leading axes) by its own norm, or by `floor` where its terms may cancel.
+
+        So zeros must be exact, and a quiet token cannot hide behind loud ones. A NaN must not vanish.
+        """
+        axes = len(each.split(", "))
+        ours, right = (t.double()[..., None].flatten(axes) for t in (got, want))
+        error, size = (ours - right).norm(dim=-1), right.norm(dim=-1).clamp(min=floor)
+        spoiled = right.isnan().any(dim=-1)
+        wrong = torch.where(spoiled, ours.isfinite().all(dim=-1), ~(error <= self.allowed * size))
+        if not wrong.any():
+            return
+        at = tuple(wrong.nonzero()[0].tolist())
+        if spoiled[at]:
+            how = "is finite, though a NaN went into it"
+        elif not ours[at].isfinite().all():
+            how = "is not finite"
+        elif ours[at].numel() == 1:
+            how = f"is {ours[at].item():.6g}, not {right[at].item():.6g}"
+        elif size[at] == 0:
+            how = "should be zero"
+        else:
+            how = f"has a relative error of {error[at] / size[at]:.2g}, where {self.allowed:g} is allowed"
+            if got.dtype == torch.float32 and error[at] < 4e-3 * size[at]:
+                how += ". TF32, which is tl.dot's default, needs tolerance=4e-3"
+        place = ", ".join(f"{word} {index}" for word, index in zip(each.split(", "), at, strict=True))
+        raise Fault(f"The {name} for {place} {how}.", got, want)
+
+
+def differentiate(y: Tensor, leaves: dict[str, Tensor], grad: Tensor) -> Outputs:
+    if not y.requires_grad:
+        raise Declined("No backward: autograd does not track the result.")
+    found = torch.autograd.grad(y, list(leaves.values()), grad.to(y.dtype), allow_unused=True)
+    if missing := [name for name, g in zip(leaves, found, strict=True) if g is None]:
+        raise Declined(f"No gradient reaches {', '.join(missing)}.")
+    return {f"gradient of {name}": g for name, g in zip(leaves, found, strict=True)}
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def form(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(form, value[:4]))})"
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+def one_line(text: str) -> str:
+    """The two ends of a long message, since a compiler puts its reason last."""
+    text = " ".join(text.split())
+    text = text if len(text) <= 200 else f"{text[:100]} … {text[-100:]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextlib.contextmanager
+def _poisoned() -> Iterator[None]:
+    """In deterministic mode, torch fills all that it allocates with NaN or the largest integer."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*[dD]eterministic")
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
