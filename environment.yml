@@ -12,8 +12,8 @@ dependencies:
   # torch and Triton come from pip, because conda-forge's torch can resolve to a CPU build on a GPU machine.
   - pip:
       - torch==2.13.0
-      - triton; sys_platform == "linux"
       - -e .[dev]
 variables:
   # Otherwise torch can load the system's older libstdc++ first, and then matplotlib and sqlite3 fail to import.
+  # macOS and Windows ignore it.
   LD_PRELOAD: libstdc++.so.6
