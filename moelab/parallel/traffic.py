@@ -14,7 +14,7 @@ from moelab.parallel.modes import MODES, check_mode
 from moelab.parallel.placing import Row, check_row
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import check_trace
+from moelab.traces.trace import ids_of, layer_index
 
 COUNT_BYTES = 8  # two_sided first tells each peer how many rows will come, as an int64
 
@@ -84,12 +84,9 @@ def count_traffic(
         tokens_per_rank: in DEP and DTP, how the trace is cut into consecutive runs. By default evenly.
         token_bytes: of one token's quantised activations with their scales, if they travel quantised.
     """
-    ids = _ids_of(trace, layer)
-    ranks, hidden, top_k = (
-        as_int("ranks", ranks, 1, MAX_RANKS),
-        as_int("hidden", hidden, 1, 2**20),
-        ids.shape[1],
-    )
+    ids = ids_of(trace)[:, 0 if layer is None else layer_index(trace.layers, layer)]
+    top_k = ids.shape[1]
+    ranks, hidden = as_int("ranks", ranks, 1, MAX_RANKS), as_int("hidden", hidden, 1, 2**20)
     check_mode(mode, comm)
     check_flags(fp8_combine=fp8_combine)
     check_dtype(dtype)
@@ -155,18 +152,6 @@ def byte_unit(nbytes: float) -> tuple[int, str]:
 def format_bytes(nbytes: float) -> str:
     size, name = byte_unit(nbytes)
     return f"{float(f'{nbytes / size:.3g}'):g} {name}"
-
-
-def _ids_of(trace: RoutingTrace, layer: Integer | None) -> Tensor:
-    check_trace(trace)
-    if trace.ids is None:
-        raise ValueError(f"trace must hold the ids of its tokens, not only counts, got {trace!r}")
-    if not len(trace.ids):
-        raise ValueError(f"trace must hold the ids of at least one token, got {trace!r}")
-    layer = trace.layers[0] if layer is None else as_int("layer", layer, 0)
-    if layer not in trace.layers:
-        raise ValueError(f"layer must be one of the trace's layers, {trace.layers!r:.200}, got {layer}")
-    return trace.ids[:, trace.layers.index(layer)]
 
 
 def _cut(tokens: int, ranks: int, mode: str, given: Sequence[int] | None) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from moelab.checks import INTEGERS
 from moelab.traces import RoutingTrace
 from moelab.traces.fields import as_tensor, layer_numbers
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.table import plural
 from moelab.traces.trace import check_trace
 
 MAX_SLOTS = 4096
@@ -55,19 +56,19 @@ class Placement:
 
     def rank_loads(self, trace: RoutingTrace, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,R] float64: the (token, expert) pairs that each rank gets, in the trace's layers."""
-        rows, counts = self._rows_for(trace), trace.counts_by_step(step_tokens)
+        rows, counts = self._rows_for(trace), trace.counts_by_step(step_tokens=step_tokens)
         replicas, loads = self.replicas(), []
         for layer, row in enumerate(rows):
             shares = (counts[:, layer].double() / replicas[row])[:, self.table[row]]
             loads.append(shares.unflatten(1, (self.ranks, -1)).sum(dim=2))
         return torch.stack(loads, dim=1)
 
-    def score(self, trace: RoutingTrace, step_tokens: Integer | None = None) -> float:
+    def score(self, trace: RoutingTrace, *, step_tokens: Integer | None = None) -> float:
         """The busiest rank's load over the mean, averaged over steps and layers. 1 is perfect.
 
         Give it traffic that the placement was not fitted to. Steps without tokens are left out.
         """
-        loads = self.rank_loads(trace, step_tokens)
+        loads = self.rank_loads(trace, step_tokens=step_tokens)
         if not loads.any():
             raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
         return float((loads.amax(dim=2) / loads.mean(dim=2)).nanmean())
@@ -127,10 +128,8 @@ class Placement:
 
     def __repr__(self) -> str:
         layers, slots = self.table.shape
-        return (
-            f"Placement({layers} layer{'s' * (layers != 1)}, {self.num_experts} experts in {slots} slots on "
-            f"{self.ranks} rank{'s' * (self.ranks != 1)})"
-        )
+        held = f"{self.num_experts} experts in {slots} slots"
+        return f"Placement({plural(layers, 'layer')}, {held} on {plural(self.ranks, 'rank')})"
 
 
 def contiguous_row(experts: int, slots: int, ranks: int) -> list[int]:

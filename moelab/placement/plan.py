@@ -1,12 +1,11 @@
 """`plan_placement`: check the arguments, then plan each layer afresh or from its last placement."""
 
 import warnings
-from numbers import Real
 
 import numpy as np
 from tqdm.auto import trange
 
-from moelab.checks import check_choice
+from moelab.checks import check_choice, check_number
 from moelab.placement import greedy
 from moelab.placement.placement import Placement, check_slots
 from moelab.placement.samples import Samples
@@ -55,8 +54,7 @@ def plan_placement(
         slots = previous.table.shape[1]
     ranks, slots = check_slots(experts, ranks, slots)
     check_choice("method", method, ("steps", "totals"))
-    if isinstance(decay, bool) or not isinstance(decay, Real) or not 0 < float(decay) <= 1:
-        raise ValueError(f"decay must be a number above 0 and at most 1, got {decay!r}")
+    check_number("decay", decay, 1e-9, 1)
     if slots > MAX_SEARCHED_SLOTS and (method == "steps" or previous):
         raise ValueError(f"slots must be at most {MAX_SEARCHED_SLOTS} for a search, got {slots}")
     nodes, groups = _check_nodes(experts, ranks, slots, nodes, groups)

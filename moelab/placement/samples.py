@@ -22,7 +22,7 @@ class Samples:
     """A step weighs `decay` times the one after it, and a large one more than a small one."""
 
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None, decay: float) -> None:
-        self.counts = trace.counts_by_step(step_tokens).numpy()
+        self.counts = trace.counts_by_step(step_tokens=step_tokens).numpy()
         busy = self.counts.any(axis=(1, 2))
         if not busy.any():
             raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moelab.traces.table import Table
-from moelab.traces.trace import RoutingTrace, check_trace
+from moelab.traces.trace import RoutingTrace, ids_of
 
 _CHUNK = 1 << 18  # ids compared at a time
 
@@ -94,7 +94,7 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
     A token's experts count as a set: their order, repeats and -1 make no difference. There is a warning
     if the traces seem to number their layers differently, or if flips are only gaps in one trace.
     """
-    a, b = _ids("trace_a", trace_a), _ids("trace_b", trace_b)
+    a, b = ids_of(trace_a, "trace_a").numpy(), ids_of(trace_b, "trace_b").numpy()
     _check_comparable(trace_a, trace_b)
     layers = tuple(sorted(set(trace_a.layers) & set(trace_b.layers)))
     in_a, in_b = ([trace.layers.index(layer) for layer in layers] for trace in (trace_a, trace_b))
@@ -147,13 +147,6 @@ def _is_gap(ids: np.ndarray) -> np.ndarray:
 def _median(values: Tensor) -> float:
     known = values[~values.isnan()].numpy()
     return float(np.median(known)) if len(known) else math.nan
-
-
-def _ids(name: str, trace: RoutingTrace) -> np.ndarray:
-    check_trace(trace, name)
-    if trace.ids is None or not len(trace.ids):
-        raise ValueError(f"{name} must hold the experts of at least one token, got {trace!r}")
-    return trace.ids.numpy()
 
 
 def _check_comparable(a: RoutingTrace, b: RoutingTrace) -> None:

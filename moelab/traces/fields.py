@@ -67,7 +67,8 @@ def as_tensor(
 ) -> Tensor:
     if isinstance(value, np.ndarray | list | tuple | range):
         try:
-            array = np.asarray(value)
+            if (array := np.asarray(value)).dtype.kind not in "biuf":
+                raise TypeError("it holds text, None or another object")
             # torch takes neither read-only nor reversed nor byte-swapped arrays.
             value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
@@ -79,6 +80,13 @@ def as_tensor(
 def copied(name: str, value: Any, shape: tuple[int | str, ...], dtype: torch.dtype) -> Tensor:
     tensor = as_tensor(name, value, shape, FLOATS if dtype.is_floating_point else INTEGERS)
     return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def as_counts(name: str, counts: Any, shape: tuple[int | str, ...]) -> Tensor:
+    counts = copied(name, counts, shape, torch.int64)
+    if (counts < 0).any():
+        raise ValueError(f"{name} must be at least 0, got {int(counts.min())}")
+    return counts
 
 
 def check_ids_shape(shape: Sequence[int]) -> None:

@@ -13,10 +13,9 @@ from typing import Any
 from safetensors import SafetensorError
 from tqdm import tqdm
 
-from moelab.traces.fields import MAX_EXPERTS, as_tensor, layer_numbers
+from moelab.traces.fields import MAX_EXPERTS, as_counts, as_tensor, layer_numbers
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.readers.counts import checked
 from moelab.traces.readers.detect import files_of, natural, reader_of
 from moelab.traces.readers.job import Job
 from moelab.traces.trace import RoutingTrace
@@ -84,7 +83,7 @@ def load_trace(
 
 
 def _set_map(job: Job, table: Any) -> None:
-    table = checked("physical_to_logical", table, ("L", "slots"))
+    table = as_counts("physical_to_logical", table, ("L", "slots"))
     if not table.numel() or max(table.shape[1], int(table.max()) + 1) > MAX_EXPERTS:
         raise ValueError(f"physical_to_logical must have between 1 and {MAX_EXPERTS} slots and experts")
     found, hint = int(table.max()) + 1, job.hints["num_experts"]  # every expert has a slot

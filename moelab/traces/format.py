@@ -72,7 +72,7 @@ def read(path: Path) -> dict[str, Any]:
     for name in STRINGS:
         if name in fields:
             check_tensor(name, fields[name], ("bytes",), (torch.uint8,))
-            fields[name] = _parse(name, fields[name].numpy().tobytes())
+            fields[name] = parse_json(f"its {name} entry", fields[name].numpy().tobytes())
     return fields
 
 
@@ -84,7 +84,7 @@ def check_bytes(size: int) -> None:
 def _read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
     if HEADER not in metadata:
         raise ValueError("it is a safetensors file, but not a moelab trace")
-    header = _parse("header", metadata[HEADER])
+    header = parse_json("its header entry", metadata[HEADER])
     if not isinstance(header, dict):
         raise ValueError(f"its header must be a JSON object, got {header!r:.80}")
     check_int("its format version", header.get("version"))
@@ -95,11 +95,11 @@ def _read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
     return {name: header.get(name) for name in ("num_experts", "layers")}
 
 
-def _parse(name: str, text: str | bytes) -> Any:
+def parse_json(what: str, text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"its {name} entry is not valid JSON ({error})") from None
+        raise ValueError(f"{what} is not valid JSON ({error})") from None
 
 
 def _too_large(size: int) -> str:

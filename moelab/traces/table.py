@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from moelab.extras import needs_extra
+
 _ROWS = 24  # the most that a repr shows
 
 
@@ -22,10 +24,8 @@ class Table:
 
     def to_pandas(self) -> Any:
         """The columns of `to_dict` as a `pandas.DataFrame`."""
-        try:
+        with needs_extra("notebooks"):
             import pandas
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
         return pandas.DataFrame(self.to_dict())
 
     def _title(self) -> str:
@@ -79,6 +79,10 @@ def long_form(axes: dict[str, Any], **values: Tensor) -> dict[str, Any]:
     grids = np.meshgrid(*(np.asarray(positions) for positions in axes.values()), indexing="ij")
     columns = {name: grid.ravel() for name, grid in zip(axes, grids, strict=True)}
     return columns | {name: value.numpy().flatten() for name, value in values.items()}
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _cell(value: Any) -> str:

@@ -14,9 +14,9 @@ from moelab.traces.fields import (
     MAX_EXPERTS,
     MAX_STEP_COUNTS,
     add_counts,
+    as_counts,
     chunks,
     compact,
-    copied,
     layer_numbers,
     strings,
     token_fields,
@@ -24,6 +24,7 @@ from moelab.traces.fields import (
 from moelab.traces.format import write
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.readers import router_logits as logits_reader
+from moelab.traces.table import plural
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -112,10 +113,8 @@ class RoutingTrace:
     @classmethod
     def from_counts(cls, counts: Any, *, layers: Sequence[int] | None = None) -> "RoutingTrace":
         """A trace that knows only how many tokens each expert got: `counts` is [steps,L,E] integer."""
-        counts = copied("counts", counts, ("steps", "L", "E"), torch.int64)
+        counts = as_counts("counts", counts, ("steps", "L", "E"))
         check_int("E, the last size of counts,", counts.shape[2], 1, MAX_EXPERTS)
-        if counts.numel() and counts.min() < 0:
-            raise ValueError(f"counts must be at least 0, got {int(counts.min())}")
         numbers = layer_numbers(layers, counts.shape[1])
         return cls(num_experts=counts.shape[2], layers=numbers, step_counts=counts)
 
@@ -129,7 +128,7 @@ class RoutingTrace:
             add_counts(total, self.ids[rows], total.new_zeros(1))
         return total[0, :, 1:].contiguous()
 
-    def counts_by_step(self, step_tokens: Integer | None = None) -> Tensor:
+    def counts_by_step(self, *, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,E] int64. Only a trace without steps of its own uses `step_tokens`: see `steps`."""
         if self.step_counts is not None:
             return self.step_counts
@@ -216,15 +215,15 @@ class RoutingTrace:
         write(path, vars(self))
 
     def __repr__(self) -> str:
-        layers = _count(len(self.layers), "layer")
+        layers = plural(len(self.layers), "layer")
         if self.ids is None:
             assert self.step_counts is not None
-            steps = _count(len(self.step_counts), "step")
-            return f"RoutingTrace(counts only: {steps}, {layers}, {_count(self.num_experts, 'expert')})"
+            steps = plural(len(self.step_counts), "step")
+            return f"RoutingTrace(counts only: {steps}, {layers}, {plural(self.num_experts, 'expert')})"
         extras = [name for name in ("weights", "logits", "tokens") if getattr(self, name) is not None]
         return (
-            f"RoutingTrace({_count(len(self.ids), 'token')} in {_count(len(self.labels), 'text')}, {layers}, "
-            f"top-{self.ids.shape[2]} of {_count(self.num_experts, 'expert')}"
+            f"RoutingTrace({plural(len(self.ids), 'token')} in {plural(len(self.labels), 'text')}, {layers}, "
+            f"top-{self.ids.shape[2]} of {plural(self.num_experts, 'expert')}"
             f"{'; with ' + ', '.join(extras) if extras else ''})"
         )
 
@@ -235,6 +234,19 @@ def check_trace(trace: Any, name: str = "trace") -> RoutingTrace:
     return trace
 
 
+def ids_of(trace: Any, name: str = "trace") -> Tensor:
+    ids = check_trace(trace, name).ids
+    if ids is None or not len(ids):
+        raise ValueError(f"{name} must hold the ids of at least one token, not only counts, got {trace!r}")
+    return ids
+
+
+def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
+    if (number := as_int("layer", layer, 0)) not in layers:
+        raise ValueError(f"layer must be one of the trace's layers {layers!r:.200}, got {number}")
+    return layers.index(number)
+
+
 def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | None) -> tuple[Tensor, int]:
     """Each token's step, counted from 0, and the number of steps."""
     size = max(32, -(-count // 512)) if step_tokens is None else as_int("step_tokens", step_tokens)
@@ -243,7 +255,3 @@ def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | N
         return step, len(found)
     number = max(count // size, min(count, 1))
     return (torch.arange(count) // size).clamp(max=number - 1), number
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

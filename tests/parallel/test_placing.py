@@ -108,7 +108,7 @@ def test_a_plan_runs_with_the_loads_that_it_was_scored_on():
     plan = moelab.plan_placement(trace, ranks=4, slots=40, method="totals", step_tokens=128)
     loads = received([ids[:, 0]] * 4, plan.table[0].tolist(), "TEP", "auto", "cpu").view(4, 10).sum(dim=1)
     replicated = (plan.replicas()[0, plan.table[0]] > 1).view(4, 10).sum(dim=1)
-    assert ((loads - plan.rank_loads(trace, 128)[0, 0]).abs() <= replicated).all()
+    assert ((loads - plan.rank_loads(trace, step_tokens=128)[0, 0]).abs() <= replicated).all()
     compare(make_layer(experts=32), "DEP", "auto", [3] * 4, plan)
 
 

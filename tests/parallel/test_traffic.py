@@ -135,7 +135,7 @@ def test_a_case_by_hand():
         ({"trace": moelab.RoutingTrace.from_counts([[[1, 2]]])}, ValueError, "must hold the ids"),
         ({"ranks": 65, "mode": "DTP"}, ValueError, "ranks must be between 1 and 64"),
         ({"hidden": 0}, ValueError, "hidden"),
-        ({"layer": 0}, ValueError, r"layers, \(4, 9\), got 0"),
+        ({"layer": 0}, ValueError, r"layers \(4, 9\), got 0"),
         ({"mode": "TEP", "comm": "one_sided"}, ValueError, "cannot serve"),
         ({"dtype": "bf16"}, TypeError, "dtype"),
         ({"tokens_per_rank": [1, 1]}, ValueError, "add up to the trace's 3 tokens, got 2"),

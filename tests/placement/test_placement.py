@@ -16,8 +16,8 @@ def test_a_score_by_hand():
 
 def test_a_trace_without_steps_is_cut():
     placement, ids = Placement([[0, 1]], ranks=2, num_experts=2), [[[0]], [[0]], [[1]], [[1]]]
-    assert [placement.score(RoutingTrace.from_ids(ids, 2), size) for size in (2, 4)] == [2, 1]
-    assert placement.score(RoutingTrace.from_ids(ids, 2, step_ids=[0, 9, 0, 9]), 2) == 1
+    assert [placement.score(RoutingTrace.from_ids(ids, 2), step_tokens=size) for size in (2, 4)] == [2, 1]
+    assert placement.score(RoutingTrace.from_ids(ids, 2, step_ids=[0, 9, 0, 9]), step_tokens=2) == 1
 
 
 def test_the_default_is_tensorrt_llm_s():

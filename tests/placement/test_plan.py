@@ -133,7 +133,9 @@ def test_any_shape_gives_a_valid_and_repeatable_plan(few_restarts):
         ids = torch.randint(-1, pick.randint(1, experts), (pick.choice([4, 70]), 2, top_k))
         ids[0, 0, 0], ids[:, 1] = 0, pick.choice([-1, 0])  # a layer may be idle, or use one expert
         trace = RoutingTrace.from_ids(ids, experts, layers=[3, 7])
-        trace = pick.choice([trace, RoutingTrace.from_counts(trace.counts_by_step(2), layers=[3, 7])])
+        trace = pick.choice(
+            [trace, RoutingTrace.from_counts(trace.counts_by_step(step_tokens=2), layers=[3, 7])]
+        )
         options = {"ranks": ranks, "slots": slots, "method": pick.choice(["steps", "totals"])}
         placement = plan_placement(trace, **options)
         assert placement.table.shape == (2, slots) and placement.layers == (3, 7)

@@ -84,7 +84,7 @@ def test_balance_by_hand():
 
 def test_steps_are_cut_and_scored_as_for_a_placement():
     trace = moelab.example_trace()
-    assert torch.equal(load(trace, step_tokens=50).counts, trace.counts_by_step(50))
+    assert torch.equal(load(trace, step_tokens=50).counts, trace.counts_by_step(step_tokens=50))
     score = moelab.Placement.contiguous(trace, ranks=8).score(trace)
     assert balance(trace, ranks=8).megatron_imbalance_factor == pytest.approx(score)
 

@@ -19,5 +19,5 @@ def test_text_stays_text():
 
 def test_a_missing_pandas_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(ModuleNotFoundError, match=r"moelab\[notebooks\]"):
+    with pytest.raises(ModuleNotFoundError, match="'notebooks' extra"):
         Columns("", {"n": [1]}).to_pandas()

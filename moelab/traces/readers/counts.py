@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.traces.fields import MAX_STEP_COUNTS, copied
+from moelab.traces.fields import MAX_STEP_COUNTS
 from moelab.traces.readers.job import NOT_CAPTURED, Job
 from moelab.traces.trace import RoutingTrace
 
@@ -15,13 +15,6 @@ from moelab.traces.trace import RoutingTrace
 def check_size(shape: Sequence[int]) -> None:
     if math.prod(shape) > MAX_STEP_COUNTS:
         raise ValueError(f"its counts have shape {list(shape)}, and the limit is {MAX_STEP_COUNTS:,} counts")
-
-
-def checked(name: str, counts: Any, shape: tuple[int | str, ...]) -> Tensor:
-    counts = copied(name, counts, shape, torch.int64)
-    if (counts < 0).any():
-        raise ValueError(f"{name} must be at least 0, got {int(counts.min())}")
-    return counts
 
 
 def add_rank(job: Job, total: dict[Any, Tensor], name: str, rank: Mapping[Any, Tensor]) -> None:

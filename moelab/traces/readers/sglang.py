@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from moelab.checks import check_choice
+from moelab.traces.integers import as_int
 from moelab.traces.readers.arrays import add_raw
 from moelab.traces.readers.ids import Ids
 from moelab.traces.readers.job import check_expansion, expansion_limit
@@ -33,13 +34,14 @@ def _add_encoded(ids: Ids, info: dict[str, Any], usage: dict[str, Any]) -> None:
     _, depth, top_k = ids.job.need("num_experts", "num_layers", "top_k")
     data, size, dtype = _decode(info)
     rows, rest = divmod(size, depth * top_k * dtype.itemsize)
-    tokens = usage.get("prompt_tokens", rows) + usage.get("completion_tokens", rows)
-    if rest or rows > tokens:
+    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
+    known = [as_int(name, count, 0) for name, count in counts.items() if count is not None]
+    if rest or (len(known) == 2 and rows > sum(known)):
         raise ValueError(
             f"its {size // dtype.itemsize:,} ids are not one row a token of num_layers={depth} by "
             f"top_k={top_k}. num_layers counts dense layers too; if both are right, it is truncated"
         )
-    if "prompt_tokens" in usage and rows < usage["prompt_tokens"] + usage.get("completion_tokens", 0) - 1:
+    if rows < sum(known) - 1:
         ids.job.notes.append(
             "it has fewer rows than tokens: unless some were skipped, num_layers or top_k is too large"
         )

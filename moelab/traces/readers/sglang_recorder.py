@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_int
-from moelab.traces.fields import MAX_EXPERTS, as_tensor
+from moelab.traces.fields import MAX_EXPERTS, as_counts, as_tensor
 from moelab.traces.readers import counts
 from moelab.traces.readers.arrays import open_zip
 from moelab.traces.readers.ids import Ids, to_logical
@@ -82,16 +82,15 @@ def _json(file: BinaryIO) -> dict[str, Any]:
 
 
 def _stat(steps: Any) -> Tensor:
-    steps = np.array(steps) if isinstance(steps, list) else steps
     if np.ndim(steps) == 2:  # summed over the steps
-        steps = steps[None]
+        steps = [steps] if isinstance(steps, list) else steps[None]
     counts.check_size(as_tensor("logical_count", steps, ("steps", "L", "E")).shape)
-    return counts.checked("logical_count", steps, ("steps", "L", "E"))
+    return as_counts("logical_count", steps, ("steps", "L", "E"))
 
 
 def _table(job: Job, dump: dict[str, Any]) -> Tensor:
     name = "last_physical_to_logical_map"
-    table = counts.checked(name, dump[name], ("L", "slots"))
+    table = as_counts(name, dump[name], ("L", "slots"))
     check_int("its number of experts", int(table.max()) + 1, 1, MAX_EXPERTS)
     job.states("num_experts", int(table.max()) + 1)  # every expert has a slot
     return table
@@ -101,7 +100,7 @@ def _per_pass(records: list[dict[str, Any]], table: Tensor) -> dict[int, Tensor]
     steps: dict[int, Tensor] = {}
     num_experts = int(table.max()) + 1
     for record in records:
-        slots = counts.checked("global_physical_count", record["global_physical_count"], tuple(table.shape))
+        slots = as_counts("global_physical_count", record["global_physical_count"], tuple(table.shape))
         step = int(record["forward_pass_id"])
         steps[step] = steps.get(step, 0) + counts.by_expert(slots, table, num_experts)
     return steps

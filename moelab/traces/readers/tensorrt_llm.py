@@ -1,6 +1,5 @@
 """TensorRT-LLM's statistics folder: `rank<r>.safetensors`, with counts under `<iteration>_<layer>`."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,6 +7,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from moelab.traces.fields import as_counts
+from moelab.traces.format import parse_json
 from moelab.traces.integers import as_int
 from moelab.traces.readers import counts
 from moelab.traces.readers.job import Job
@@ -20,7 +21,7 @@ META = "meta_info.json"
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
     slots: int | str = "E"  # without the meta file, the counts' length says it
     for _, file in job.each(sorted(filter(Path.is_file, {path.with_name(META) for path in paths}))):
-        meta = json.loads(file.read().decode("utf-8-sig"))
+        meta = parse_json("it", file.read())
         if meta is not None:  # None is written when rank 0 routed nothing
             slots = as_int("num_experts", meta["num_experts"])
             job.states("top_k", as_int("num_experts_per_token", meta["num_experts_per_token"]))
@@ -30,7 +31,7 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
             rank = {}
             for key in tensors.keys():  # noqa: SIM118  # not a dict
                 step, layer = key.split("_")
-                rank[int(step), int(layer)] = counts.checked(key, tensors.get_tensor(key), (slots,))
+                rank[int(step), int(layer)] = as_counts(key, tensors.get_tensor(key), (slots,))
         counts.add_rank(job, total, path.name, rank)
         job.bar.update(path.stat().st_size)
     steps, layers = sorted({step for step, _ in total}), sorted({layer for _, layer in total})

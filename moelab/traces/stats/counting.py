@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from moelab.traces.fields import add_counts
-from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import RoutingTrace, check_trace, step_of_tokens
+from moelab.traces.integers import Integer
+from moelab.traces.trace import RoutingTrace, check_trace, layer_index, step_of_tokens
 
 CHUNK = 1 << 19  # ids, or counts, worked on at a time
 MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
@@ -27,20 +26,6 @@ def check_size(advice: str, **sizes: int) -> None:
     if math.prod(sizes.values()) > MAX_RESULT:
         shape = " x ".join(f"{size:,} {name}" for name, size in sizes.items())
         raise ValueError(f"{shape} is over the limit of {MAX_RESULT:,} counts in a result: {advice}")
-
-
-def as_factor(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, got {value}")
-    return float(value)
-
-
-def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
-    if (number := as_int("layer", layer, 0)) not in layers:
-        raise ValueError(f"layer must be one of the layers {layers}, got {number}")
-    return layers.index(number)
 
 
 def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab.checks import check_number
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.stats.counting import Steps, as_factor, check_size
-from moelab.traces.table import Columns, Table, long_form
-from moelab.traces.trace import RoutingTrace, _count
+from moelab.traces.stats.counting import Steps, check_size
+from moelab.traces.table import Columns, Table, long_form, plural
+from moelab.traces.trace import RoutingTrace
 
 ENGINES = (
     "vllm_balancedness",
@@ -34,7 +35,7 @@ class Load(Table):
         return long_form(axes, pairs=self.counts)
 
     def _title(self) -> str:
-        return f"Load on {_count(self.counts.shape[2], self.unit)}, summed over {_steps(self.steps)}"
+        return f"Load on {plural(self.counts.shape[2], self.unit)}, summed over {_steps(self.steps)}"
 
     def _summary(self) -> dict[str, Any]:
         total = self.counts.sum(0)
@@ -106,7 +107,7 @@ class Balance(Table):
         return long_form(axes, **dict(zip(ENGINES, values, strict=True)))
 
     def _title(self) -> str:
-        return f"Balance over {self.unit}s, in {_steps(self.steps)} of {_count(len(self.layers), 'layer')}"
+        return f"Balance over {self.unit}s, in {_steps(self.steps)} of {plural(len(self.layers), 'layer')}"
 
     def _summary(self) -> dict[str, Any]:
         return {
@@ -163,7 +164,8 @@ class Drops(Table):
 
 def drops(trace: RoutingTrace, capacity_factor: float = 1.0, *, step_tokens: Integer | None = None) -> Drops:
     """The pairs lost if, in each step, an expert takes at most ceil(even share * `capacity_factor`)."""
-    steps, factor = Steps(trace, step_tokens), as_factor("capacity_factor", capacity_factor)
+    check_number("capacity_factor", capacity_factor)
+    steps, factor = Steps(trace, step_tokens), float(capacity_factor)
     check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers))
     pairs, capacity, dropped = torch.zeros(3, len(steps.numbers), len(trace.layers), dtype=torch.int64)
     for block, counts in steps:
@@ -189,4 +191,4 @@ def _share_out(counts: Tensor, units: int) -> Tensor:
 
 
 def _steps(numbers: Tensor) -> str:
-    return _count(len(numbers), "step")
+    return plural(len(numbers), "step")

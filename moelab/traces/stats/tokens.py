@@ -11,8 +11,8 @@ from torch import Tensor
 from moelab.traces.integers import Integer
 from moelab.traces.stats.counting import CHUNK, check_has_ids, check_size, count_by_group, one_layer, progress
 from moelab.traces.stats.totals import bits
-from moelab.traces.table import Table, long_form
-from moelab.traces.trace import RoutingTrace, _count
+from moelab.traces.table import Table, long_form, plural
+from moelab.traces.trace import RoutingTrace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,7 +114,7 @@ class Specialization(Table):
         return long_form(axes, pairs=self.counts, lift=self.lift)
 
     def _title(self) -> str:
-        return f"Specialisation: the bits that an expert tells of {_count(len(self.labels), 'label')}"
+        return f"Specialisation: the bits that an expert tells of {plural(len(self.labels), 'label')}"
 
     def _summary(self) -> dict[str, Any]:
         return long_form({"layer": self.layers}, bits=self.bits, at_most=bits(self.counts.sum(2)))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.traces.stats.counting import as_factor, totals
+from moelab.checks import check_number
+from moelab.traces.stats.counting import totals
 from moelab.traces.table import Table, long_form
 from moelab.traces.trace import RoutingTrace, check_trace
 
@@ -59,7 +60,8 @@ class DeadExperts(Table):
 def dead_experts(trace: RoutingTrace, *, threshold: float = 0.0) -> DeadExperts:
     """The experts whose load is at most `threshold` times an even share of their layer's."""
     check_trace(trace)
-    threshold, counts = as_factor("threshold", threshold), totals(trace)
+    check_number("threshold", threshold)
+    threshold, counts = float(threshold), totals(trace)
     dead = counts <= threshold * counts.double().mean(1, keepdim=True)
     return DeadExperts(trace.layers, threshold, dead, counts)
 

@@ -50,6 +50,13 @@ def test_sglang_s_field_decoded_or_with_torch_s_name_for_its_dtype(path):
     assert np.array_equal(load_trace(path, **SHAPE).ids, BOTH)
 
 
+def test_sglang_s_token_counts_may_be_null_but_not_text(path):
+    lines(path, [sglang(A, completion_tokens=None), sglang(B, prompt_tokens=None)])
+    assert np.array_equal(load_trace(path, **SHAPE).ids, BOTH)
+    with pytest.raises(ValueError, match="record 1: prompt_tokens must be an integer, got 'n/a'"):
+        load_trace(lines(path, [sglang(A, prompt_tokens="n/a")]), **SHAPE)
+
+
 def test_sglang_sizes_that_are_too_large_but_divide(path):
     with pytest.warns(UserWarning, match="num_layers or top_k is too large"):
         load_trace(lines(path, [sglang(B)]), **SHAPE | {"num_layers": 6})
@@ -74,8 +81,9 @@ def test_sglang_s_counts_as_json(path, counts):
         (b'{"physical_to_logical_map": [[0, 1]]}', "Placement.load"),
         (b'{"error": {"message": "no such model"}}', "no such model"),
         (b"\xef\xbb\xbf\r\n", "it is empty"),
+        (b'{"logical_count": [[1, null]]}', "logical_count .* holds text, None"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_common_mistake_is_named(path, data, cause):
     path.write_bytes(data)

@@ -64,3 +64,10 @@ def test_the_older_pickles_are_refused(tmp_path):
     (tmp_path / "rank_0.pkl").write_bytes(pickle.dumps({"num_experts": E}))
     with pytest.raises(ValueError, match=r"rank_0\.pkl: it is a pickle, which can run code"):
         load_trace(tmp_path)
+
+
+def test_an_empty_meta_file_is_named(tmp_path):
+    write(tmp_path, [0])
+    (tmp_path / "meta_info.json").write_text("")
+    with pytest.raises(ValueError, match=r"meta_info\.json: it is not valid JSON"):
+        load_trace(tmp_path)
