@@ -7,13 +7,12 @@ transformers' `attention_mask` is. Pairs are counted in integers, so every run g
 
 from collections.abc import Sequence
 from math import inf, prod
-from numbers import Real
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moelab.checks import INTEGERS, check_choice, check_int, check_tensor
+from moelab.checks import INTEGERS, check_choice, check_int, check_number, check_tensor
 from moelab.ops.route import SCORES
 from moelab.reference.routers import probabilities
 from moelab.routing import Routing
@@ -99,7 +98,7 @@ def update_bias(
         )
     # In bf16, adding 0.001 to a bias of 0.5 changes nothing.
     check_tensor("selection_bias", selection_bias, ("E",), (torch.float32, torch.float64))
-    _check_number("rate", rate)
+    check_number("rate", rate)
     _check_group(group)
     experts, device = selection_bias.shape[0], selection_bias.device
     load = torch.zeros(experts, dtype=torch.int64, device=device)
@@ -116,16 +115,16 @@ def drop_over_capacity(
     routing: Routing,
     num_experts: int,
     *,
-    factor: float = 1.0,
+    capacity_factor: float = 1.0,
     mask: Tensor | None = None,
     priority: str = "position",
 ) -> Routing:
-    """Let each expert keep at most ceil(factor * real tokens * K / E) pairs.
+    """Let each expert keep at most ceil(capacity_factor * real tokens * K / E) pairs.
 
     Args:
         routing: one layer's.
         num_experts: E.
-        factor: the capacity, as a multiple of an even load. Six decimals of it count.
+        capacity_factor: the capacity, as a multiple of an even load. Six decimals of it count.
         mask: 0 at padding, which is dropped and takes no place.
         priority: who stays. "position": earlier tokens, as in Switch. "choice": every first choice before
             any second one, as in GShard. "weight": larger weights, as in Megatron-LM. Ties go to the earlier
@@ -137,7 +136,7 @@ def drop_over_capacity(
     """
     _check_routing(routing)
     check_int("num_experts", num_experts)
-    _check_number("factor", factor)
+    check_number("capacity_factor", capacity_factor)
     check_choice("priority", priority, PRIORITIES)
     shape, device = routing.ids.shape, routing.ids.device
     real = _real(mask, shape[:-1], device)
@@ -152,7 +151,7 @@ def drop_over_capacity(
     ahead = torch.arange(ids.shape[0], device=device) - torch.searchsorted(queues, queues)
 
     # In integers, because in floats ceil(1.1 * 50) is 56.
-    millionths = int(min(float(factor), num_experts) * 1e6 + 1e-3)
+    millionths = int(min(float(capacity_factor), num_experts) * 1e6 + 1e-3)
     fits = (ahead * num_experts * 10**6 < real.sum() * shape[-1] * millionths) & (queues < num_experts)
     kept = fits[order[by_expert].argsort()].view(shape)  # Inductor on a CPU can read a scatter too early
     return Routing(ids.view(shape).where(kept, -1), routing.weights.where(kept, 0))
@@ -237,13 +236,6 @@ def _check_routing(
 
 def _leading(value: object) -> tuple[int | str, ...]:
     return tuple(value.shape[:-1]) if isinstance(value, Tensor) and value.ndim > 1 else ("T",)
-
-
-def _check_number(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 <= float(value) < inf:
-        raise ValueError(f"{name} must be finite and at least 0, got {value}")
 
 
 def _check_group(group: object) -> None:

@@ -12,7 +12,7 @@ from moelab.layer.presets import PRESETS, Preset
 from moelab.layer.router import Router
 from moelab.quantized import Quantized
 from moelab.routing import Routing
-from moelab.weights import ACTIVATIONS
+from moelab.weights import ACTIVATIONS, ExpertWeights
 
 
 class MoE(nn.Module):
@@ -39,6 +39,8 @@ class MoE(nn.Module):
         shared_gate_up, shared_down: the shared expert's matrices, without the E axis, or None.
     """
 
+    _version = 1  # of the state_dict, beside which torch keeps it
+
     def __init__(
         self,
         hidden: int,
@@ -64,7 +66,7 @@ class MoE(nn.Module):
         check_int("top_k", top_k, 1, num_experts)
         check_int("shared_width", shared_width, 0)
         check_backend(backend)
-        check_flags(bias=bias, weight_input=weight_input, batch_invariant=batch_invariant)
+        check_flags(batch_invariant=batch_invariant)
         if max_tokens is not None:
             check_int("max_tokens", max_tokens)
         if dtype is not None:
@@ -90,13 +92,14 @@ class MoE(nn.Module):
         self.batch_invariant, self.max_tokens = batch_invariant, max_tokens
         self.weight_input = defaults.weight_input if weight_input is None else weight_input
         self.activation = defaults.activation if activation is None else activation
+        bias = defaults.bias if bias is None else bias
         check_choice("activation", self.activation, ACTIVATIONS)
+        check_flags(bias=bias, weight_input=self.weight_input)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         halves = 1 if self.activation == "relu2" else 2
-        bias = defaults.bias if bias is None else bias
         self.gate_up: Any = parameter(num_experts, halves * width, hidden)
         self.down: Any = parameter(num_experts, hidden, width)
         self.gate_up_bias = parameter(num_experts, halves * width) if bias else None
@@ -124,6 +127,10 @@ class MoE(nn.Module):
         return self.router.top_k if isinstance(self.router, Router) else self._top_k
 
     @property
+    def _weights(self) -> ExpertWeights:
+        return ExpertWeights(self.gate_up, self.down, self.activation, self.gate_up_bias, self.down_bias)
+
+    @property
     def _kind(self) -> str:
         """How the experts are stored, which all ranks must agree on."""
         kinds = (
@@ -134,7 +141,7 @@ class MoE(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the matrices as `nn.Linear` does and zero the biases. The router resets its own."""
-        if isinstance(self.gate_up, Quantized) or isinstance(self.down, Quantized):
+        if self._weights.quantized:
             raise RuntimeError(
                 "quantised experts cannot be drawn afresh: make a new layer, and quantise that"
             )
@@ -191,19 +198,27 @@ class MoE(nn.Module):
             max_tokens=self.max_tokens,
         )
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        check_version(metadata.get("version", 1), MoE._version)
         for name in ("gate_up", "down"):
             if f"{prefix}{name}.values" in state and not isinstance(getattr(self, name), Quantized):
                 raise ValueError(
                     f"this state_dict's {prefix}{name} is quantised, and the layer's is not: first call "
                     "moelab.quantize_experts(layer, format), with the format that was saved"
                 )
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden}, {self.width}, {self.num_experts}, {self.top_k}"
         names = ("shared_width", "backend", "activation", "weight_input", "batch_invariant", "max_tokens")
         return ", ".join([sizes, *(f"{name}={value!r}" for name in names if (value := getattr(self, name)))])
+
+
+def check_version(saved: int, known: int) -> None:
+    if saved > known:
+        raise ValueError(
+            f"this state_dict has format version {saved}, and this moelab reads up to {known}; upgrade it"
+        )
 
 
 def _check_router(router: object, sizes: tuple[int, int, int], batch_invariant: bool) -> None:

@@ -64,10 +64,12 @@ class Router(nn.Module):
         check_int("top_k", top_k, 1, num_experts)
         check_choice("preset", preset, PRESETS)
         check_choice("backend", backend, BACKENDS)
-        check_flags(bias=bias, selection_bias=selection_bias, batch_invariant=batch_invariant)
         if dtype is not None:
             check_dtype(dtype)
         defaults = PRESETS[preset]
+        bias = defaults.bias if bias is None else bias
+        selects = defaults.selection_bias if selection_bias is None else selection_bias
+        check_flags(bias=bias, selection_bias=selects, batch_invariant=batch_invariant)
         if defaults.method != "top_k":
             unused = dict(score=score, normalize=normalize, groups=groups, top_groups=top_groups)
             for name, value in (*unused.items(), ("selection_bias", selection_bias or None)):
@@ -91,8 +93,6 @@ class Router(nn.Module):
         self.groups, self.top_groups = groups, top_groups
         check_options(num_experts, top_k, self.score, self.normalize, groups, top_groups, self.scale)
 
-        bias = defaults.bias if bias is None else bias
-        selects = defaults.selection_bias if selection_bias is None else selection_bias
         self.weight = nn.Parameter(torch.empty(num_experts, hidden, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
         buffer = self.weight.new_empty(num_experts, dtype=torch.float32) if selects else None

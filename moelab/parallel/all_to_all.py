@@ -6,7 +6,6 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
@@ -69,8 +68,7 @@ class AllToAll:
         if "TLLM_MOE_A2A_ONE_BLOCK_PER_TOKEN" in os.environ:
             _warn_of_block_policy()
         like = torch.empty(0, dtype=layout.dtype, device=device)
-        wrong = like.dtype == torch.bfloat16 and checks.interpreting()
-        obstacle = "Triton's interpreter computes bf16 wrongly; use fp32 or fp16 there" if wrong else None
+        obstacle = checks.why_not_interpreted(layout.dtype)
         self._phases: Any = reference
         if use_kernel(backend, "the layout's dtype", like, "exchanging tokens", obstacle):
             from moelab.kernels import all_to_all as kernels
@@ -262,10 +260,7 @@ class AllToAll:
 
 
 def check_timeout(timeout: object) -> None:
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be a number of seconds, got {timeout!r}")
-    if not 0.001 <= float(timeout) <= 86400:
-        raise ValueError(f"timeout must be between 0.001 and 86400 seconds, got {timeout}")
+    checks.check_number("timeout, in seconds,", timeout, 0.001, 86400)
 
 
 def check_counts(tokens_per_rank: Any, ranks: int) -> tuple[int, ...]:

@@ -43,7 +43,7 @@ def check_mode(mode: str, comm: str) -> None:
 
 def check_divisible(layer: MoE, mode: str, ranks: int) -> None:
     if not MODES[mode].own_experts:
-        widths.check_sliceable(weights_of(layer), mode, ranks)
+        widths.check_sliceable(layer._weights, mode, ranks)
     elif (size := layer.num_experts) < ranks:
         raise ValueError(
             f"mode {mode} shares out the layer's num_experts, {size}, which is too few for {ranks} ranks"
@@ -52,10 +52,6 @@ def check_divisible(layer: MoE, mode: str, ranks: int) -> None:
 
 def slots_of(slots: int, mode: str, ranks: int) -> list[range]:
     return split(slots, ranks) if MODES[mode].own_experts else [range(slots)] * ranks
-
-
-def weights_of(layer: MoE) -> ExpertWeights:
-    return ExpertWeights(layer.gate_up, layer.down, layer.activation, layer.gate_up_bias, layer.down_bias)
 
 
 def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int, row: Sequence[int] = ()) -> ExpertWeights:

@@ -1,10 +1,11 @@
-"""A placement on the parallel layer: checking a row, moving experts to another, and adding up replicas."""
+"""A placement on the parallel layer: its row, moving experts and their optimiser state, and replicas."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from moelab.layer import MoE
 from moelab.layout import split
@@ -15,6 +16,8 @@ from moelab.placement import Placement
 from moelab.traces.fields import as_tensor
 
 Row = Placement | Tensor | Sequence[int]
+GRAD = ".grad"
+States = dict[tuple[str, str], Tensor]  # by a parameter's name, and GRAD or a key of the optimiser's state
 
 
 def check_row(placement: Row, num_experts: int, mode: str, ranks: int) -> tuple[int, ...]:
@@ -121,3 +124,34 @@ def add_replicas(peers: Processes, grad: Tensor, row: Sequence[int]) -> Tensor:
     for slot, expert in own.items():
         total[slot] = add(terms[expert]).view(grad.shape[1:])
     return total
+
+
+def slot_states(parts: dict[str, nn.Parameter], optimizer: Optimizer | None) -> States:
+    """What must move with the experts, beside their weights."""
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+    states = {}
+    for name, part in parts.items():
+        for key, value in {GRAD: part.grad, **(optimizer.state.get(part, {}) if optimizer else {})}.items():
+            if isinstance(value, Tensor) and value.ndim:
+                if value.shape != part.shape:
+                    raise ValueError(
+                        f"optimizer must keep its state element by element, but {key} has shape "
+                        f"{list(value.shape)} for a {name} of {list(part.shape)}: make a new one instead"
+                    )
+                states[name, key] = value
+    return states
+
+
+def follow(
+    old: dict[str, nn.Parameter], new: dict[str, nn.Parameter], states: States, optimizer: Optimizer | None
+) -> None:
+    """Give the `new` parameters their `states`, and the `old` ones' places in the optimiser."""
+    for name, part in new.items():
+        moved = {key: value for (owner, key), value in states.items() if owner == name}
+        part.grad = moved.pop(GRAD, None)
+        if optimizer is not None:
+            for group in optimizer.param_groups:
+                group["params"][:] = [part if p is old[name] else p for p in group["params"]]
+            if old[name] in optimizer.state:
+                optimizer.state[part] = optimizer.state.pop(old[name]) | moved

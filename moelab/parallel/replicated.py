@@ -1,12 +1,18 @@
 """A model with sharded layers, beside data parallelism: DDP for what is replicated, and the rest by hand."""
 
+from collections import Counter
 from typing import Any
 
+import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import get_total_norm
 
+from moelab.parallel.modes import MODES
+from moelab.parallel.placing import by_rank
+from moelab.parallel.processes import Processes, fingerprint
 from moelab.parallel.sharded import ShardedMoE
 
 
@@ -42,7 +48,7 @@ def average_gradients(model: nn.Module, copies: Any = None) -> Tensor:
         The 2-norm of the whole model's gradients, as one process would have them.
     """
     sharded = _sharded_parameters(model)
-    norms = [layer._average_gradients(copies) for layer in model.modules() if isinstance(layer, ShardedMoE)]
+    norms = [_average(layer, copies) for layer in model.modules() if isinstance(layer, ShardedMoE)]
     others = [p.grad for p in model.parameters() if p not in sharded and p.grad is not None]
     return get_total_norm([*norms, *others])
 
@@ -54,3 +60,52 @@ def _sharded_parameters(model: nn.Module) -> set[nn.Parameter]:
     if not layers:
         raise ValueError(f"model must hold a layer from shard(), and this {type(model).__name__} has none")
     return {p for layer in layers for p in layer._parts.values()}
+
+
+@torch.no_grad()
+def _average(layer: ShardedMoE, group: Any) -> Tensor:
+    """Average its parts' gradients in place, over its ranks' batches and their copies'. Gives their norm."""
+    if layer._weights.quantized:
+        return torch.zeros((), device=layer.down.device)
+    peers, parts, row = layer._peers, layer._parts, layer._row
+    label = f"the gradients of {layer._label}, {layer._placed}"
+    grads, like = {name: p.grad for name, p in parts.items() if p.grad is not None}, parts["down"]
+    me, wide = peers.held.start, torch.promote_types(like.dtype, torch.float32)
+    with peers.before_roll_call():
+        copies = _copies(group, peers)
+        if copies:
+            held = f"rank {me}'s part {fingerprint(*parts.values()) if layer._plan.check else 'unchecked'}"
+            copies.agree(f"{held} (copies must all hold the same) of {label}, {list(grads)}")
+    number = copies.size if copies else 1
+    peers.agree(f"{label}, in {number} copies")
+    counts, own = Counter(row), by_rank(row, peers.size)[me]
+    replicas = like.new_tensor([counts[expert] for expert in own] or 1, dtype=wide)
+    squares = like.new_zeros(1, dtype=wide)
+    for grad in grads.values():
+        # The backward pass has added up the ranks' losses, if they have their own.
+        grad /= number * (peers.size if MODES[layer.mode].own_tokens else 1)
+        if copies:
+            with copies.in_step():  # not an all-reduce, whose order of summation differs from slot to slot
+                rows = F.pad(grad.flatten(), (0, -grad.numel() % number)).view(number, -1)
+                (total,) = copies.all_gather(copies.reduce_scatter([rows]))
+            grad.copy_(total.flatten()[: grad.numel()].view(grad.shape))
+        squares += (torch.linalg.vector_norm(grad.flatten(1), dim=1, dtype=wide).square() / replicas).sum()
+    with peers.in_step():
+        norm = peers.all_reduce([squares])[0].sqrt().squeeze()
+    # One rank's overflow becomes a NaN on all, so that all their scalers skip the step.
+    for grad in grads.values():
+        grad[(0,) * grad.ndim] += 0 * norm
+    return norm
+
+
+def _copies(group: Any, peers: Processes) -> Processes | None:
+    if isinstance(group, dist.ProcessGroup):
+        return Processes(group, peers.timeout)
+    if group is not None:
+        raise TypeError(f"copies must be a ProcessGroup that this process belongs to, got {group!r}")
+    if peers.size < dist.get_world_size():
+        raise ValueError(
+            f"copies must be given, since the layer is on {peers.size} of {dist.get_world_size()} processes: "
+            "pass the group of those that hold this same part, even if that is this process alone"
+        )
+    return None

@@ -2,20 +2,22 @@
 
 import reprlib
 import warnings
+import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from moelab.experts.slots import SlotMap
-from moelab.layer import MoE
+from moelab.layer.moe import MoE, check_version
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_counts
 from moelab.parallel.gradients import Call
-from moelab.parallel.optimizing import average, check_not_replicated, follow, slot_states
-from moelab.parallel.placing import Row, check_row_for, move_experts
+from moelab.parallel.placing import Row, check_row_for, follow, move_experts, slot_states
 from moelab.parallel.plan import Plan, prepare_work
 from moelab.parallel.processes import Processes, fingerprint, name_ranks
 from moelab.quantized.matrices import PER_MATRIX, Quantized, assemble
@@ -23,6 +25,7 @@ from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
+STATE_VERSION = 1
 
 
 class ShardedMoE(MoE):
@@ -30,11 +33,12 @@ class ShardedMoE(MoE):
 
     def __init__(self, layer: MoE, plan: Plan, label: str, row: Sequence[int]) -> None:
         super().__init__(**_arguments(layer), device="meta")
-        own = modes.cut(modes.weights_of(layer), plan.mode, plan.peers.held.start, plan.peers.size, row)
-        _fill(self, own, layer)
+        own = modes.cut(layer._weights, plan.mode, plan.peers.held.start, plan.peers.size, row)
+        _fill(self, own, layer, _trained(layer))
         self.mode, self._plan, self._label, self._trained = plan.mode, plan, label, False
         self._slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
         self._placed, self._captured = describe_row(row), False
+        self._ddp: weakref.ref[nn.Module] | None = None  # the last one that was found harmless
 
     def _check_matrices(self, name: str, shape: torch.Size) -> None:
         """A rank's part has sizes of its own."""
@@ -122,34 +126,29 @@ class ShardedMoE(MoE):
 
     @torch.no_grad()
     def unshard(self) -> MoE:
-        """The whole layer, on every rank. All call it. It has this one's own router and shared expert."""
+        """The whole layer, on every rank. All call it. It has this one's own router and shared expert.
+
+        A tensor is frozen if it is on every rank that holds a part of it.
+        """
         peers = self._peers
-        peers.agree(f"the whole of {self._label}, {self._placed}, {self._kind}")
+        trained = peers.agree(f"the whole of {self._label}, {self._placed}, {self._kind}", _trained(self))
         with peers.in_step():
-            weights = modes.join(
-                modes.weights_of(self), self, self.mode, peers.size, self._row, peers.all_gather
-            )
+            weights = modes.join(self._weights, self, self.mode, peers.size, self._row, peers.all_gather)
         whole = MoE(**_arguments(self), device="meta")
-        _fill(whole, weights, self)
+        _fill(whole, weights, self, {name for names in trained for name in names})
         return whole
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw the whole layer and keep this rank's part, so give all ranks one seed."""
-        if modes.weights_of(self).quantized:
+        if self._weights.quantized:
             super().reset_parameters()  # which refuses
         if not self.down.is_meta:
             bias, peers = self.gate_up_bias is not None, self._peers
             whole = MoE(**_arguments(self), bias=bias, device=self.down.device, dtype=self.down.dtype)
-            own = modes.cut(modes.weights_of(whole), self.mode, peers.held.start, peers.size, self._row)
+            own = modes.cut(whole._weights, self.mode, peers.held.start, peers.size, self._row)
             for name, parameter in self.named_parameters(recurse=False):
                 parameter.copy_(getattr(own if name in PARTS else whole, name))
-
-    def _average_gradients(self, copies: Any) -> Tensor:
-        if modes.weights_of(self).quantized:
-            return torch.zeros((), device=self.down.device)
-        label = f"the gradients of {self._label}, {self._placed}"
-        return average(self._peers, copies, self.mode, self._row, self._parts, label, self._plan.check)
 
     def forward(
         self, x: Tensor, routing: Routing | None = None, *, tokens_per_rank: Sequence[int] | None = None
@@ -164,10 +163,10 @@ class ShardedMoE(MoE):
 
     def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
         peers, same_tokens = self._peers, not modes.MODES[self.mode].own_tokens
-        check_not_replicated(self.down.values if isinstance(self.down, Quantized) else self.down, peers)
+        self._check_ddp()
         if tokens_per_rank is None:
             with peers.before_roll_call():
-                work = prepare_work(self, x, routing, modes.weights_of(self))
+                work = prepare_work(self, x, routing, self._weights)
             kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}"
             setting = f"{self._label}, {kind}, weight_input {self.weight_input}, chunks of {self.max_tokens}"
             setting += f", {self._placed}"
@@ -182,7 +181,7 @@ class ShardedMoE(MoE):
             if same_tokens and len(set(counts)) > 1:
                 raise ValueError(f"tokens_per_rank must be all equal in mode {self.mode}, got {list(counts)}")
             with peers.in_step():  # the others are going ahead, whatever this rank finds
-                work = prepare_work(self, x, routing, modes.weights_of(self))
+                work = prepare_work(self, x, routing, self._weights)
                 if counts[me] != len(work.x):
                     raise ValueError(
                         f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"
@@ -195,6 +194,22 @@ class ShardedMoE(MoE):
         if any(needed) and torch.is_grad_enabled():  # another rank's gradients may pass through this one
             call = self._call(enabled, same_tokens and self._plan.check and tokens_per_rank is None)
         return self._plan.run(self, [work], counts, self._slots, call)[0].reshape(x.shape)
+
+    def _check_ddp(self) -> None:
+        """Refuse a call from a DDP that takes the different ranks' parts for copies of one."""
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is None or (self._ddp is not None and self._ddp() is ddp):
+            return
+        part = self.down.values if isinstance(self.down, Quantized) else self.down
+        if any(p is part for p in (*ddp._module_parameters, *ddp.modules_buffers)):
+            own, its = (set(dist.get_process_group_ranks(g)) for g in (self._peers.group, ddp.process_group))
+            if len(own & its) > 1:
+                raise RuntimeError(
+                    "DistributedDataParallel takes this layer's experts for replicated, and may have "
+                    "overwritten them with rank 0's: build the model again, and wrap it with "
+                    "moelab.parallel.data_parallel"
+                )
+        self._ddp = weakref.ref(ddp)
 
     def _call(self, grad_enabled: Sequence[bool], same_loss: bool) -> Call:
         placed = self._placed
@@ -210,27 +225,30 @@ class ShardedMoE(MoE):
         return Call(f"the group's call {self._peers.link.calls}, to {self._label}", same_loss, why_not)
 
     def get_extra_state(self) -> Tensor:
-        """The rank, the number of ranks and the placement's row. No shape would tell these apart."""
-        return torch.tensor([self._peers.held.start, self._peers.size, *self._row], device="cpu")
+        """The version, and what no shape would tell: the rank, the number of ranks and the row."""
+        return torch.tensor(
+            [STATE_VERSION, self._peers.held.start, self._peers.size, *self._row], device="cpu"
+        )
 
     def set_extra_state(self, state: Tensor) -> None:
         """It was compared before anything was loaded."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        own, key = self.get_extra_state().tolist(), f"{prefix}_extra_state"
-        saved = state[key].tolist() if key in state else own[:2]
-        if saved[:2] != own[:2]:
+        key, own = f"{prefix}_extra_state", self.get_extra_state()[:3].tolist()
+        saved = state[key].tolist() if key in state else own
+        check_version(saved[0], STATE_VERSION)
+        if saved[1:3] != own[1:]:
             raise ValueError(
-                f"this state_dict is the part of rank {saved[0]} of {saved[1]}, and this is rank {own[0]} "
-                f"of {own[1]}: save one for each rank, or load the whole layer and then shard it"
+                f"this state_dict is the part of rank {saved[1]} of {saved[2]}, and this is rank {own[1]} "
+                f"of {own[2]}: save one for each rank, or load the whole layer and then shard it"
             )
-        in_order = list(range(self.num_experts))
-        if (saved[2:] or in_order) != (own[2:] or in_order) and any(
+        row, in_order = tuple(saved[3:]), tuple(range(self.num_experts))
+        if (row or in_order) != (self._row or in_order) and any(
             prefix + name in state or f"{prefix}{name}.values" in state for name in PARTS
         ):
-            mend = f"first place(state_dict[{key!r}][2:])" if saved[2:] else "shard without one, and load it"
+            mend = f"first place(state_dict[{key!r}][3:])" if row else "shard without one, and load it"
             raise ValueError(
-                f"this state_dict has {describe_row(saved[2:])}, and the layer has {self._placed}: {mend}"
+                f"this state_dict has {describe_row(row)}, and the layer has {self._placed}: {mend}"
             )
         super()._load_from_state_dict(state, prefix, *args)
 
@@ -246,15 +264,19 @@ def _arguments(layer: MoE) -> dict[str, Any]:
     return {name: getattr(layer, name) for name in (*sizes, *options)}
 
 
-def _fill(layer: MoE, weights: ExpertWeights, source: MoE) -> None:
-    """Give `layer` copies of `weights`, frozen as `source`'s are, and `source`'s own shared expert."""
+def _trained(layer: MoE) -> list[str]:
+    return [name for name in PARTS if getattr(getattr(layer, name), "requires_grad", False)]
+
+
+def _fill(layer: MoE, weights: ExpertWeights, source: MoE, trained: Collection[str]) -> None:
+    """Give `layer` copies of `weights`, frozen unless `trained`, and `source`'s own shared expert."""
     for name in PARTS:
         if isinstance(part := getattr(weights, name), Quantized):
             copies = (t if t is None else t.clone() for t in part._tensors)
             part = assemble(part.format, part.fp4_activations, *copies)
         elif part is not None:
             copy = part.detach().clone(memory_format=torch.contiguous_format)
-            part = nn.Parameter(copy, getattr(getattr(source, name), "requires_grad", True))
+            part = nn.Parameter(copy, name in trained)
         setattr(layer, name, part)
     layer.shared_gate_up, layer.shared_down = source.shared_gate_up, source.shared_down
     layer.training = source.training

@@ -29,7 +29,9 @@ def routed(ids):
 
 def everything(logits, routing, mask, bias):
     update_bias(bias, [routing, routing], mask=[mask, mask])
-    kept = [drop_over_capacity(routing, len(bias), factor=0.8, mask=mask, priority=p) for p in PRIORITIES]
+    kept = [
+        drop_over_capacity(routing, len(bias), capacity_factor=0.8, mask=mask, priority=p) for p in PRIORITIES
+    ]
     return switch_loss(logits, routing, mask=mask, score="sigmoid"), z_loss(logits, mask=mask), kept
 
 
@@ -161,14 +163,14 @@ def test_dropping_matches_a_queue(priority, device):
             stays[pair] = taken[int(ids[pair])] <= capacity
 
         given = Routing(ids.to(device), weights.requires_grad_().to(device))
-        got = drop_over_capacity(given, E, factor=factor, mask=mask.to(device), priority=priority)
+        got = drop_over_capacity(given, E, capacity_factor=factor, mask=mask.to(device), priority=priority)
         expected = Routing(ids.where(stays, -1), weights.where(stays, 0))
         assert_close(got, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
         assert torch.equal(torch.autograd.grad(got.weights.sum(), weights)[0], stays.float())
 
 
 def test_capacity_is_exact_and_needs_no_memory_for_each_expert():
-    assert drop_over_capacity(routed([[0]] * 100), 2, factor=1.1).ids.eq(0).sum() == 55
+    assert drop_over_capacity(routed([[0]] * 100), 2, capacity_factor=1.1).ids.eq(0).sum() == 55
     assert drop_over_capacity(routed([[7]] * 1000), 10**9).ids.eq(7).sum() == 1
 
 
@@ -264,8 +266,12 @@ Z, R, BIAS, REAL = torch.zeros(2, 3, 4), routed([[0]] * 6), torch.zeros(4), torc
         (lambda: update_bias(BIAS, [R], mask=REAL), TypeError, "mask must be a list"),
         (lambda: update_bias(BIAS, [R, R], mask=[REAL]), ValueError, "each of the 2 routings, got 1"),
         (lambda: drop_over_capacity(R, 0), ValueError, "num_experts must be at least 1"),
-        (lambda: drop_over_capacity(R, 4, factor=-1), ValueError, "factor must be .* at least 0, got -1"),
-        (lambda: drop_over_capacity(R, 4, factor="1"), TypeError, "factor must be a number"),
+        (
+            lambda: drop_over_capacity(R, 4, capacity_factor=-1),
+            ValueError,
+            "factor must be .* at least 0, got -1",
+        ),
+        (lambda: drop_over_capacity(R, 4, capacity_factor="1"), TypeError, "factor must be a number"),
         (lambda: drop_over_capacity(R, 4, priority="probs"), ValueError, "priority must be one of"),
     ],
 )

@@ -73,6 +73,7 @@ def module(rank):
 
     torch.save(torch.nn.Sequential(sharded).state_dict(), file := io.BytesIO())
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert state["0._extra_state"].tolist() == [1, rank, 2, *map(int, first)]  # the stored format
     fresh = make_layer(router="gpt_oss")
     for placement in (None, second):
         other = torch.nn.Sequential(shard(fresh, placement=placement))
@@ -80,7 +81,7 @@ def module(rank):
         with pytest.raises(ValueError, match=r"has placement \[6, 6.*place\(state_dict\['0._extra_state'\]"):
             other.load_state_dict(state)
         torch.testing.assert_close(other.state_dict(), before, rtol=0, atol=0)
-        other[0].place(state["0._extra_state"][2:])
+        other[0].place(state["0._extra_state"][3:])
         other.load_state_dict(state)
         assert torch.equal(other(x), y)
     for unplaced in (shard(layer).state_dict(), {"down": torch.zeros_like(sharded.down)}):

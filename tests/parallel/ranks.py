@@ -105,9 +105,13 @@ def module(rank, size):
         sharded.comm == "two_sided" and "on CPUs" in sharded.reason and f"rank {rank} of 2" in repr(sharded)
     )
     assert sharded.state_dict().keys() == {*layer.state_dict(), "_extra_state"}
-    theirs = {**sharded.state_dict(), "down": sharded.down * 0, "_extra_state": torch.tensor([1 - rank, 2])}
-    with pytest.raises(ValueError, match=f"part of rank {1 - rank} of 2"):
-        sharded.load_state_dict(theirs)
+    assert sharded.state_dict()["_extra_state"].tolist() == [1, rank, 2]  # the stored format
+    for extra, message in (([1, 1 - rank, 2], f"part of rank {1 - rank} of 2"), ([2], "version 2.*upgrade")):
+        theirs = {**sharded.state_dict(), "down": sharded.down * 0, "_extra_state": torch.tensor(extra)}
+        with pytest.raises(ValueError, match=message):
+            sharded.load_state_dict(theirs)
+    with pytest.raises(TypeError, match="check must be True or False"):  # None must not turn the checks off
+        shard(layer, check=None)
     assert torch.equal(sharded.down, layer.down.split(4)[rank])
     assert sharded.down.untyped_storage().nbytes() == sharded.down.nbytes  # the whole layer can be freed
     with pytest.raises(torch._dynamo.exc.Unsupported):

@@ -193,14 +193,17 @@ def round_trips(size):
     """Sizes that the ranks do not divide, without a gate, and drawn again."""
     for mode, options in (("DEP", {}), ("DTP", {"router": "gpt_oss"}), ("TTP", {"activation": "relu2"})):
         layer = MoE(H, 2 * size + 1, 2 * size + 1, 2, shared_width=3, **options)
-        layer.down.requires_grad_(False)
+        for name, p in layer.named_parameters():
+            p.requires_grad_(name not in ("down", "down_bias"))
         sharded = shard(copy.deepcopy(layer), mode=mode)
         for each in (layer, sharded):
             torch.manual_seed(1)
             each.reset_parameters()
         whole = sharded.unshard()
         torch.testing.assert_close(whole.state_dict(), layer.state_dict(), rtol=0, atol=0)
-        assert type(whole) is MoE and whole.gate_up.requires_grad and not whole.down.requires_grad
+        assert type(whole) is MoE
+        for name, p in whole.named_parameters():  # in DTP, only rank 0 knows that down_bias is frozen
+            assert p.requires_grad == layer.get_parameter(name).requires_grad
 
 
 def beside_ddp(rank):
@@ -240,6 +243,11 @@ def beside_ddp(rank):
     assert_same(alone.down.grad, torch.autograd.grad(alone(x).sum(), alone.down)[0])
     with pytest.raises(RuntimeError, match=r"wrap it with moelab\.parallel\.data_parallel"):
         nn.parallel.DistributedDataParallel(shard(make_layer(experts=4)))(x)
+    del alone._ddp_params_and_buffers_to_ignore
+    plain = nn.parallel.DistributedDataParallel(alone)
+    for _ in range(2):  # neither an earlier, harmless wrapper nor a refusal lets it through
+        with pytest.raises(RuntimeError, match="takes this layer's experts for replicated"), torch.no_grad():
+            plain(x)
     with pytest.raises(ValueError, match="this MoE has none"):
         data_parallel(make_layer())
 
