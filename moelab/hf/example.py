@@ -1,7 +1,7 @@
 """Remake what `example_trace` and `example_drift` return. It downloads 2.5 GB and needs 8 GB of memory."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from moelab.extras import needs_extra
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
 from moelab.traces import RoutingTrace
@@ -25,16 +26,10 @@ def read_texts(names: Sequence[str] = LABELS) -> list[str]:
     return [(folder / f"{name}.txt").read_text(encoding="utf-8").rstrip() for name in names]
 
 
-def record_example() -> RoutingTrace:
-    return run_short(*load(torch.float32))[0]
-
-
-def load(dtype: torch.dtype) -> tuple[Any, Any]:
-    try:
+def load(dtype: torch.dtype, name: str = MODEL) -> tuple[Any, Any]:
+    with needs_extra("transformers"):
         from transformers import AutoModelForCausalLM, AutoTokenizer
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"{error}: pip install 'moelab[transformers]'") from error
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype), AutoTokenizer.from_pretrained(MODEL)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)
 
 
 @torch.no_grad()
@@ -64,7 +59,7 @@ def compare(exact: Tensor, output: Tensor) -> dict[str, Tensor]:
     }
 
 
-def remake_pair(folder: Path) -> None:
+def remake(folder: Path) -> list[str]:
     """Each model is loaded afresh, because casting one would round its rotary frequencies too."""
     fp32, exact = run_short(*load(torch.float32))
     model, tokenizer = load(torch.bfloat16)
@@ -79,19 +74,21 @@ def remake_pair(folder: Path) -> None:
     fp32.save(folder / FILES["short"])
     replace(bf16, weights=None, logits=None).save(folder / FILES["bf16"])
     (folder / DRIFT_FILE).write_bytes(save({key: torch.stack([run[key] for run in runs]) for key in runs[0]}))
+    del model
+    record_long(*load(torch.float32)).save(folder / FILES["long"])
+    return [*FILES.values(), DRIFT_FILE]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m moelab.hf.example", description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="default: the package's own")
+def run_command(command: str, about: str, default: Path, remake: Callable[[Path], list[str]]) -> None:
+    """The command line of each script that remakes shipped files. `remake` writes them and names them."""
+    parser = argparse.ArgumentParser(prog=command, description=about)
+    parser.add_argument("folder", nargs="?", type=Path, default=default, help="default: the package's own")
     folder = parser.parse_args().folder
     if not folder.is_dir():
         parser.error(f"there is no folder {folder}")
-    remake_pair(folder)
-    record_long(*load(torch.float32)).save(folder / FILES["long"])
-    for name in (*FILES.values(), DRIFT_FILE):
+    for name in remake(folder):
         print(f"saved {folder / name} ({(folder / name).stat().st_size / 1e6:.2f} MB)")
 
 
 if __name__ == "__main__":
-    main()
+    run_command("python -m moelab.hf.example", __doc__, FOLDER, remake)

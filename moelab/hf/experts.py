@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from moelab.checks import FLOATS, check_flags
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
+from moelab.extras import needs_extra
 from moelab.quantized import Quantized
 from moelab.reference import activate
 from moelab.routing import Routing
-from moelab.weights import ACTIVATIONS, CLAMP_ALPHA, CLAMP_LIMIT
+from moelab.weights import ACTIVATIONS, CLAMP_ALPHA, CLAMP_LIMIT, ExpertWeights
 
 NAME = "moelab"  # in transformers' table of experts implementations
 Model = TypeVar("Model", bound=nn.Module)
@@ -52,10 +53,10 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
         backend: as in `run_experts`.
         batch_invariant: as in `run_experts`. It covers the experts, not attention or the routers.
     """
-    try:
+    with needs_extra("transformers"):
         from transformers import PreTrainedModel
-    except ImportError as error:
-        raise ImportError("accelerate needs transformers: pip install 'moelab[transformers]'") from error
+
+        _register()
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers.PreTrainedModel, got {type(model).__name__}")
     check_backend(backend)
@@ -69,7 +70,6 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
     if not plans:
         raise ValueError(f"model ({type(model).__name__}) cannot be accelerated: {_why_no_experts(model)}")
 
-    _register()
     model.set_experts_implementation(NAME)
     for module, plan in plans.items():
         module._moelab_plan = plan
@@ -78,27 +78,38 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
     return model
 
 
+def weights_of(module: Any) -> ExpertWeights:
+    """An accelerated module's tensors, as `run_experts` takes them."""
+    first, plan = first_projection(module), module._moelab_plan
+    gate_up, down = getattr(module, first), module.down_proj
+    if module.is_transposed:  # a Quantized always has its blocks along the summed axis
+        gate_up, down = (w.mT if isinstance(w, Tensor) else w for w in (gate_up, down))
+    gate_up_bias = getattr(module, f"{first}_bias") if module.has_bias else None
+    down_bias = module.down_proj_bias if module.has_bias else None
+    return ExpertWeights(gate_up, down, plan.activation, gate_up_bias, down_bias, plan.interleaved)
+
+
+def first_projection(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """transformers calls this in place of an experts module's `forward`, under its own argument names."""
     if not hasattr(module, "_moelab_plan"):  # another model, built from an accelerated one's config
         module._moelab_plan = _plan(module, type(module).__name__, "auto", False)
-    plan = module._moelab_plan
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    gate_up, down = getattr(module, first), module.down_proj
-    if module.is_transposed:  # a Quantized always has its blocks along the summed axis
-        gate_up, down = (w.mT if isinstance(w, Tensor) else w for w in (gate_up, down))
-    plain = module.down_proj_bias if module.has_bias else down
+    plan, weights = module._moelab_plan, weights_of(module)
+    plain = weights.down if weights.down_bias is None else weights.down_bias
     dtype = plain.dtype if isinstance(plain, Tensor) else hidden_states.dtype
     y = run_experts(
         hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype),
         Routing(top_k_index, top_k_weights),
-        gate_up,
-        down,
-        activation=plan.activation,
-        gate_up_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
-        down_bias=module.down_proj_bias if module.has_bias else None,
+        weights.gate_up,
+        weights.down,
+        activation=weights.activation,
+        gate_up_bias=weights.gate_up_bias,
+        down_bias=weights.down_bias,
         backend=plan.backend,
-        interleaved=plan.interleaved,
+        interleaved=weights.interleaved,
         batch_invariant=plan.batch_invariant,
     )
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
@@ -120,7 +131,7 @@ def _why_not_plain(module: Any) -> str | None:
     """None if the module is two batches of float matrices, with or without biases, and nothing more."""
     if getattr(module, "has_post_expert_norm", False):
         return "it normalises each expert's output (has_post_expert_norm), which run_experts does not"
-    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    names = [first_projection(module), "down_proj"]
     names += [f"{name}_bias" for name in names if module.has_bias]
     for name in names:
         tensor = getattr(module, name, None)

@@ -32,7 +32,7 @@ class Hooks(ExitStack):
         """Calls of the method go to `wrapper(original, ...)`."""
         self._guard(module)
         original, own = getattr(module, name), vars(module)
-        self._replaced[id(module)][name] = own.get(name)
+        self._replaced[id(module)].setdefault(name, own.get(name))  # layers may share a router
         self.callback(_restore, own, name, own.get(name))
         own[name] = functools.wraps(original)(functools.partial(wrapper, original))
 

@@ -1,24 +1,23 @@
 """`quantize_experts`: pack the routed experts of a layer or a model, and calibrate their static scales."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moelab.experts import Backend
-from moelab.experts.backends import choose_backend
-from moelab.hf.experts import NAME
+from moelab.experts.run import check_routing
+from moelab.hf.experts import NAME, first_projection, weights_of
+from moelab.hf.hooks import Hooks
+from moelab.hf.taps import experts_inputs
 from moelab.layer import MoE
 from moelab.parallel.sharded import ShardedMoE
-from moelab.quantized import Quantized, quantize
+from moelab.quantized import quantize
 from moelab.quantized.fields import check_width
 from moelab.quantized.formats import FORMATS
 from moelab.quantized.matrices import check_recipe
 from moelab.reference import activate
-from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,44 +29,10 @@ class _Site(NamedTuple):
     name: str
     module: Any
     attributes: tuple[str, str]  # of its two projections
-    transposed: bool = False
 
     @property
-    def matrices(self) -> list[Tensor]:
-        found = [getattr(self.module, name) for name in self.attributes]
-        return [matrix.mT for matrix in found] if self.transposed else found
-
-
-class _Gauge(Backend):
-    """Stands in for a site's backend, and notes the largest inputs of its two projections."""
-
-    batch_invariant = True  # so that a layer which asks for that takes it
-
-    def __init__(self, experts: Tensor) -> None:
-        self.experts, self.amax = experts, torch.zeros(2, device=experts.device)
-
-    def run_moe(
-        self,
-        x: Tensor,
-        scales: Tensor | None,
-        routing: Routing,
-        weights: ExpertWeights,
-        *,
-        out: Tensor | None = None,
-    ) -> Tensor:
-        if self._are_routed(weights.down):
-            for e, gate_up in enumerate(weights.gate_up):
-                if len(rows := x[(routing.ids.long() == e).any(dim=1)]):
-                    h = F.linear(
-                        rows, gate_up, None if weights.gate_up_bias is None else weights.gate_up_bias[e]
-                    )
-                    h = activate(h.float(), weights.activation, weights.interleaved)
-                    self.amax = self.amax.maximum(torch.stack([rows.abs().amax().float(), h.abs().amax()]))
-        return choose_backend("auto", x, weights, False).run_moe(x, scales, routing, weights)
-
-    def _are_routed(self, down: Tensor) -> bool:
-        """A shared expert comes here too, as E = 1. Under autocast, both are copies."""
-        return down.shape == self.experts.shape and (len(down) > 1 or down.equal(self.experts.to(down.dtype)))
+    def weights(self) -> ExpertWeights:
+        return self.module._weights if isinstance(self.module, MoE) else weights_of(self.module)
 
 
 def quantize_experts(
@@ -86,14 +51,14 @@ def quantize_experts(
         fp4_activations: with an FP4 format, round the tokens to it too: Blackwell's numerics, emulated.
     """
     sites = _find_sites(model)
-    if (calibration is not None or fp4_activations) and sites[0].matrices[0].is_meta:
+    if (calibration is not None or fp4_activations) and sites[0].weights.down.is_meta:
         raise ValueError(
             "a model on the meta device takes neither calibration nor fp4_activations: pass the format "
             "alone, and load_state_dict will bring both"
         )
     check_recipe(format, fp4_activations, calibration is not None, "calibration")
     for site in sites:
-        for name, matrix in zip(site.attributes, site.matrices, strict=True):
+        for name, matrix in zip(site.attributes, site.weights[:2], strict=True):
             check_width(format, matrix.shape[-1], f"{site.name}{name}")
     maxima: Any = [(None, None)] * len(sites)
     if calibration is not None and FORMATS[format].reach:
@@ -101,7 +66,7 @@ def quantize_experts(
 
     packed = []
     for site, own in zip(sites, maxima, strict=True):
-        for name, matrix, amax in zip(site.attributes, site.matrices, own, strict=True):
+        for name, matrix, amax in zip(site.attributes, site.weights[:2], own, strict=True):
             try:
                 found = quantize(matrix, format, input_amax=amax, fp4_activations=fp4_activations)
             except ValueError as error:
@@ -147,10 +112,9 @@ def _find_sites(model: nn.Module) -> list[_Site]:
         if isinstance(module, MoE):
             site = _Site(name, module, ("gate_up", "down"))
         elif hasattr(module, "_moelab_plan") and module.config._experts_implementation == NAME:
-            first = "gate_up_proj" if module.has_gate else "up_proj"
-            site = _Site(name, module, (first, "down_proj"), bool(module.is_transposed))
+            site = _Site(name, module, (first_projection(module), "down_proj"))
         if site is not None:
-            if any(isinstance(getattr(module, own), Quantized) for own in site.attributes):
+            if site.weights.quantized:
                 raise ValueError(
                     f"{path or 'the layer'} is quantised already: start from its original weights"
                 )
@@ -164,9 +128,15 @@ def _find_sites(model: nn.Module) -> list[_Site]:
 
 
 def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[list[float]]:
+    """For each site, the largest inputs of its two projections."""
     batches = [calibration] if isinstance(calibration, Tensor | Mapping | str) else calibration
-    gauges = [_Gauge(site.matrices[1]) for site in sites]
-    with _gauged(model, sites, gauges), torch.no_grad():
+    maxima = [torch.zeros(2, device=site.weights.down.device) for site in sites]
+    with Hooks() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for module in model.modules():
+            hooks.callback(setattr, module, "training", module.training)
+            module.training = False
+        for site, amax in zip(sites, maxima, strict=True):
+            _gauge(site, amax, hooks)
         for batch in batches if isinstance(batches, Iterable) else [batches]:
             if not isinstance(batch, Tensor | Mapping):
                 raise TypeError(
@@ -174,28 +144,37 @@ def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[l
                     f"keyword arguments; got a batch of type {type(batch).__name__}"
                 )
             model(batch) if isinstance(batch, Tensor) else model(**batch)
-    for site, gauge in zip(sites, gauges, strict=True):
-        if not (gauge.amax.isfinite() & (gauge.amax > 0)).all():
+    for site, amax in zip(sites, maxima, strict=True):
+        if not (amax.isfinite() & (amax > 0)).all():
             raise ValueError(
                 f"calibration must bring finite tokens that are not all zero to {site.name}"
-                f"{' and '.join(site.attributes)}; the largest magnitudes were {gauge.amax.tolist()}"
+                f"{' and '.join(site.attributes)}; the largest magnitudes were {amax.tolist()}"
             )
-    return [gauge.amax.tolist() for gauge in gauges]
+    return [amax.tolist() for amax in maxima]
 
 
-@contextlib.contextmanager
-def _gauged(model: nn.Module, sites: list[_Site], gauges: list[_Gauge]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
+def _gauge(site: _Site, amax: Tensor, hooks: Hooks) -> None:
+    """Until `hooks` closes, raise `amax` to the largest inputs that the site's two projections get."""
+    weights, weight_input = site.weights, isinstance(site.module, MoE) and site.module.weight_input
 
-        def swap(module: nn.Module, name: str, value: object) -> None:
-            undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
+    def note(x: Tensor, ids: Tensor, shares: Tensor) -> None:
+        for e, gate_up in enumerate(weights.gate_up):
+            tokens, choices = torch.where(ids.long() == e)
+            if len(tokens):
+                rows = (x[tokens] * shares[tokens, choices, None] if weight_input else x[tokens]).to(
+                    gate_up.dtype
+                )
+                h = F.linear(rows, gate_up, None if weights.gate_up_bias is None else weights.gate_up_bias[e])
+                h = activate(h.float(), weights.activation, weights.interleaved)
+                amax.copy_(amax.maximum(torch.stack([rows.abs().amax().float(), h.abs().amax()])))
 
-        for module in model.modules():
-            swap(module, "training", False)
-        for site, gauge in zip(sites, gauges, strict=True):
-            if isinstance(site.module, MoE):
-                swap(site.module, "backend", gauge)
-            else:
-                swap(site.module, "_moelab_plan", site.module._moelab_plan._replace(backend=gauge))
-        yield
+    def route(original: Callable[..., Any], *args: Any) -> Any:
+        x, routing = original(*args)
+        check_routing(routing, len(x), x.device)
+        note(x, *routing)
+        return x, routing
+
+    if isinstance(site.module, MoE):
+        hooks.wrap(site.module, "_route", route)
+    else:
+        hooks.before(site.module, lambda *call: note(*experts_inputs(*call)), with_kwargs=True)

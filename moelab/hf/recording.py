@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moelab.checks import check_flags
 from moelab.hf.hooks import Hooks
 from moelab.hf.passes import Passes
 from moelab.hf.taps import Reading, layer_numbers, tap
@@ -31,6 +32,7 @@ def record(model: nn.Module, *, tokenizer: Any = None, logits: bool = True) -> I
     """
     if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+    check_flags(logits=logits)
     recording = Recording(model, tokenizer, logits)
     with Hooks() as hooks:
         recording._attach(model, hooks)

@@ -1,7 +1,6 @@
 """`replay`: make a model use the experts of a trace, for everything that it runs inside a `with` block."""
 
 import functools
-import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,11 +15,11 @@ from moelab.hf.checkpoints import Checkpoints
 from moelab.hf.hooks import Hooks
 from moelab.hf.passes import Passes
 from moelab.hf.steering import Steering
-from moelab.hf.taps import in_backward, layer_numbers
+from moelab.hf.taps import experts_inputs, in_backward, layer_numbers
 from moelab.layer import MoE, Router
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
-from moelab.traces.trace import check_trace
+from moelab.traces.trace import ids_of
 
 _REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers inside a `replay` block
 
@@ -51,9 +50,8 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
 class _Player(Passes):
     def __init__(self, model: nn.Module, trace: RoutingTrace) -> None:
         super().__init__(model, "replay")
-        check_trace(trace)
-        if trace.ids is None or trace.text_ids is None:
-            raise ValueError(f"trace must hold each token's experts, got {trace!r}")
+        self._ids, self._token_ids = ids_of(trace), trace.token_ids
+        assert trace.text_ids is not None
         if trace.num_experts != self._num_experts:
             raise ValueError(f"trace must have the model's {self._num_experts} experts, got {trace!r}")
         numbers = layer_numbers(self._names)
@@ -62,7 +60,6 @@ class _Player(Passes):
                 f"trace must have the model's MoE layers {tuple(numbers)}, got {trace.layers}; "
                 "RoutingTrace.from_ids(..., layers=) numbers them"
             )
-        self._ids, self._token_ids = trace.ids, trace.token_ids
         self._columns = {name: trace.layers.index(n) for name, n in zip(self._names, numbers, strict=True)}
         self._where = {name: f"layer {n}" for name, n in zip(self._names, numbers, strict=True)}
         self.checkpoints = {name: Checkpoints(where) for name, where in self._where.items()}
@@ -128,8 +125,7 @@ class _Player(Passes):
 
     def _before_experts(self, experts: nn.Module, args: Any, kwargs: Any) -> None:
         if self._steering is not None:
-            arguments = inspect.signature(experts.forward).bind(*args, **kwargs).arguments
-            self._steering.check(list(arguments.values())[1])
+            self._steering.check(experts_inputs(experts, args, kwargs)[1])
 
     def _route(self, name: str, original: Callable[..., Any], x: Tensor, given: Routing | None) -> Any:
         if not isinstance(x, Tensor) or x.ndim == 0:

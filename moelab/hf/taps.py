@@ -58,6 +58,11 @@ def in_backward() -> bool:
     return ModuleTracker().is_bw
 
 
+def experts_inputs(experts: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tokens, ids and weights in a call of transformers' experts, whatever a family names them."""
+    return list(inspect.signature(experts.forward).bind(*args, **kwargs).arguments.values())[:3]
+
+
 def tap(model: nn.Module, name: str, report: Callable[[Reading], None], hooks: Hooks) -> None:
     """Until `hooks` closes, call `report` each time that the layer called `name` routes a batch."""
     layer = model.get_submodule(name)
@@ -101,7 +106,6 @@ def _tap_transformers(
     """Ids and weights are the experts' inputs. Logits are known by their shape among the router's outputs."""
     outputs: list[Tensor] = []
     shapes: list[torch.Size] = []  # of the block's input, whose rows it merges before the experts see them
-    signature = inspect.signature(experts.forward)
 
     def before_block(_module: nn.Module, args: Any) -> None:
         shapes[:] = [x.shape for x in args[:1] if isinstance(x, Tensor)]
@@ -114,7 +118,7 @@ def _tap_transformers(
     def before_experts(_module: nn.Module, args: Any, kwargs: Any) -> None:
         if in_backward():
             return
-        x, ids, weights = list(signature.bind(*args, **kwargs).arguments.values())[:3]
+        x, ids, weights = experts_inputs(experts, args, kwargs)
         shape = (x.shape[:-1].numel(), experts.num_experts)
         fitting = (v for v in outputs if v is not weights and (v.shape[:-1].numel(), v.shape[-1]) == shape)
         logits = next((v for v in fitting if not _are_probabilities(v)), None)

@@ -1,6 +1,5 @@
 """What arithmetic does: flawed samplers to study, an audit of anyone's, and real quantisation errors."""
 
-from moelab.numerics.audit_report import AuditReport
 from moelab.numerics.audit_run import audit
 from moelab.numerics.example import example_logits
 from moelab.numerics.exhibits import EXHIBITS, exhibit
@@ -9,7 +8,6 @@ from moelab.numerics.quantized_examples import example_quantized_runs, example_w
 
 __all__ = [
     "EXHIBITS",
-    "AuditReport",
     "audit",
     "example_logits",
     "example_quantized_runs",

@@ -8,11 +8,13 @@ import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
+from safetensors.torch import save
 from torch import Tensor
 
-EXAMPLE = Path(__file__).with_name("example.safetensors")
+FOLDER, LOGITS_FILE = Path(__file__).parent, "example.safetensors"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,10 +33,18 @@ class ExampleLogits:
 
 def example_logits() -> ExampleLogits:
     """Six rows of real logits, from nearly certain to wide open, with their prompts and each token's text."""
-    with safe_open(EXAMPLE, framework="pt") as file:
-        about = json.loads(file.metadata()["about"])
-        tokens = json.loads(zlib.decompress(file.get_tensor("tokens").numpy().tobytes()))
-        logits = file.get_tensor("logits").clone()
+    tensors, about = read_example(LOGITS_FILE)
+    tokens = json.loads(zlib.decompress(tensors["tokens"].numpy().tobytes()))
     return ExampleLogits(
-        logits, tuple(about["prompts"]), tuple(about["labels"]), tuple(tokens), about["model"]
+        tensors["logits"], tuple(about["prompts"]), tuple(about["labels"]), tuple(tokens), about["model"]
     )
+
+
+def read_example(name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with safe_open(FOLDER / name, framework="pt") as file:
+        names = file.keys()
+        return {key: file.get_tensor(key).clone() for key in names}, json.loads(file.metadata()["about"])
+
+
+def write_example(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+    path.write_bytes(save(tensors, {"about": json.dumps(about)}))

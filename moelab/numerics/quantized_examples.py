@@ -4,18 +4,15 @@ The weights are part of Granite 3.1 1B-A400M Instruct, by IBM's Granite Team, un
 see `example_weights_license.txt` beside this file.
 """
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from torch import Tensor
 
 from moelab.checks import check_choice
+from moelab.numerics.example import read_example
 from moelab.traces.table import Table
 
-FOLDER = Path(__file__).parent
 WEIGHTS_FILE, RUNS_FILE = "example_weights.safetensors", "example_quantized_runs.safetensors"
 MEASURES = ("loss_change", "kl", "flips")
 STRETCH = 128  # neighbouring tokens are alike, so a standard error counts this many as one sample
@@ -93,7 +90,7 @@ class QuantizedRuns(Table):
 
 def example_weights() -> ExampleWeights:
     """128 rows of one real expert's gate matrix, from Granite 3.1 1B-A400M."""
-    tensors, about = _read(WEIGHTS_FILE)
+    tensors, about = read_example(WEIGHTS_FILE)
     return ExampleWeights(tensors["tensor"], about)
 
 
@@ -102,11 +99,5 @@ def example_quantized_runs() -> QuantizedRuns:
 
     `python -m moelab.numerics.remake_quantized` measures them again.
     """
-    tensors, about = _read(RUNS_FILE)
+    tensors, about = read_example(RUNS_FILE)
     return QuantizedRuns(tuple(about.pop("runs")), **tensors, about=about)
-
-
-def _read(name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    with safe_open(FOLDER / name, framework="pt") as file:
-        names = file.keys()
-        return {key: file.get_tensor(key).clone() for key in names}, json.loads(file.metadata()["about"])

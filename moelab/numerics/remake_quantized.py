@@ -3,10 +3,8 @@
 It downloads 2.5 GB and needs 10 GB of memory.
 """
 
-import argparse
 import datetime
 import gc
-import json
 import platform
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -15,16 +13,16 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor
 from tqdm import tqdm
 
 import moelab
-from moelab.hf.example import LABELS, LONG_LABELS, LONG_TOKENS, MODEL, load, read_texts
+from moelab.hf.example import LABELS, LONG_LABELS, LONG_TOKENS, MODEL, load, read_texts, run_command
 from moelab.hf.experts import accelerate
 from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
-from moelab.numerics.quantized_examples import FOLDER, RUNS_FILE, STRETCH, WEIGHTS_FILE
+from moelab.numerics.example import FOLDER, write_example
+from moelab.numerics.quantized_examples import RUNS_FILE, STRETCH, WEIGHTS_FILE
 from moelab.quantized import Quantized
 from moelab.traces import RoutingTrace, diff
 
@@ -82,7 +80,7 @@ def _compare(exact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
     return torch.cat(parts, dim=1).float()
 
 
-def remake(folder: Path) -> None:
+def remake(folder: Path) -> list[str]:
     tokenizer = load(torch.bfloat16)[1]
     from huggingface_hub import hf_hub_download  # it comes with transformers, which `load` has asked for
 
@@ -95,7 +93,7 @@ def remake(folder: Path) -> None:
         "part": f"expert {EXPERT}, rows 0 to {ROWS - 1} (gate rows), every column, unchanged",
         "licence": "Apache-2.0, by the Granite Team, IBM; the text is in example_weights_license.txt",
     }
-    (folder / WEIGHTS_FILE).write_bytes(save(weights, {"about": json.dumps(source | credit)}))
+    write_example(folder / WEIGHTS_FILE, weights, source | credit)
 
     def tokenize(names: Sequence[str]) -> list[Tensor]:
         return [tokenizer(t, return_tensors="pt").input_ids[:, : LONG_TOKENS + 1] for t in read_texts(names)]
@@ -111,19 +109,9 @@ def remake(folder: Path) -> None:
         "date": datetime.date.today().isoformat(),
         "command": COMMAND,
     }
-    (folder / RUNS_FILE).write_bytes(save(tensors, {"about": json.dumps(about | {"runs": RUNS})}))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="default: the package's own")
-    folder = parser.parse_args().folder
-    if not folder.is_dir():
-        parser.error(f"there is no folder {folder}")
-    remake(folder)
-    for name in (WEIGHTS_FILE, RUNS_FILE):
-        print(f"saved {folder / name} ({(folder / name).stat().st_size / 1e6:.2f} MB)")
+    write_example(folder / RUNS_FILE, tensors, about | {"runs": RUNS})
+    return [WEIGHTS_FILE, RUNS_FILE]
 
 
 if __name__ == "__main__":
-    main()
+    run_command(COMMAND, __doc__, FOLDER, remake)

@@ -199,7 +199,7 @@ def test_other_refusals(monkeypatch):
     with pytest.raises(ValueError, match="backend must be one of"):
         moelab.accelerate(tiny("mixtral"), backend="fast")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"moelab\[transformers\]"):
+    with pytest.raises(ImportError, match="'transformers' extra"):
         moelab.accelerate(torch.nn.Linear(2, 2))
 
 

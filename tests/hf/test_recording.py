@@ -248,6 +248,19 @@ def test_a_copy_keeps_its_owners_hooks_and_parametrizations():
     assert calls == [layer, twin] and len(recording.trace.ids) == 3
 
 
+def test_a_copy_of_layers_that_share_a_router_has_no_hooks():
+    router = moelab.Router(8, 4, 2)
+    model = nn.Sequential(*(moelab.MoE(8, 8, 4, 2, router=router) for _ in range(2)))
+    with moelab.record(model):
+        twin = pickle.loads(pickle.dumps(model))
+    assert state(twin) == state(model)
+
+
+def test_logits_must_be_a_flag():
+    with pytest.raises(TypeError, match="logits must be True or False"):
+        moelab.record(moelab.MoE(8, 8, 4, 2), logits=None).__enter__()
+
+
 @pytest.mark.parametrize("name", ["layers", "layers.1", "layers.1.mlp"])
 def test_part_of_a_model_warns_and_keeps_rows_apart(build, name):
     model = build()

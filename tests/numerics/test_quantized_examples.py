@@ -1,5 +1,4 @@
 import dataclasses
-import sys
 
 import pytest
 import torch
@@ -7,7 +6,8 @@ from safetensors import safe_open
 
 import moelab
 from moelab.numerics import example_quantized_runs, example_weights, remake_quantized
-from moelab.numerics.quantized_examples import FOLDER, STRETCH, WEIGHTS_FILE
+from moelab.numerics.example import FOLDER
+from moelab.numerics.quantized_examples import STRETCH, WEIGHTS_FILE
 
 
 def test_the_weights_come_with_their_source_and_licence():
@@ -62,13 +62,6 @@ def test_the_measurement_agrees_with_transformers_own_loss_and_torch_s_kl():
     assert found["loss_change"][run].mean() == pytest.approx((rounded.loss - exact.loss).item(), abs=1e-4)
     assert found["kl"][run].mean() == pytest.approx(kl.item(), rel=1e-3)
     assert 0 < found["flips"][run].max() <= 0.5  # of two layers, the first sees no expert's output
-
-
-def test_the_command_refuses_a_missing_folder_before_it_downloads(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["remake_quantized", str(tmp_path / "missing")])
-    with pytest.raises(SystemExit):
-        remake_quantized.main()
-    assert "there is no folder" in capsys.readouterr().err
 
 
 @pytest.mark.download
