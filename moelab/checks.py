@@ -77,9 +77,8 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def check_flags(**flags: object) -> None:
-    """None leaves a flag at its default."""
     for name, value in flags.items():
-        if value is not None and not isinstance(value, bool):
+        if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {type(value).__name__} {reprlib.repr(value)}")
 
 

@@ -1,11 +1,12 @@
 """The arguments that the audit and the predictions share."""
 
 from collections.abc import Sequence
-from numbers import Real
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
+
+from moelab.checks import check_number
 
 Gaps: TypeAlias = Sequence[float] | np.ndarray | Tensor
 
@@ -22,15 +23,3 @@ def as_gaps(gaps: Gaps, most: int, low: float, high: float) -> list[float]:
     for value in values:
         check_number("each of gaps", value, low, high)
     return [float(value) for value in values]
-
-
-def check_number(name: str, value: object, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r:.80}")
-    if not low <= cast(float, value) <= high:
-        raise ValueError(f"{name} must be between {short(low)} and {short(high)}, got {value}")
-
-
-def short(number: float) -> str:
-    """As one would type it: 5.5e8."""
-    return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")

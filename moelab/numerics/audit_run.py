@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from moelab.checks import INTEGERS, check_dtype, check_flags, check_int
-from moelab.numerics.arguments import Gaps, as_gaps, check_number, short
+from moelab.checks import INTEGERS, check_dtype, check_flags, check_int, check_number
+from moelab.numerics.arguments import Gaps, as_gaps
 from moelab.numerics.audit_probes import SHORT, Probe, make_probes
 from moelab.numerics.audit_report import FAIL, PASS, SKIPPED, UNSURE, AuditReport, Check
 from moelab.numerics.audit_stats import LEVEL
@@ -53,6 +53,7 @@ def audit(
     device = _check(fn, budget, vocab, device, dtype, batch, seed)
     gaps = as_gaps(gaps, _MOST_GAPS, 1, 30)
     check_int("the number of gaps", len(gaps), 1, _MOST_GAPS)
+    bad_rows = device.type == "cpu" if bad_rows is None else bad_rows
     check_flags(bad_rows=bad_rows, progress=progress)
     budget = BUDGETS[device.type] if budget is None else float(budget)
     with torch.device("cpu"):
@@ -60,19 +61,19 @@ def audit(
     plan = share(budget, [probe.cost for probe in probes])
     sampler, checks = _Sampler(fn, device, batch), []
     style: dict[str, Any] = dict(unit=" logits", unit_scale=True, delay=2, leave=False)
-    with tqdm(desc="audit", total=budget, disable=progress is False, **style) as bar:
+    with tqdm(desc="audit", total=budget, disable=not progress, **style) as bar:
         for probe, (logits, needs) in zip(probes, plan, strict=True):
             with _seeded(device, seed, probe.name):
                 checks.append(_run(sampler, probe, logits // probe.rows.shape[1], needs, bar.update))
     for name, value in _BAD_ROWS.items():
-        if device.type == "cpu" if bad_rows is None else bad_rows:
+        if bad_rows:
             with _seeded(device, seed, name):
                 checks.append(Check(name, *_try_bad_row(sampler, value, vocab or SHORT, dtype), draws=1))
         else:
             why = " On CUDA it can trip an assertion that ends the process's use of the GPU."
             checks.append(Check(name, SKIPPED, "Needs bad_rows=True." + why * (device.type == "cuda")))
     notes = ["The sampler changes its input in place. Each call got its own copy."] * sampler.mutates
-    settings = f"Budget {short(budget)} logits, {str(dtype).removeprefix('torch.')} on {device}, seed {seed}"
+    settings = f"Budget {_short(budget)} logits, {str(dtype).removeprefix('torch.')} on {device}, seed {seed}"
     name = _one_line(str(getattr(fn, "__name__", fn)))
     return AuditReport(name, settings, tuple(checks), tuple(notes))
 
@@ -160,7 +161,7 @@ def _run(
         evidence["detail"] += f" Would catch {probe.flaw}."
     else:
         verdict = UNSURE
-        evidence["detail"] += f" Needs {probe.draws:,} draws: budget={short(needs)}."
+        evidence["detail"] += f" Needs {probe.draws:,} draws: budget={_short(needs)}."
     return Check(probe.name, verdict, draws=draws, needs=needs, **evidence)
 
 
@@ -229,6 +230,11 @@ def _check(fn: Any, budget: Any, vocab: Any, device: Any, dtype: Any, batch: Any
     if kind != "cuda" or (index or "0") not in map(str, range(gpus)):
         raise ValueError(f"device must be 'cpu' or one of this machine's {gpus} CUDA GPUs, got {device!r}")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def _short(number: float) -> str:
+    """As one would type it: 5.5e8."""
+    return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
 def _one_line(text: str) -> str:

@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from moelab.checks import check_choice, check_int, check_tensor
+from moelab.checks import check_choice, check_int, check_number, check_tensor
 from moelab.numerics import counting
-from moelab.numerics.arguments import Gaps, as_gaps, check_number
+from moelab.numerics.arguments import Gaps, as_gaps
 from moelab.numerics.exhibits import EXHIBITS, FAST_MATH, Race, RunningSum, exhibit
 from moelab.ops.parameters import MAX_VOCABULARY
 

@@ -54,11 +54,9 @@ def sample(
     parameters |= check_seed(seed, offset, logits.shape[0], logits.device)
     # The dispatcher costs more than the kernels, so it is used only where it is needed.
     if torch.compiler.is_compiling():
-        ids, logprobs = _sample_op(logits.detach(), *_pack(parameters, logits), check is not False, kernel)
+        ids, logprobs = _sample_op(logits.detach(), *_pack(parameters, logits), check, kernel)
     else:
-        ids, logprobs = _sample(
-            logits.detach(), parameters, check is not False, kernel, bool(return_logprobs)
-        )
+        ids, logprobs = _sample(logits.detach(), parameters, check, kernel, return_logprobs)
     return (ids, logprobs) if return_logprobs else ids
 
 
@@ -81,8 +79,8 @@ def sampling_probs(
     check_flags(check=check)
     kernel = use_kernel(backend, "logits", logits, "sampling")
     if torch.compiler.is_compiling():
-        return _probs_op(logits.detach(), *_pack(parameters, logits), check is not False, kernel)
-    return _probs(logits.detach(), parameters, check is not False, kernel)
+        return _probs_op(logits.detach(), *_pack(parameters, logits), check, kernel)
+    return _probs(logits.detach(), parameters, check, kernel)
 
 
 def _check(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> dict[str, Any]:

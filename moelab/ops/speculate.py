@@ -54,9 +54,7 @@ def verify_draft(
     kernel = use_kernel(backend, "target_probs", target_probs, "sampling")
     seed, offset = (as_tensor(value, device) for value in check_seed(seed, offset, B, device).values())
     run = _verify_op if torch.compiler.is_compiling() else _verify
-    return Verified(
-        *run(draft_ids.long(), draft_probs, target_probs.detach(), seed, offset, check is not False, kernel)
-    )
+    return Verified(*run(draft_ids.long(), draft_probs, target_probs.detach(), seed, offset, check, kernel))
 
 
 def _verify(
