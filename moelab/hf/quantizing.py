@@ -130,7 +130,7 @@ def _find_sites(model: nn.Module) -> list[_Site]:
 def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[list[float]]:
     """For each site, the largest inputs of its two projections."""
     batches = [calibration] if isinstance(calibration, Tensor | Mapping | str) else calibration
-    maxima = [torch.zeros(2, device=site.weights.down.device) for site in sites]
+    maxima = [torch.zeros(2, dtype=torch.float32, device=site.weights.down.device) for site in sites]
     with Hooks() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         for module in model.modules():
             hooks.callback(setattr, module, "training", module.training)

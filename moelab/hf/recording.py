@@ -80,6 +80,11 @@ class Recording(Passes):
                 f"record needs each MoE layer to route the input's {keep.numel()} tokens with one top-k, "
                 f"got ids of shapes {sorted(seen)}"
             )
+        if self._passes and (top_k := self._passes[0]["ids"].shape[2]) != readings[0].ids.shape[1]:
+            raise ValueError(
+                f"a trace has one top-k, and this pass has {readings[0].ids.shape[1]} after passes with "
+                f"{top_k}: record each in a block of its own"
+            )
         self._count_texts(len(keep))
         fields = {"text_ids": keep.nonzero()[:, 0] + self._first_text}
         for name in ("ids", "weights", "logits"):

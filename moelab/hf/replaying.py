@@ -19,7 +19,7 @@ from moelab.hf.taps import experts_inputs, in_backward, layer_numbers
 from moelab.layer import MoE, Router
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
-from moelab.traces.trace import ids_of
+from moelab.traces.trace import check_trace
 
 _REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers inside a `replay` block
 
@@ -50,8 +50,10 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
 class _Player(Passes):
     def __init__(self, model: nn.Module, trace: RoutingTrace) -> None:
         super().__init__(model, "replay")
-        self._ids, self._token_ids = ids_of(trace), trace.token_ids
-        assert trace.text_ids is not None
+        check_trace(trace)
+        if trace.ids is None or trace.text_ids is None:  # no tokens is fine: a rank may have had none
+            raise ValueError(f"trace must hold each token's experts, got {trace!r}")
+        self._ids, self._token_ids = trace.ids, trace.token_ids
         if trace.num_experts != self._num_experts:
             raise ValueError(f"trace must have the model's {self._num_experts} experts, got {trace!r}")
         numbers = layer_numbers(self._names)

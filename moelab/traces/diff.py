@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moelab.traces.fields import chunks
 from moelab.traces.table import Table
 from moelab.traces.trace import RoutingTrace, ids_of
 
@@ -106,9 +107,7 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
             stacklevel=2,
         )
     differs, gaps = np.empty((len(a), len(layers)), dtype=bool), 0
-    step = max(1, _CHUNK // (len(layers) * a.shape[2]))
-    for start in range(0, len(a), step):
-        rows = slice(start, start + step)
+    for rows in chunks((*differs.shape, a.shape[2]), _CHUNK):
         # With K first, each comparison runs along long rows of memory.
         ours = np.ascontiguousarray(a[rows, in_a].transpose(2, 0, 1))
         theirs = np.ascontiguousarray(b[rows, in_b].transpose(2, 0, 1))

@@ -73,6 +73,8 @@ def as_tensor(
             value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if isinstance(value, Tensor) and value.dtype == torch.uint64:  # as NumPy sums any unsigned type
+        value = value.view(torch.int64)
     check_tensor(name, value, shape, dtypes)
     return value.detach()
 

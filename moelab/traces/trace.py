@@ -237,7 +237,8 @@ def check_trace(trace: Any, name: str = "trace") -> RoutingTrace:
 def ids_of(trace: Any, name: str = "trace") -> Tensor:
     ids = check_trace(trace, name).ids
     if ids is None or not len(ids):
-        raise ValueError(f"{name} must hold the ids of at least one token, not only counts, got {trace!r}")
+        counts = ", not only counts" * (ids is None)
+        raise ValueError(f"{name} must hold the ids of at least one token{counts}, got {trace!r}")
     return ids
 
 

@@ -256,6 +256,24 @@ def test_a_copy_of_layers_that_share_a_router_has_no_hooks():
     assert state(twin) == state(model)
 
 
+def test_a_second_top_k_is_refused_and_the_first_passes_are_kept():
+    layer, x = moelab.MoE(8, 8, 4, 2), torch.randn(3, 8)
+    with moelab.record(layer) as recording:
+        layer(x)
+        layer.router.top_k = 1
+        with pytest.raises(ValueError, match="has 1 after passes with 2"):
+            layer(x)
+    assert recording.trace.ids.shape == (3, 1, 2) and len(recording.trace.labels) == 1
+
+
+def test_a_pass_without_tokens_can_be_replayed():
+    layer, x = moelab.MoE(8, 8, 4, 2), torch.randn(0, 8)
+    with moelab.record(layer) as recording:
+        layer(x)
+    with moelab.replay(layer, recording.trace):
+        assert layer(x).shape == (0, 8)
+
+
 def test_logits_must_be_a_flag():
     with pytest.raises(TypeError, match="logits must be True or False"):
         moelab.record(moelab.MoE(8, 8, 4, 2), logits=None).__enter__()

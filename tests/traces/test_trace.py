@@ -121,3 +121,8 @@ def test_integer_scalars_of_any_kind(make):
 def test_other_tensors_are_not_integers(which):
     with pytest.raises(TypeError, match=r"which must be (an|one) integer"):
         RoutingTrace.from_ids(IDS, 4).text(which)
+
+
+def test_counts_that_numpy_summed_from_unsigned_ones():
+    counts = np.full((2, 1, 3), 200, np.uint8).sum(axis=0, keepdims=True)  # uint64
+    assert RoutingTrace.from_counts(counts).counts().tolist() == [[400, 400, 400]]

@@ -1,5 +1,6 @@
 """What is measured step by step: load, balance, and drops at a capacity."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,23 +89,23 @@ class Balance(Table):
 
     def by_layer(self) -> Columns:
         """The four measures of each layer, averaged over steps."""
-        columns = self._measures({"layer": self.layers}, (self.mean / self.max).nanmean(0), 0)
+        columns = long_form({"layer": self.layers}, **self._measures(lambda each: each.nanmean(0)))
         return Columns(f"Balance over {self.unit}s, by layer", columns)
 
     def by_step(self) -> Columns:
         """The four measures of each step, over all layers. This is what an engine logs."""
-        columns = self._measures({"step": self.steps}, self.mean.sum(1) / self.max.sum(1), 1)
-        return Columns(f"Balance over {self.unit}s, by step", columns)
+        measures = self._measures(lambda each: each.nanmean(1))
+        measures["vllm_balancedness"] = self.mean.sum(1) / self.max.sum(1)
+        return Columns(f"Balance over {self.unit}s, by step", long_form({"step": self.steps}, **measures))
 
     def to_dict(self) -> dict[str, Any]:
-        evenness, factor = self.mean / self.max, self.max / self.mean
-        measures = dict(zip(ENGINES, (evenness, evenness, factor - 1, factor), strict=True))
-        return long_form({"step": self.steps, "layer": self.layers}, max=self.max, mean=self.mean, **measures)
+        axes = {"step": self.steps, "layer": self.layers}
+        return long_form(axes, max=self.max, mean=self.mean, **self._measures(lambda each: each))
 
-    def _measures(self, axes: dict[str, Any], vllm: Tensor, over: int) -> dict[str, Any]:
-        factor = (self.max / self.mean).nanmean(over)
-        values = vllm, (self.mean / self.max).nanmean(over), factor - 1, factor
-        return long_form(axes, **dict(zip(ENGINES, values, strict=True)))
+    def _measures(self, average: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Within one layer, vLLM's is SGLang's."""
+        evenness, factor = average(self.mean / self.max), average(self.max / self.mean)
+        return dict(zip(ENGINES, (evenness, evenness, factor - 1, factor), strict=True))
 
     def _title(self) -> str:
         return f"Balance over {self.unit}s, in {_steps(self.steps)} of {plural(len(self.layers), 'layer')}"
