@@ -1,5 +1,6 @@
 """A case tries its inputs, smallest first, and shrinks the first that goes wrong."""
 
+import fnmatch
 import re
 import unittest
 import zlib
@@ -58,9 +59,10 @@ class Case:
         self.judge.check_function(fn)
         if self.judge.why_dead():
             return Result(self.name, NOT_RUN, "The CUDA context is dead.")
-        for problem in self._problems():
-            if fault := self._try(fn, problem):
-                return self._explain(fn, problem, fault)
+        with torch.inference_mode(False), torch.autocast(self.judge.device.type, enabled=False):
+            for problem in self._problems():
+                if fault := self._try(fn, problem):
+                    return self._explain(fn, problem, fault)
         return Result(self.name, PASS, self.about)
 
     def _problems(self) -> list[Problem]:
@@ -124,16 +126,18 @@ def _kind(fault: Fault) -> object:
 
 
 def select(cases: list[Case], only: Names | None, skip: Names) -> list[Case]:
-    """A name also stands for the cases that begin with it and a colon."""
-    known = dict.fromkeys(name for case in cases for name in (case.name.partition(":")[0], case.name))
+    """Names may have wildcards, as in "gradients*"."""
+    known = [case.name for case in cases]
 
     def named(option: str, names: Names) -> set[str]:
-        names = [names] if isinstance(names, str) else list(names)
-        for name in names:
-            check_choice(f"each name in {option}", name, known)
-        return {case.name for case in cases if {case.name, case.name.partition(":")[0]} & set(names)}
+        found = set()
+        for name in [names] if isinstance(names, str) else names:
+            if not (matches := fnmatch.filter(known, str(name))):
+                check_choice(f"each name in {option}", name, known)
+            found.update(matches)
+        return found
 
-    wanted = named("only", known if only is None else only) - named("skip", skip)
+    wanted = named("only", "*" if only is None else only) - named("skip", skip)
     control = next(case for case in cases if case.name == GRADIENTS)
     return [
         replace(case, control=control) if case.name.startswith(f"{GRADIENTS}:") else case
@@ -146,8 +150,9 @@ def report(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: str)
     judge.check_function(fn)
     results = tuple(_results(fn, cases))
     notes = [f"Left out: {skip if isinstance(skip, str) else ', '.join(skip)}."] if skip else []
+    notes += [f"Left out: inputs of over {judge.max_tokens} tokens."] * (judge.max_tokens < Judge.max_tokens)
     notes += [
-        f"This process has lost the GPU. Restart it, and pass skip=[{result.name!r}] to see the rest."
+        f"This process has lost the GPU. Restart it, and pass skip=[{'*' + result.name!r}] to see the rest."
         for result in results
         if result.verdict == CRASH
     ]
@@ -167,4 +172,4 @@ def _results(fn: Any, cases: list[Case]) -> Iterator[Result]:
         if case.name == PLAIN and result.verdict == FAIL and result.got is None:
             stuck = "The plain case must run first. Do the settings below suit the function?"
         if case.name == GRADIENTS and result.verdict == LIMIT:
-            backward = "Needs a backward."
+            backward = "The other gradient cases need a backward."

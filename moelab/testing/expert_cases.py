@@ -33,7 +33,7 @@ def check_experts(fn: Any, *, only: Names | None = None, skip: Names = (), **set
     `fn` is a `moelab.Backend`, a built-in backend's name, or a function of
     (x [T,H], gate_up [E,2I,H], down [E,H,I], ids [T,K], weights [T,K]) that returns [T,H].
 
-    only, skip: names of cases to run, or to leave out.
+    only, skip: names of cases to run, or to leave out, with * as a wildcard.
     device="cpu", dtype=torch.float32, ids_dtype=torch.int64: of the inputs. The routing weights are fp32.
     hidden=128, width=256, num_experts=8, top_k=2, tokens=37: the sizes of all but a few cases.
     max_tokens=1024: leave out larger inputs, for a slow function.
@@ -157,7 +157,7 @@ class _Inputs:
 
     def empty(self) -> Iterator[Problem]:
         spread = sorted(range(self.E), key=lambda e: (e in (0, self.E - 1), e % 2 == 0))
-        yield self._make(self._choose(self.T, among=spread[: self.K]))
+        yield self._make(self._choose(self.T, among=spread[: min(self.K, self.E - 1)]))
 
     def edges(self) -> Iterator[Problem]:
         whole = self._make(self._choose(1).repeat(EDGES[-1], 1))

@@ -135,7 +135,7 @@ class ExpertsJudge(Judge):
 
     def moves(self) -> list[Move]:
         """H and I stay, because a kernel may need them aligned or be compiled for each."""
-        return [_one_experts_tokens, functools.partial(without, "K", 1), _used_experts, _unit_weights]
+        return [_one_experts_tokens, functools.partial(without, "K", 1), _used_experts, _plainer]
 
     def _backend(self, fn: str | Backend, inputs: dict[str, Any]) -> Backend:
         backend = BACKENDS[fn]() if isinstance(fn, str) else fn
@@ -153,10 +153,10 @@ class ExpertsJudge(Judge):
 
     @torch.no_grad()
     def _typical(self, exact: dict[str, Tensor]) -> Tensor:
-        """[T,1]: the size of the gradient of one routing weight."""
+        """[T,1]: twice the usual size of one routing weight's gradient, since single numbers scatter more."""
         even = torch.ones_like(exact["weights"]) / max(exact["ids"].shape[1], 1) ** 0.5
         y = sum_experts(exact["x"], Routing(exact["ids"], even), self._matrices(exact))
-        return (y * exact["grad"]).norm(dim=1, keepdim=True).nan_to_num(0, 0).cpu()
+        return 2 * (y * exact["grad"]).norm(dim=1, keepdim=True).nan_to_num(0, 0).cpu()
 
 
 def _routing(inputs: dict[str, Any]) -> Routing:
@@ -186,8 +186,11 @@ def _used_experts(problem: Problem) -> Iterator[Problem]:
             yield problem.keep("E", kept).but(ids=renamed.to(problem["ids"].dtype))
 
 
-def _unit_weights(problem: Problem) -> Iterator[Problem]:
+def _plainer(problem: Problem) -> Iterator[Problem]:
+    """Weights of 1, and no NaN that plays no part."""
     weights = problem["weights"]
-    plain = torch.where(weights.isfinite() & (weights != 0), 1, weights)
-    if not torch.equal(plain.nan_to_num(), weights.nan_to_num()):
-        yield problem.but(weights=plain)
+    if (odd := weights.isfinite() & (weights != 0) & (weights != 1)).any():
+        yield problem.but(weights=weights.masked_fill(odd, 1))
+    for name, t in problem.values.items():
+        if t.isnan().any():
+            yield problem.but(**{name: t.nan_to_num(0.1)})

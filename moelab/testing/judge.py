@@ -22,7 +22,8 @@ class Fault(Exception):
 
     def __init__(self, message: str, got: Tensor | None = None, expected: Tensor | None = None) -> None:
         super().__init__(message)
-        self.got, self.expected = got, expected
+        self.got: Any = got
+        self.expected = expected
 
 
 class Raised(Fault):
@@ -126,7 +127,11 @@ class Judge:
         inputs = problem.place(self.device)
         with _poisoned():
             got = self.call(fn, inputs)
-        self.verify(problem, got)
+        try:
+            self.verify(problem, got)
+        except Fault as fault:
+            hint = " Here fresh memory starts as NaN." * (not fault.got.isfinite().all())
+            raise Fault(f"{fault}{hint}", fault.got, fault.expected) from None
 
     def unchanged(self, fn: Any, problem: Problem) -> None:
         inputs = problem.place(self.device)

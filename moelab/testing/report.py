@@ -1,6 +1,7 @@
 """What the checks return, as values, text and HTML."""
 
 import html
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -74,8 +75,11 @@ class Report:
         return next(result for result in self.results if result.name == name)
 
     def __repr__(self) -> str:
-        lines, width = [f"{self.title}: {self._summary()}"], max(map(len, self.verdicts), default=0)
-        for result in self.results:
+        lines, width = (
+            [f"{self.title}: {self._summary()}"],
+            max((len(r.name) for r in self._rows()), default=0),
+        )
+        for result in self._rows():
             lines.append(f"  {result.name:{width}}  {result.verdict:7}  {result.detail}")
             lines += [f"{'':{width + 13}}Input: {result.smallest}"] * bool(result.smallest)
         return "\n".join([*lines, *self.notes])
@@ -100,9 +104,15 @@ class Report:
             f'<div style="max-width:75em"><div><b>{_escape(self.title)}:</b> {self._summary()}</div>'
             '<table style="margin:6px 0;table-layout:auto;width:100%">'
             f"<thead>{line('th', 'case', 'verdict', 'evidence')}</thead>"
-            f"<tbody>{''.join(map(row, self.results))}</tbody></table>"
+            f"<tbody>{''.join(map(row, self._rows()))}</tbody></table>"
             f'<div style="font-size:90%">{"<br>".join(map(_escape, self.notes))}</div></div>'
         )
+
+    def _rows(self) -> list[Result]:
+        """The cases that did not run for one reason share a row."""
+        idle = Counter(result.detail for result in self.results if result.verdict == NOT_RUN)
+        rows = [result for result in self.results if result.verdict != NOT_RUN or idle[result.detail] == 1]
+        return rows + [Result(f"{n} more", NOT_RUN, reason) for reason, n in idle.items() if n > 1]
 
     def _summary(self) -> str:
         verdicts = list(self.verdicts.values())

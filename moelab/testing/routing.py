@@ -60,14 +60,12 @@ class RoutingJudge(Judge):
         """Any order will do, and so will any choice that is best to within rounding."""
         ids, want = got["ids"], self._choose(problem)
         self._distinct(problem, ids)
-        slack = self._values(problem)[1]
-        favoured = torch.zeros_like(slack).scatter(1, ids, slack.gather(1, ids))
-        others = self._choose(problem, favoured).sort().values != ids.sort().values
+        others = self._choose(problem, self._favour(problem, ids)).sort().values != ids.sort().values
         _refuse(others.any(dim=1), "got experts {}, not {}", ids, want)
         self._weights(problem, got)
 
     def _weights(self, problem: Problem, got: Outputs) -> None:
-        ids, logits = got["ids"], problem["logits"].double().detach()
+        ids, logits = got["ids"], self._wide(problem)
         with torch.enable_grad():
             weights = weigh(logits.requires_grad_(), ids, self.score, self.normalize, self.scale)
         least = torch.finfo(self.dtype).tiny / self.allowed  # below which a weight may be flushed to zero
@@ -84,7 +82,7 @@ class RoutingJudge(Judge):
         self._distinct(problem, got["ids"])
         bad = ~problem["logits"].amax(dim=1, keepdim=True).isfinite()
         ids = self._choose(problem)
-        weights = weigh(problem["logits"].double(), ids, self.score, self.normalize, self.scale)
+        weights = weigh(self._wide(problem), ids, self.score, self.normalize, self.scale)
         self.verify(
             problem, {"ids": ids.where(bad, got["ids"]), "weights": weights.where(bad, got["weights"])}
         )
@@ -123,6 +121,11 @@ class RoutingJudge(Judge):
         experts = [functools.partial(_fewer_experts, run) for run in (256, 64, 16, 4, 2, 1)]
         return [_lower_top_k, *(experts if self.groups == 1 else []), _rounder]
 
+    def _wide(self, problem: Problem) -> Tensor:
+        """The logits in float64, with +inf as the largest number of the dtype that scores them."""
+        largest = torch.finfo(torch.promote_types(self.dtype, torch.float32)).max
+        return problem["logits"].double().clamp(max=largest)
+
     def _choose(self, problem: Problem, favoured: Tensor | None = None) -> Tensor:
         bias = problem.values.get("selection_bias")
         if favoured is not None:
@@ -130,9 +133,18 @@ class RoutingJudge(Judge):
         options: dict[str, Any] = dict(score=self.score, groups=self.groups, top_groups=self.top_groups)
         return route(problem["logits"].double(), problem["top_k"], selection_bias=bias, **options).ids
 
+    def _favour(self, problem: Problem, ids: Tensor) -> Tensor:
+        """[T,E]: the rounding that best explains `ids`. They rise, and dropped groups with rivals fall."""
+        value, slack = self._values(problem)
+        chosen = torch.zeros_like(value, dtype=torch.bool).scatter(1, ids, True)
+        rival = value > value.gather(1, ids).amin(dim=1, keepdim=True)
+        used, rivals = (t.unflatten(1, (self.groups, -1)).any(dim=2) for t in (chosen, rival))
+        dropped = (rivals & ~used).repeat_interleave(value.shape[1] // self.groups, dim=1)
+        return slack * chosen - slack * dropped
+
     def _values(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """[T,E] each: what the experts are ranked by, and how far rounding may move it."""
-        logits = problem["logits"].double()
+        logits = self._wide(problem)
         every = torch.arange(logits.shape[1], device="cpu").expand(logits.shape)
         scores = weigh(logits, every, self.score, False, 1.0)
         value = scores + problem.values.get("selection_bias", 0)
