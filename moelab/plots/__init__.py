@@ -1,20 +1,20 @@
 """A result in, a matplotlib Axes out. Each function takes `ax=None` and never calls `show`."""
 
-try:
+from moelab.extras import needs_extra
+
+with needs_extra("notebooks"):
     import matplotlib  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
 from moelab.plots.audit import plot_audit
 from moelab.plots.communication import plot_time_model, plot_traffic, plot_traffic_costs
 from moelab.plots.drift import plot_diff, plot_flip_margins
 from moelab.plots.exchange import plot_exchange
-from moelab.plots.kernels import plot_dense_vs_grouped, plot_roofline, plot_schedule, plot_speedups
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
 from moelab.plots.placement import plot_placement, plot_placement_scores
 from moelab.plots.quantized import plot_quantized, plot_quantized_runs
 from moelab.plots.routers import plot_router_loads, plot_routing
-from moelab.plots.sampling_speed import plot_sampling_times
+from moelab.plots.schedule import plot_schedule
+from moelab.plots.speed import plot_dense_vs_grouped, plot_roofline, plot_sampling_times, plot_speedups
 from moelab.plots.stats import plot_stats
 from moelab.plots.strategies import plot_next_token, plot_speculation
 from moelab.plots.traces import plot_load, plot_margins, plot_path

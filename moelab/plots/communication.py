@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from moelab.checks import check_choice, check_flags
 from moelab.parallel.cost import TimeModel, fit_time_model
 from moelab.parallel.traffic import Traffic, byte_unit, format_bytes
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend, text_color
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend, text_color, whole_ticks
 
 PHASES = ("dispatch", "combine")
 COLORS = {"one_sided": ACCENT, "two_sided": "#5ab4d6", "allgather": WARNING, "allreduce": "#d2963c"}
@@ -47,7 +47,7 @@ def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None 
             text = f"{value:.{0 if top >= 100 or size == 1 else 1}f}"
             ax.text(target, source, text, ha="center", va="center", size=8, color=color, in_layout=False)
     for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 8, 10]))
+        whole_ticks(axis)
     ax.set(xlabel="to rank", ylabel="from rank", title=f"{_name(traffic)}: {phase}")
     return ax
 

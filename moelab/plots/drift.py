@@ -5,8 +5,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
-from moelab.plots.traces import _label_axes
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, label_x
 from moelab.traces import RoutingTrace
 from moelab.traces.diff import RoutingDiff
 from moelab.traces.trace import check_trace
@@ -22,7 +21,7 @@ def plot_diff(result: RoutingDiff, *, ax: Axes | None = None) -> Axes:
     so_far = np.cumsum(result.to_dict()["first_flips"]) / len(result.differs)
     ax.plot(places, so_far, ".-", color=INK, label="in this layer or an earlier one")
     ax.bar(places, result.share.numpy(), color=ACCENT, label="in this layer")
-    _label_axes(ax, result.layers)
+    label_x(ax, "layer", result.layers)
     ax.set(ylabel="share of tokens", ylim=(0, 1.3 * so_far[-1] or 1), title="Tokens whose experts differ")
     ax.set_yticks([tick for tick in ax.get_yticks() if tick <= min(1.001, ax.get_ylim()[1])])
     ax.yaxis.set_major_formatter(PercentFormatter(1))

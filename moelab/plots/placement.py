@@ -3,14 +3,24 @@
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from moelab.placement import Placement
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, side_legend
+from moelab.plots.style import (
+    ACCENT,
+    INK,
+    MUTED,
+    WARNING,
+    axes,
+    expert_colors,
+    label_x,
+    side_legend,
+    whole_ticks,
+)
 from moelab.plots.traces import relative_load
 from moelab.traces import RoutingTrace
-from moelab.traces.integers import Integer, as_int
+from moelab.traces.integers import Integer
+from moelab.traces.trace import layer_index
 
 
 def plot_placement(
@@ -28,10 +38,9 @@ def plot_placement(
     has replicas.
     """
     loads = _relative_loads("placement", placement, trace, step_tokens)
-    layer = as_int("layer", layer, 0)
-    if layer not in trace.layers:
-        raise ValueError(f"layer must be one of the trace's layers {trace.layers}, got {layer}")
-    ax, loads = axes(ax, (7, 3.2)), loads[:, trace.layers.index(layer)]
+    index = layer_index(trace.layers, layer)
+    layer = trace.layers[index]
+    ax, loads = axes(ax, (7, 3.2)), loads[:, index]
     image = ax.imshow(loads.T.numpy(), cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", interpolation="nearest")
     if colorbar:
         label = "rank's load / mean"
@@ -43,9 +52,9 @@ def plot_placement(
         ax.set_yticks(range(len(held)), names, fontsize=8)
         ax.set_ylabel("each rank's experts")
     else:
-        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        whole_ticks(ax.yaxis, 5)
         ax.set_ylabel("rank")
-    _label_steps(ax, len(loads))
+    label_x(ax, "step", range(len(loads)), 6)
     ax.set_title(f"Layer {layer}: score {loads.amax(dim=1).nanmean():.2f}")
     return ax
 
@@ -76,7 +85,7 @@ def plot_placement_scores(
         marker = "." if len(peak) <= 64 else None
         lines += ax.plot(peak.nanmean(dim=1).numpy(), color=color, marker=marker, linewidth=1.2, label=label)
     side_legend(ax, [*lines, ax.axhline(1, color=INK, linewidth=0.8, linestyle="--", label="even load")])
-    _label_steps(ax, len(peak))
+    label_x(ax, "step", range(len(peak)), 6)
     ax.set_ylabel("busiest rank / mean")
     return ax
 
@@ -85,12 +94,7 @@ def _relative_loads(name: str, placement: Placement, trace: RoutingTrace, size: 
     """[steps,L,R], and NaN in a step without tokens."""
     if not isinstance(placement, Placement):
         raise TypeError(f"{name} must be a moelab.Placement, got {type(placement).__name__}")
-    loads = placement.rank_loads(trace, size)
+    loads = placement.rank_loads(trace, step_tokens=size)
     if not loads.any():
         raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
     return relative_load(loads)
-
-
-def _label_steps(ax: Axes, steps: int) -> None:
-    ax.set(xlabel="step", xlim=(-0.5, steps - 0.5))
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from torch import Tensor
 
-from moelab.checks import check_choice, check_tensor
-from moelab.numerics.arguments import check_number
+from moelab.checks import check_choice, check_number, check_tensor
 from moelab.numerics.grids import row_blocks
 from moelab.numerics.quantized_examples import EMULATED, QuantizedRuns
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from moelab.checks import check_int
 from moelab.experts.run import check_routing
-from moelab.plots.style import INK, axes, expert_colors, text_color
+from moelab.plots.style import axes, expert_colors, text_color, whole_ticks
 from moelab.plots.traces import draw_loads, relative_load
 from moelab.routing import Routing
 from moelab.traces.integers import Integer, as_int
@@ -39,8 +39,6 @@ def plot_routing(
     ax = axes(ax, (width, 1.1 + 0.35 * len(chosen)))
 
     colors, cells = expert_colors(num_experts), chosen.nonzero().tolist()
-    fills = [colors[expert] for _, expert in cells]
-    ax.barh([row for row, _ in cells], 0.94, 0.9, places[chosen].numpy() - 0.47, color=fills or INK)
     narrow = columns > (8 if listed else 12)
     for row, expert in cells:
         text = f"{weights[row, expert]:.2f}"
@@ -49,8 +47,9 @@ def plot_routing(
         if listed:
             text = f"{expert}:\n{text}" if columns > 16 else f"{expert}: {text}"
         color, size = text_color(colors[expert]), 7.5 if narrow else 10
-        note = ax.text(int(places[row, expert]), row, text, ha="center", va="center", color=color, size=size)
-        note.set_in_layout(False)
+        column = int(places[row, expert])
+        ax.add_artist(Rectangle((column - 0.47, row - 0.45), 0.94, 0.9, fc=colors[expert], in_layout=False))
+        ax.text(column, row, text, ha="center", va="center", color=color, size=size, in_layout=False)
 
     _label_axes(ax, labels, columns)
     meaning = "expert"
@@ -102,5 +101,5 @@ def _left_out(routings: Iterable[Routing], num_experts: int) -> str:
 
 def _label_axes(ax: Axes, rows: Sequence[str], columns: int) -> None:
     ax.set(xlim=(-0.5, columns - 0.5), ylim=(len(rows) - 0.5, -0.5))
-    ax.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+    whole_ticks(ax.xaxis, 10)
     ax.set_yticks(range(len(rows)), rows, parse_math=False)

@@ -4,19 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from matplotlib import colormaps, rcParams
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.font_manager import FontProperties, findfont, get_font
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, WARNING, axes
-from moelab.plots.traces import _label_axes, draw_loads, map_height, relative_load
+from moelab.plots.style import ACCENT, INK, WARNING, axes, drawable, label_x, label_y, whole_ticks
+from moelab.plots.traces import draw_loads, map_height, relative_load
 from moelab.traces.integers import Integer
-from moelab.traces.stats.counting import layer_index
 from moelab.traces.stats.steps import Balance, Drops, Load
 from moelab.traces.stats.tokens import Coactivation, Specialization
 from moelab.traces.stats.totals import DeadExperts, Entropy
+from moelab.traces.trace import layer_index
 
 _LABELS = 20  # rows of a specialisation map
 _BLANK = "#d9dde2"  # cells with no value
@@ -46,10 +45,9 @@ def _load(ax: Axes, load: Load, index: int) -> None:
     loads = relative_load(load.counts[:, index]).T
     draw_loads(ax, loads if loads.numel() else torch.full((len(loads), 1), torch.nan))
     ax.set_facecolor(_BLANK)
-    ax.set(ylabel=load.unit, ylim=(-0.5, len(loads) - 0.5))
     ax.set_title(f"Load on each {load.unit} in layer {load.layers[index]}")
-    _whole_ticks(ax.yaxis)
-    _label_steps(ax, load.steps)
+    label_x(ax, "step", load.steps.tolist(), 6)
+    label_y(ax, load.unit, len(loads))
 
 
 def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
@@ -59,7 +57,7 @@ def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
             low, high = torch.stack([each.nanquantile(each.new_tensor([0.1, 0.9])) for each in factor.T]).T
             ax.vlines(range(len(low)), low, high, color=ACCENT, alpha=0.35, linewidth=4)
         ax.plot(factor.nanmean(0), "o", color=ACCENT, markersize=4)
-        _label_axes(ax, balance.layers)
+        label_x(ax, "layer", balance.layers)
         ax.set_title("Balance: the mean, and the middle 80% of steps")
     else:
         _by_step(ax, balance.steps, factor[:, index])
@@ -90,7 +88,7 @@ def _dead(ax: Axes, dead: DeadExperts, index: int | None) -> None:
     _bars(ax, dead.layers, dead.dead.sum(1), index)
     got = f"at most {dead.threshold:g} of an even share" if dead.threshold else "no tokens"
     ax.set(title=f"Experts with {got}", ylabel="experts", ylim=(0, max(1, int(dead.dead.sum(1).max())) * 1.1))
-    _whole_ticks(ax.yaxis)
+    whole_ticks(ax.yaxis)
     if not dead.dead.any():
         ax.text(0.5, 0.5, "none", transform=ax.transAxes, ha="center", color=INK)
 
@@ -101,9 +99,8 @@ def _coactivation(ax: Axes, result: Coactivation, index: int) -> None:
     most = float(values.fill_diagonal_(torch.nan).nan_to_num().abs().max())
     limit = next((limit for limit in (0.1, 0.2, 0.5) if most <= 1.5 * limit), 1)
     _heat_map(ax, values, limit, "correlation", [-limit, -limit / 2, 0, limit / 2, limit])
-    ax.set(title=f"Experts that fire together in layer {result.layers[index]}", ylabel="expert")
-    ax.set_ylim(-0.5, len(values) - 0.5)
-    _whole_ticks(ax.yaxis)
+    ax.set_title(f"Experts that fire together in layer {result.layers[index]}")
+    label_y(ax, "expert", len(values))
 
 
 def _specialization(ax: Axes, result: Specialization, index: int) -> None:
@@ -122,8 +119,7 @@ def _tick(label: str | int) -> str:
     """Characters that the font lacks are spelt out. The end is kept, since requests' ids differ there."""
     name = str(label)
     name = name if name.isprintable() and name == name.strip() != "" else repr(name)
-    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in rcParams["font.family"]]
-    name = "".join(c if any(f.get_char_index(ord(c)) for f in fonts) else ascii(c)[1:-1] for c in name)
+    name = "".join(drawable(name))
     return name if len(name) <= 20 else f"{name[:11]}…{name[-8:]}"
 
 
@@ -131,31 +127,19 @@ def _heat_map(ax: Axes, values: Tensor, limit: float, label: str, ticks: list[fl
     colors = colormaps["RdBu_r"].with_extremes(bad=_BLANK)
     image = ax.imshow(values.numpy(), colors, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
     ax.set_xlabel("expert")
-    _whole_ticks(ax.xaxis)
+    whole_ticks(ax.xaxis)
     return ax.figure.colorbar(image, ax=ax, ticks=ticks, extend="both", pad=0.02, label=label)
 
 
 def _bars(ax: Axes, layers: Sequence[int], heights: Tensor, marked: int | None = None) -> None:
     colors = [WARNING if index == marked else ACCENT for index in range(len(layers))]
     ax.bar(range(len(layers)), heights.nan_to_num(0).numpy(), color=colors)
-    _label_axes(ax, layers)
+    label_x(ax, "layer", layers)
 
 
 def _by_step(ax: Axes, steps: Tensor, values: Tensor) -> None:
     ax.plot(values, color=ACCENT, linewidth=1, marker="o", markersize=3 if len(steps) <= 100 else 1)
-    _label_steps(ax, steps)
-
-
-def _label_steps(ax: Axes, steps: Tensor) -> None:
-    ax.set(xlabel="step", xlim=(-0.5, max(1, len(steps)) - 0.5))
-    _whole_ticks(ax.xaxis)
-    ax.xaxis.set_major_formatter(
-        FuncFormatter(lambda x, _: str(int(steps[int(x)])) if 0 <= x < len(steps) else "")
-    )
-
-
-def _whole_ticks(axis: Any) -> None:
-    axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+    label_x(ax, "step", steps.tolist(), 6)
 
 
 _DRAW: dict[type, Any] = {

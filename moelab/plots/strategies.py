@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_tensor
 from moelab.ops.sample import sampling_probs
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, drawable
 
 _BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave room for a legend
 _LABEL_SIZE, _LABEL_WIDTH, _LONGEST = 9, 112, 32  # in points, points and characters
@@ -172,9 +172,7 @@ def _named(order: Tensor, tokens: Sequence[str] | None) -> dict[int, str]:
 
 def _label(token: int, text: str) -> str:
     """A text that is too wide, or has characters that no font has, is cut or escaped and gets its id."""
-    style = FontProperties(size=_LABEL_SIZE)
-    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in style.get_family()]
-    parts = [c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text]
+    style, parts = FontProperties(size=_LABEL_SIZE), drawable(text)
 
     def fits(label: str) -> bool:
         measure = text_to_path.get_text_width_height_descent

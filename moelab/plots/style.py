@@ -1,10 +1,14 @@
-"""What every figure shares: the Axes it is drawn on, a legend, and each expert's colour."""
+"""What every figure shares: the Axes it is drawn on, its ticks, a legend, and each expert's colour."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.ticker import MaxNLocator
 
 INK, MUTED, ACCENT, WARNING = "#1f2933", "#9aa5b1", "#2166ac", "#d1495b"
 
@@ -30,6 +34,29 @@ def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
         raise TypeError(f"ax must be a matplotlib Axes or None, got {type(ax).__name__}")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def whole_ticks(axis: Axis, most: int = 8) -> None:
+    axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+
+
+def label_x(ax: Axes, name: str, numbers: Sequence[int], most: int = 8) -> None:
+    """An x axis with one place for each of `numbers`, such as a model's layers, which may have gaps."""
+    ax.set(xlabel=name, xlim=(-0.5, max(1, len(numbers)) - 0.5))
+    whole_ticks(ax.xaxis, most)
+    ax.xaxis.set_major_formatter(lambda x, _: str(numbers[int(x)]) if 0 <= x < len(numbers) else "")
+
+
+def label_y(ax: Axes, name: str, count: int) -> None:
+    """A y axis with one place for each of `count` experts or ranks, from the bottom up."""
+    ax.set(ylabel=name, ylim=(-0.5, count - 0.5))
+    whole_ticks(ax.yaxis)
+
+
+def drawable(text: str) -> list[str]:
+    """Each character, or its escape if the figure's fonts lack it."""
+    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in FontProperties().get_family()]
+    return [c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text]
 
 
 def side_legend(ax: Axes, handles: list[Any]) -> None:

@@ -1,18 +1,16 @@
 """Pictures of a `RoutingTrace`. Layers run along the x axis in all of them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, label_x, label_y
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import check_trace
+from moelab.traces.trace import check_trace, ids_of
 
 
 def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
@@ -20,7 +18,8 @@ def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     check_trace(trace)
     ax = axes(ax, (7, map_height(trace.num_experts, 4)))
     draw_loads(ax, relative_load(trace.counts()).T)
-    _label_axes(ax, trace.layers, trace.num_experts)
+    label_x(ax, "layer", trace.layers)
+    label_y(ax, "expert", trace.num_experts)
     ax.set_title("Load on each expert")
     return ax
 
@@ -47,7 +46,8 @@ def plot_path(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) ->
         linewidths=0.4,
         clip_on=False,
     )
-    _label_axes(ax, trace.layers, trace.num_experts)
+    label_x(ax, "layer", trace.layers)
+    label_y(ax, "expert", trace.num_experts)
     ax.set_title(f"Path of token {int(token)} (line: its {which} expert)")
     return ax
 
@@ -60,7 +60,7 @@ def plot_margins(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None)
     colors = [WARNING if margin < 0 else ACCENT for margin in margins[finite]]
     ax.bar(finite.nonzero()[:, 0].numpy(), margins[finite].numpy(), color=colors or ACCENT)
     ax.axhline(0, color=INK, linewidth=0.8)
-    _label_axes(ax, trace.layers)
+    label_x(ax, "layer", trace.layers)
     ax.set_ylabel("margin\n(logits)")
     return ax
 
@@ -90,22 +90,8 @@ def draw_loads(ax: Axes, loads: Tensor) -> None:
     bar.set_label("tokens / even share")
 
 
-def _label_axes(ax: Axes, layers: Sequence[int], num_experts: int | None = None) -> None:
-    ax.set(xlabel="layer", xlim=(-0.5, len(layers) - 0.5))
-    ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
-    ax.xaxis.set_major_formatter(
-        FuncFormatter(lambda x, _: str(layers[int(x)]) if 0 <= x < len(layers) else "")
-    )
-    if num_experts is not None:
-        ax.set(ylabel="expert", ylim=(-0.5, num_experts - 0.5))
-        ax.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
-
-
 def one_token(trace: RoutingTrace, token: Integer) -> RoutingTrace:
-    check_trace(trace)
-    if trace.ids is None or not len(trace.ids):
-        raise ValueError(f"trace must hold each token's experts, got {trace!r}")
-    token = as_int("token", token, 0, len(trace.ids) - 1)
+    token = as_int("token", token, 0, len(ids_of(trace)) - 1)
     names = ("ids", "weights", "logits", "tokens", "token_ids", "text_ids")
     present = (name for name in names if getattr(trace, name) is not None)
     return replace(trace, **{name: getattr(trace, name)[token : token + 1] for name in present})

@@ -9,10 +9,19 @@ import torch
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, WARNING, axes, expert_colors, side_legend
+from moelab.plots.style import (
+    ACCENT,
+    INK,
+    WARNING,
+    axes,
+    expert_colors,
+    label_x,
+    label_y,
+    side_legend,
+    whole_ticks,
+)
 from moelab.plots.traces import draw_loads, map_height, relative_load
 from moelab.traces import RoutingTrace, stats
 from moelab.traces.integers import Integer, as_int
@@ -57,9 +66,9 @@ def plot_load_by_step(trace: RoutingTrace, layer: Integer, *, ax: Axes | None = 
     loads = layer_loads(trace, layer)
     ax = axes(ax, (8, map_height(trace.num_experts, 2.4)))
     draw_loads(ax, loads.T)
-    ax.set(title=f"Layer {int(layer)}", ylabel="expert", ylim=(-0.5, trace.num_experts - 0.5))
-    ax.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
-    _label_steps(ax)
+    label_x(ax, "step", range(len(loads)), 6)
+    label_y(ax, "expert", trace.num_experts)
+    ax.set_title(f"Layer {int(layer)}")
     return ax
 
 
@@ -122,7 +131,8 @@ def _draw_curves(ax: Axes, curves: Curves, names: list[str]) -> list[Line2D]:
         lines += ax.plot(
             _thin(steps), _thin(values), color=color, marker=marker, linewidth=1.2, label=str(name)
         )
-    _label_steps(ax)
+    ax.set_xlabel("step")
+    whole_ticks(ax.xaxis, 6)
     return lines
 
 
@@ -135,8 +145,3 @@ def _check_run(name: str, trace: RoutingTrace) -> RoutingTrace:
     if not check_trace(trace, name).counts().any():
         raise ValueError(f"{name} must have some tokens that went to an expert, got {trace!r}")
     return trace
-
-
-def _label_steps(ax: Axes) -> None:
-    ax.set_xlabel("step")
-    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moelab.checks import INTEGERS, check_flags, check_tensor
 from moelab.layout import Region, WorkspaceLayout
+from moelab.parallel.traffic import format_bytes
 from moelab.plots.style import INK, MUTED, axes, text_color
 
 COLORS = {
@@ -55,11 +56,11 @@ def plot_workspace(
     metadata = [part for part in parts if len(part.shape) < 3]
     tokens = min((part.shape[1] for part in payloads), default=0)
     taken = None if received is None else _check_received(received, layout.ranks, tokens)
-    alone = magnify is False
+    alone = not magnify
     bottom, top = -0.55 if alone or taken is not None else -7.6, 0.55 if alone else 4.3
     ax = axes(ax, (SIZE[0], 0.6 + (top - bottom) / 3))
 
-    rows = {0.0: f"whole workspace\n{size_text(layout.nbytes)}"}
+    rows = {0.0: f"whole workspace\n{format_bytes(layout.nbytes)}"}
     _strip(ax, 0, parts, (0, layout.nbytes), taken)
     for part in parts:
         if part.nbytes > 0.009 * len(part.name) * layout.nbytes and taken is None:
@@ -77,7 +78,7 @@ def plot_workspace(
             near = [(span[0] / of, origin + side), (span[1] / of, origin + side)]
             ax.add_patch(Polygon([*near, (1, y - side), (0, y - side)], fc="#e9f1fa", lw=0, zorder=0))
             _strip(ax, y, shown, span, taken)
-            rows[y] = f"{title}\n{size_text(span[1] - span[0])}"
+            rows[y] = f"{title}\n{format_bytes(span[1] - span[0])}"
             _name(ax, y, [part for part in shown if y < -3 or len(part.shape) > 1], span)
 
     start = min((part.offset for part in payloads), default=end)
@@ -90,18 +91,13 @@ def plot_workspace(
     if taken is not None:
         filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads)
         share = 100 * filled / layout.nbytes
-        title += f"\ntaken slots (dark) hold {size_text(filled)}, {share:.3g}% of the whole workspace"
+        title += f"\ntaken slots (dark) hold {format_bytes(filled)}, {share:.3g}% of the whole workspace"
     ax.set(xlim=(-0.003, 1.003), ylim=(bottom, top), xticks=[])
     ax.set_title(title, size=11)
     ax.set_yticks(list(rows), list(rows.values()), size=9.5)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     return ax
-
-
-def size_text(nbytes: int) -> str:
-    power = min((len(str(int(float(f"{nbytes:.3g}")))) - 1) // 3, 4)
-    return f"{nbytes / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _strip(ax: Axes, y: float, parts: list[Region], span: tuple[int, int], taken: list[int] | None) -> None:
@@ -132,7 +128,7 @@ def _name(ax: Axes, y: float, parts: list[Region], span: tuple[int, int]) -> Non
     for part, middle, place in zip(parts, middles, places, strict=True):
         line = [(middle, y + side * 0.5), (middle, y + side * 0.62), (place, y + side * 1.1)]
         ax.add_artist(Polygon(line, closed=False, fill=False, ec=_color(part), lw=1))
-        text = f"{part.name}\n{size_text(part.nbytes)} at {part.offset:,}"
+        text = f"{part.name}\n{format_bytes(part.nbytes)} at {part.offset:,}"
         _write(ax, place, y + side * 1.18, text, "bottom" if side > 0 else "top", INK)
 
 

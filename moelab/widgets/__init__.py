@@ -1,14 +1,14 @@
 """Notebook widgets. End a cell with one to show it."""
 
-try:
+from moelab.extras import needs_extra
+
+with needs_extra("notebooks"):
     import ipywidgets  # noqa: F401
     import matplotlib  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}: pip install 'moelab[notebooks]'", name=error.name) from error
 
 from moelab.widgets.communication import explore_traffic
 from moelab.widgets.exchange import explore_exchange
-from moelab.widgets.explorer import explore
+from moelab.widgets.explorer import explore  # noqa: F401  (public as moelab.explore)
 from moelab.widgets.numerics import explore_tail
 from moelab.widgets.placement import explore_placement
 from moelab.widgets.quantized import explore_formats
@@ -21,7 +21,6 @@ from moelab.widgets.workspace import explore_workspace
 
 __all__ = [
     "color_text",
-    "explore",
     "explore_exchange",
     "explore_formats",
     "explore_placement",

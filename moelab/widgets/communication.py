@@ -10,7 +10,15 @@ from moelab.parallel.modes import MODES
 from moelab.parallel.traffic import count_traffic
 from moelab.plots.communication import plot_traffic, plot_traffic_costs
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row
+from moelab.widgets.controls import (
+    Panel,
+    TraceOrPath,
+    connect,
+    layer_slider,
+    open_trace,
+    row,
+    slider,
+)
 from moelab.widgets.figure import FigureImage
 
 
@@ -24,7 +32,7 @@ def explore_traffic(
     return TrafficExplorer(open_trace(trace_or_path), hidden, dtype)
 
 
-class TrafficExplorer(ipywidgets.VBox):
+class TrafficExplorer(Panel):
     def __init__(self, trace: RoutingTrace, hidden: int, dtype: torch.dtype) -> None:
         count_traffic(trace, ranks=1, hidden=hidden, dtype=dtype, mode="TTP")  # it checks the arguments
         assert trace.ids is not None
@@ -36,9 +44,7 @@ class TrafficExplorer(ipywidgets.VBox):
             if comm != "one_sided" or trace.ids.shape[2] <= MAX_TOP_K
         ]
         most = min(trace.num_experts, MAX_RANKS)
-        self.ranks = ipywidgets.IntSlider(
-            min(8, most), min(2, most), most, description="ranks", continuous_update=False
-        )
+        self.ranks = slider("ranks", min(2, most), most, min(8, most))
         self.layer = layer_slider(trace)
         self.strategy = ipywidgets.Dropdown(options=map(" ".join, self._strategies), description="matrix of")
         costs = [("bytes between ranks", "bytes"), ("buffer memory", "memory"), ("time (a model)", "time")]
@@ -47,16 +53,12 @@ class TrafficExplorer(ipywidgets.VBox):
         super().__init__([row([self.ranks, self.layer]), row([self.strategy, self.cost]), self.image])
         connect((self.ranks, self.layer, self.strategy, self.cost), self.image.redraw)
 
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to explore the traffic."
-
     def _draw(self, figure: Figure) -> None:
         setting = {"ranks": self.ranks.value, "layer": self.layer.value, "dtype": self._dtype}
         traffics = [
             count_traffic(self._trace, hidden=self._hidden, mode=mode, comm=comm, **setting)
             for mode, comm in self._strategies
         ]
-        figure.set_layout_engine("none")  # fixed places: nothing jumps, and it draws in half the time
         plot_traffic(traffics[self.strategy.index], ax=figure.add_axes((0.02, 0.14, 0.42, 0.77)))
         bars = figure.add_axes((0.63, 0.14, 0.35, 0.77))
         plot_traffic_costs(traffics, self.cost.value, model=self._model, ax=bars)

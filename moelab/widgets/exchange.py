@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from moelab.parallel.recording import PHASES, ExchangeRecording, check_recording
 from moelab.plots.exchange import TITLES, Sheet, number_text, plot_exchange
-from moelab.widgets.controls import connect, row
+from moelab.widgets.controls import Panel, connect, row
 from moelab.widgets.figure import FigureImage
 
 EXPLANATIONS = {
@@ -35,7 +35,7 @@ def explore_exchange(recording: ExchangeRecording) -> ipywidgets.Widget:
     return ExchangeStepper(recording)
 
 
-class ExchangeStepper(ipywidgets.VBox):
+class ExchangeStepper(Panel):
     def __init__(self, recording: ExchangeRecording) -> None:
         self._recording = recording
         phases = [(f"{index}. {TITLES[phase]}", phase) for index, phase in enumerate(PHASES)]
@@ -51,9 +51,6 @@ class ExchangeStepper(ipywidgets.VBox):
         super().__init__([row([self.back, self.next, self.phase, self.token]), self.caption, self.image])
         connect([self.phase, self.token], self._update)
 
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to step through the phases."
-
     def _move(self, by: int) -> None:
         self.phase.index = min(max(self.phase.index + by, 0), len(PHASES) - 1)
 
@@ -67,7 +64,6 @@ class ExchangeStepper(ipywidgets.VBox):
         self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")
         ax = figure.add_axes((0, 0, 1, 1))
         plot_exchange(self._recording, self.phase.value, token=self.token.value, ax=ax)
 

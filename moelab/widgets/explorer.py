@@ -15,7 +15,16 @@ from moelab.plots.traces import map_height, one_token, plot_load, plot_margins, 
 from moelab.traces import RoutingTrace
 from moelab.traces.stats.counting import MAX_RESULT, count_by_group, one_layer, totals
 from moelab.traces.stats.tokens import number_labels
-from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
+from moelab.widgets.controls import (
+    Panel,
+    TraceOrPath,
+    connect,
+    float_slider,
+    layer_slider,
+    open_trace,
+    row,
+    slider,
+)
 from moelab.widgets.figure import FigureImage
 from moelab.widgets.picker import text_control
 from moelab.widgets.stats import VIEWS, Statistics, View
@@ -35,7 +44,7 @@ def explore(trace_or_path: TraceOrPath) -> ipywidgets.Widget:
     return Explorer(open_trace(trace_or_path))
 
 
-class Explorer(ipywidgets.VBox):
+class Explorer(Panel):
     def __init__(self, trace: RoutingTrace) -> None:
         self._trace = self._part = trace
         self._has_tokens = trace.ids is not None and len(trace.ids) > 0
@@ -59,20 +68,16 @@ class Explorer(ipywidgets.VBox):
         self.token.layout.width = "min(100%, 900px)"
         divisors = [(str(n), n) for n in range(2, trace.num_experts) if trace.num_experts % n == 0]
         self.ranks = ipywidgets.Dropdown(options=[("one per expert", 0), *divisors], description="ranks")
-        self.capacity = ipywidgets.FloatSlider(
-            1.25, min=1, max=4, step=0.05, description="capacity", continuous_update=False
-        )
+        self.capacity = float_slider("capacity", 1, 4, 0.05, 1.25)
         self.words, self.caption = ipywidgets.HTML(), ipywidgets.HTML()
         self.image = FigureImage(self._draw, (10, map_height(trace.num_experts, 4.2)))
 
         names = ["text", "layer", "expert", "token"] if self._has_tokens else ["layer", "expert"]
         self._controls = {name: getattr(self, name) for name in [*names, "ranks", "capacity"]}
         controls = [self.view, *self._controls.values()]
-        super().__init__([row(controls), self.words, self.image, self.caption])
+        # What changes its height comes after the picture, which so stays still.
+        super().__init__([row(controls), self.image, self.words, self.caption])
         connect(controls, self._update)
-
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to get the routing explorer."
 
     def _totals(self, text: int | str) -> RoutingTrace:
         if text not in self._counts:
@@ -122,7 +127,6 @@ class Explorer(ipywidgets.VBox):
         if self.view.value == "tokens":
             self._draw_tokens(figure)
             return
-        figure.set_layout_engine("none")
         places = [(0.07, 0.12, 0.43, 0.8), (0.6, 0.12, 0.39, 0.8)]
         if len(self._view.results) == 1:
             alone = {"co-activation": (0.07, 0.12, 0.44, 0.8), "specialisation": (0.19, 0.12, 0.81, 0.8)}
@@ -134,9 +138,8 @@ class Explorer(ipywidgets.VBox):
     def _draw_tokens(self, figure: Figure) -> None:
         part, token = self._part, self.token.value
         if part.ids is None or not len(part.ids):
-            self._mark(plot_load(self._totals(self._shown), ax=figure.add_subplot()))
+            self._mark(plot_load(self._totals(self._shown), ax=figure.add_axes((0.06, 0.12, 0.97, 0.8))))
             return
-        figure.set_layout_engine("none")  # fixed places: only the data moves, and it draws twice as fast
         self._mark(plot_load(self._totals(self._shown), ax=figure.add_axes((0.06, 0.12, 0.43, 0.8))))
         one = one_token(self._trace, self._place())
         place = (0.585, 0.12, 0.405, 0.8) if one.logits is None else (0.585, 0.32, 0.405, 0.6)

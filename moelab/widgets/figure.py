@@ -4,6 +4,8 @@ import io
 from collections.abc import Callable
 
 import ipywidgets
+import matplotlib
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 DPI = 120
@@ -13,17 +15,21 @@ class FigureImage(ipywidgets.Image):
     """An image of whatever `draw(figure)` puts on a blank figure. It is empty until the first `redraw`.
 
     One PNG replaces the last in place, and pyplot never holds the figure, so nothing blinks or leaks.
-    `figure` is the last one drawn.
+    There is no layout engine: `draw` gives each Axes a fixed place, so that only the data moves.
     """
 
-    def __init__(self, draw: Callable[[Figure], object], figsize: tuple[float, float] = (9, 3.5)) -> None:
+    def __init__(self, draw: Callable[[Figure], object], figsize: tuple[float, float]) -> None:
         layout = ipywidgets.Layout(width="100%", max_width=f"{figsize[0] * 100:.0f}px", object_fit="contain")
         super().__init__(format="png", layout=layout)
-        self._draw, self._figsize = draw, figsize
+        self._draw, self.figure = draw, Figure(figsize=figsize, dpi=DPI)
+        self.figure.set_layout_engine("none")
+        FigureCanvasAgg(self.figure)  # one that lasts, since it keeps the size of every text it has measured
 
     def redraw(self) -> None:
-        self.figure = Figure(figsize=self._figsize, dpi=DPI, layout="constrained")
-        self._draw(self.figure)
+        for ax in self.figure.axes:
+            self.figure.delaxes(ax)
+        with matplotlib.rc_context({"axes.titley": 1}):  # to search for a title's place is slow
+            self._draw(self.figure)
         png = io.BytesIO()
         self.figure.savefig(png, format="png", dpi=DPI, pil_kwargs={"compress_level": 1})
         self.value = png.getvalue()

@@ -11,7 +11,7 @@ from torch import Tensor
 from moelab.numerics.example import example_logits
 from moelab.numerics.predict import ReplyCost, reply_cost, tail_ratio
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios, scale_ratios
-from moelab.widgets.controls import connect, row
+from moelab.widgets.controls import Panel, connect, row, steps
 from moelab.widgets.figure import FigureImage
 
 # Each method's precisions, and the sampler that each one names.
@@ -26,7 +26,7 @@ METHODS = {
 }
 VOCABULARIES = (16, 256, 4096, 32_000, 65_536, 131_072, 262_144)
 TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2, 1.5)
-GAPS = torch.arange(31.0)
+GAPS = torch.arange(0.0, 31, 2)  # each takes its own count of the words, and a control waits for them all
 COUNTED_GAP = 20  # the title gives counts there, since the ratio hides how the tail grows with the vocabulary
 
 
@@ -53,30 +53,20 @@ def _count(tokens: float) -> str:
     return f"{tokens:,.0f}" if tokens >= 10 else f"{tokens:.2g}"
 
 
-class TailExplorer(ipywidgets.VBox):
+class TailExplorer(Panel):
     def __init__(self) -> None:
         self.method = ipywidgets.Dropdown(options=list(METHODS), description="method")
         self.precision = ipywidgets.Dropdown(
             options=list(METHODS[self.method.value]), description="precision"
         )
-        self.vocabulary = ipywidgets.SelectionSlider(
-            options=[(f"{size:,}", size) for size in VOCABULARIES],
-            value=131_072,
-            description="vocabulary",
-            continuous_update=False,
-        )
-        self.temperature = ipywidgets.SelectionSlider(
-            options=TEMPERATURES, value=1.0, description="temperature", continuous_update=False
-        )
+        self.vocabulary = steps("vocabulary", [(f"{size:,}", size) for size in VOCABULARIES], 131_072)
+        self.temperature = steps("temperature", TEMPERATURES, 1.0)
         self.image = FigureImage(self._draw, (9.5, 3.6))
         controls = (self.method, self.precision, self.vocabulary, self.temperature)
         for control in controls:
             control.style.description_width, control.layout.width = "100px", "380px"
         super().__init__([row(controls[:2]), row(controls[2:]), self.image])
         connect(controls, self._update)
-
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to explore the samplers."
 
     def _update(self) -> None:
         offered, chosen = tuple(METHODS[self.method.value]), self.precision.value
@@ -89,7 +79,6 @@ class TailExplorer(ipywidgets.VBox):
     def _draw(self, figure: Figure) -> None:
         name = METHODS[self.method.value][self.precision.value]
         vocab, temperature = self.vocabulary.value, self.temperature.value
-        figure.set_layout_engine("none")  # fixed, so that only the lines move
         left, right = figure.subplots(
             1, 2, gridspec_kw={"left": 0.1, "right": 0.98, "bottom": 0.14, "top": 0.85, "wspace": 0.24}
         )
@@ -99,14 +88,14 @@ class TailExplorer(ipywidgets.VBox):
         scale_ratios(left, 1e4)
         left.set(xlim=(0, 30), xlabel="logit gap, before the temperature")
         due = 1e6 / (1 + math.exp(COUNTED_GAP / temperature) / (vocab - 1))
-        counts = f"{_count(due * float(ratios[COUNTED_GAP]))} in a million, {_count(due)} if exact"
+        counts = f"{_count(due * float(ratios[GAPS == COUNTED_GAP]))} in a million, {_count(due)} if exact"
         title = f"Predicted for a tail of {vocab - 1:,} tokens\nAt gap {COUNTED_GAP}: {counts}"
-        left.set_title(title, loc="left", size=10.5, y=1)  # to place a title is slow
+        left.set_title(title, loc="left", size=10.5)
         left.legend_ = None  # the line can pass anywhere, and the other legend names it
 
         cost = _cost(name, temperature)
         plot_reply_cost([cost], ax=right)
         right.set_xlim(0, 50)
         title = f"Predicted for 1,000 draws from a real row\n{_count(cost.lost)} go astray"
-        right.set_title(title, loc="left", size=10.5, y=1)
+        right.set_title(title, loc="left", size=10.5)
         right.legend(loc="upper right", frameon=False)

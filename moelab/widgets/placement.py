@@ -10,7 +10,16 @@ from moelab.placement import Placement, plan_placement
 from moelab.plots.placement import plot_placement
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
+from moelab.traces.stats.counting import one_layer
+from moelab.widgets.controls import (
+    Panel,
+    TraceOrPath,
+    connect,
+    layer_slider,
+    open_trace,
+    row,
+    slider,
+)
 from moelab.widgets.figure import FigureImage
 
 MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 512, 64, 4
@@ -25,7 +34,7 @@ def explore_placement(trace_or_path: TraceOrPath, *, step_tokens: Integer | None
     return PlacementExplorer(open_trace(trace_or_path), step_tokens)
 
 
-class PlacementExplorer(ipywidgets.VBox):
+class PlacementExplorer(Panel):
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None) -> None:
         if trace.num_experts > MAX_EXPERTS:
             raise ValueError(f"trace_or_path must have at most {MAX_EXPERTS} experts, got {trace!r}")
@@ -48,11 +57,8 @@ class PlacementExplorer(ipywidgets.VBox):
         super().__init__([row([self.ranks, self.spare, self.layer]), self.caption, self.image])
         connect((self.ranks, self.spare, self.layer), self._update)
 
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to explore placements."
-
     def _plan(self, layer: int, ranks: int, slots: int) -> dict[str, Placement]:
-        fit = _one_layer(self._halves[0], layer)
+        fit = one_layer(self._halves[0], layer)
         return {
             "no plan": Placement.contiguous(fit, ranks=ranks, slots=slots),
             "from totals": plan_placement(fit, ranks=ranks, slots=slots, method="totals"),
@@ -72,8 +78,7 @@ class PlacementExplorer(ipywidgets.VBox):
         self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")  # fixed places: nothing jumps, and it draws in half the time
-        held_out = _one_layer(self._halves[1], self.layer.value)
+        held_out = one_layer(self._halves[1], self.layer.value)
         for index, (name, placement) in enumerate(self.placements.items()):
             ax = figure.add_axes((0.06 + 0.285 * index, 0.14, 0.27, 0.77))
             plot_placement(placement, held_out, self.layer.value, colorbar=False, ax=ax)
@@ -83,9 +88,3 @@ class PlacementExplorer(ipywidgets.VBox):
         figure.axes[0].set_ylabel("rank")
         bar = figure.add_axes((0.92, 0.14, 0.015, 0.77))
         figure.colorbar(ax.images[0], cax=bar, ticks=[0, 1, 2], extend="max", label="rank's load / mean")
-
-
-def _one_layer(trace: RoutingTrace, layer: int) -> RoutingTrace:
-    index, names = [trace.layers.index(layer)], ("ids", "step_counts")
-    parts = {name: getattr(trace, name)[:, index] for name in names if getattr(trace, name) is not None}
-    return replace(trace, layers=(layer,), **parts)

@@ -9,7 +9,7 @@ from moelab.checks import check_tensor
 from moelab.plots.quantized import MAX_WIDTH, SIZE, plot_quantized
 from moelab.quantized import quantize
 from moelab.quantized.formats import FORMATS
-from moelab.widgets.controls import connect, slider
+from moelab.widgets.controls import Panel, connect, slider, steps
 from moelab.widgets.controls import row as row_of
 from moelab.widgets.figure import FigureImage
 
@@ -31,22 +31,17 @@ def explore_formats(row: Tensor) -> ipywidgets.Widget:
     return FormatExplorer(row.detach().to("cpu", torch.float32, copy=True), largest)
 
 
-class FormatExplorer(ipywidgets.VBox):
+class FormatExplorer(Panel):
     def __init__(self, row: Tensor, largest: float) -> None:
         self._row, self._largest = row, largest
         self.format = ipywidgets.Dropdown(options=list(FORMATS), description="format")
         sizes = [("none", 0), *((f"{times * largest:,.7g}", times) for times in OUTLIERS)]
-        self.outlier = ipywidgets.SelectionSlider(
-            options=sizes, description="outlier", continuous_update=False
-        )
+        self.outlier = steps("outlier", sizes, 0)
         self.place = slider("at place", 0, row.shape[1] - 1, 20)
         self.image = FigureImage(self._draw, SIZE)
         controls = (self.format, self.outlier, self.place)
         super().__init__([row_of(controls), self.image])
         connect(controls, self.image.redraw)
-
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to explore the formats."
 
     def _draw(self, figure: Figure) -> None:
         row = self._row.clone()
@@ -54,7 +49,6 @@ class FormatExplorer(ipywidgets.VBox):
         if self.outlier.value:
             row[0, self.place.value] = self.outlier.value * self._largest
         self.packed = quantize(row, self.format.value)
-        figure.set_layout_engine("none")  # fixed margins keep the picture still
         plot_quantized(
             row, self.packed, limit=1.5 * self._largest, ax=figure.add_axes((0.09, 0.2, 0.9, 0.66))
         )

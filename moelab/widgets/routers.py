@@ -11,7 +11,16 @@ from moelab.plots.traces import relative_load
 from moelab.routing import Routing
 from moelab.tiles import cdiv
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import TraceOrPath, connect, layer_slider, open_trace, row, slider
+from moelab.widgets.controls import (
+    Panel,
+    TraceOrPath,
+    connect,
+    float_slider,
+    layer_slider,
+    open_trace,
+    row,
+    slider,
+)
 from moelab.widgets.figure import FigureImage
 from moelab.widgets.text import quote_token
 
@@ -52,7 +61,7 @@ def run_routers(logits: Tensor, top_k: int, groups: int, top_groups: int, bias: 
     return routings
 
 
-class RouterExplorer(ipywidgets.VBox):
+class RouterExplorer(Panel):
     def __init__(self, trace: RoutingTrace) -> None:
         assert trace.ids is not None and trace.logits is not None
         self._trace, self._ids, self._logits = trace, trace.ids[:_TOKENS], trace.logits[:_TOKENS]
@@ -67,9 +76,7 @@ class RouterExplorer(ipywidgets.VBox):
         self.groups = ipywidgets.Dropdown(options=splits, value=preset.groups, description="groups")
         self.top_groups = slider("groups kept", 1, preset.groups, preset.top_groups or 1)
         self.expert = ipywidgets.Dropdown(options=range(experts), description="bias on")
-        self.bias = ipywidgets.FloatSlider(
-            0, min=-0.5, max=0.5, step=0.01, description="bias", continuous_update=False
-        )
+        self.bias = float_slider("bias", -0.5, 0.5, 0.01, 0)
         self.table = ipywidgets.HTML()
         self.image = FigureImage(self._draw, (10, 5.2))
         rows = [
@@ -79,9 +86,6 @@ class RouterExplorer(ipywidgets.VBox):
         ]
         super().__init__([*map(row, rows), self.image, self.table])
         connect((control for controls in rows for control in controls), self._update)
-
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to compare the routers."
 
     def _update(self) -> None:
         self._route()
@@ -101,7 +105,6 @@ class RouterExplorer(ipywidgets.VBox):
         )
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")  # fixed places, so that each expert's column lines up
         experts, token = self._trace.num_experts, self.token.value
         ids = torch.stack([routing.ids[token] for routing in self.routings.values()])
         weights = torch.stack([routing.weights[token] for routing in self.routings.values()])

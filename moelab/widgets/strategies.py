@@ -14,7 +14,7 @@ from moelab.ops.sample import sample, sampling_probs
 from moelab.ops.speculate import verify_draft
 from moelab.plots import strategies
 from moelab.plots.style import axes
-from moelab.widgets.controls import connect, row
+from moelab.widgets.controls import Panel, connect, float_slider, row, steps
 from moelab.widgets.figure import FigureImage
 from moelab.widgets.text import printable
 
@@ -47,7 +47,7 @@ def explore_speculation(
     return SpeculationExplorer(logits, tokens, prompts)
 
 
-class _Explorer(ipywidgets.VBox):
+class _Explorer(Panel):
     """A choice of row, its prompt, some sliders and a figure."""
 
     def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts, sliders: list) -> None:
@@ -74,9 +74,6 @@ class _Explorer(ipywidgets.VBox):
         super().__init__([*map(row, lines), self.image, self.key])
         connect([self.prompt, *sliders], self._update)
 
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to move the sliders."
-
     def _update(self) -> None:
         text = self._prompts[self.prompt.value]
         shown = html.escape("…" * (len(text) > 80) + printable(text[-80:])).replace("\n", "↵")
@@ -97,34 +94,30 @@ class _Explorer(ipywidgets.VBox):
 
 class SamplingExplorer(_Explorer):
     def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
-        self.temperature = _slider("temperature", 0, 2, 0.05, 1)
-        self.top_k, self.min_p = _steps("top-k", _TOP_K), _steps("min-p", _MIN_P)
-        self.top_p = _slider("top-p", 0.01, 1, 0.01, 0.9)
+        self.temperature = float_slider("temperature", 0, 2, 0.05, 1)
+        self.top_k, self.min_p = _filter("top-k", _TOP_K), _filter("min-p", _MIN_P)
+        self.top_p = float_slider("top-p", 0.01, 1, 0.01, 0.9)
         super().__init__(logits, tokens, prompts, [self.temperature, self.top_k, self.top_p, self.min_p])
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")  # fixed places, so that a long token moves nothing
         filters = {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "min_p")}
         order, before, after = strategies.ranked(self._logits[self.prompt.value], **filters)
         bars = axes(figure.add_axes((0.17, 0.13, 0.4, 0.78)))
         strategies.draw_tokens(bars, before, after, order, self._tokens)
-        bars.set_title(strategies.summary(before, after), size=11, y=1)  # to place a title is slow
+        bars.set_title(strategies.summary(before, after), size=11)
         ranks = axes(figure.add_axes((0.66, 0.13, 0.32, 0.78)))
         strategies.draw_ranks(ranks, before, after)
-        ranks.set_title("The whole vocabulary", size=11, y=1)
+        ranks.set_title("The whole vocabulary", size=11)
         self._spell_out(order)
 
 
 class SpeculationExplorer(_Explorer):
     def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
-        self.noise, self.temperature = (
-            _slider("draft's noise", 0, 3, 0.1, 1),
-            _slider("draft's temperature", 0, 3, 0.1, 1),
-        )
+        self.noise = float_slider("draft's noise", 0, 3, 0.1, 1)
+        self.temperature = float_slider("draft's temperature", 0, 3, 0.1, 1)
         super().__init__(logits, tokens, prompts, [self.noise, self.temperature])
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")
         logits = self._logits[self.prompt.value].double()
         logits, ids = logits.topk(min(_CANDIDATES, len(logits)))
         noise = torch.randn(len(ids), generator=torch.Generator().manual_seed(0)) * self.noise.value
@@ -136,20 +129,13 @@ class SpeculationExplorer(_Explorer):
         ax = figure.add_axes((0.17, 0.13, 0.81, 0.78))
         strategies.plot_speculation(draft, target, drawn=result.ids[:, 0], ax=ax)
         strategies.name_rows(ax, ids, self._tokens)  # by their ids in the whole vocabulary
-        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=11, y=1)
+        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=11)
         ax.set(xlim=(0, 1.02), xlabel=f"probability among the {len(ids)} likeliest tokens")
         self._spell_out(ids)
 
 
-def _slider(description: str, low: float, high: float, step: float, value: float) -> ipywidgets.FloatSlider:
-    return ipywidgets.FloatSlider(
-        value, min=low, max=high, step=step, description=description, continuous_update=False
-    )
-
-
-def _steps(description: str, values: Sequence[float]) -> ipywidgets.SelectionSlider:
-    options = [(f"{value:g}" if value else "off", value) for value in values]
-    return ipywidgets.SelectionSlider(options=options, description=description, continuous_update=False)
+def _filter(description: str, values: Sequence[float]) -> ipywidgets.SelectionSlider:
+    return steps(description, [(f"{value:g}" if value else "off", value) for value in values], 0)
 
 
 def _rows(logits: Tensor) -> Tensor:

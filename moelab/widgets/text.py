@@ -10,7 +10,7 @@ from moelab.plots.style import expert_colors, text_color
 from moelab.plots.traces import top_experts
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import check_trace
+from moelab.traces.trace import ids_of, layer_index
 
 PAGE = 200  # tokens shown at once
 _LONGEST = 80  # characters shown of a token or a label
@@ -23,16 +23,12 @@ def color_text(
 
     With `expert`, only the tokens that visited that expert are coloured.
     """
-    check_trace(trace)
-    if trace.ids is None or not len(trace.ids):
-        raise ValueError(f"trace must hold each token's experts, got {trace!r}")
-    layer = as_int("layer", layer, 0)
-    if layer not in trace.layers:
-        raise ValueError(f"layer must be one of the trace's layers {trace.layers}, got {layer!r}")
+    ids = ids_of(trace)
+    index = layer_index(trace.layers, layer)
     if expert is not None:
         expert = as_int("expert", expert, 0, trace.num_experts - 1)
-    start = as_int("start", start, 0, len(trace.ids) - 1)
-    return HTML(text_html(trace, trace.layers.index(layer), expert, start))
+    start = as_int("start", start, 0, len(ids) - 1)
+    return HTML(text_html(trace, index, expert, start))
 
 
 def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, marked: int = -1) -> str:

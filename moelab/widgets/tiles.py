@@ -5,66 +5,61 @@ import torch
 from matplotlib.figure import Figure
 
 from moelab.experts import tile_schedule
-from moelab.plots.kernels import plot_schedule
+from moelab.plots.schedule import plot_schedule
 from moelab.routing import Routing
 from moelab.tiles import H100, Shape, cdiv, plan_grouped
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import as_int
-from moelab.traces.trace import check_trace
-from moelab.widgets.controls import connect, row
+from moelab.traces.trace import ids_of
+from moelab.widgets.controls import (
+    Panel,
+    TraceOrPath,
+    connect,
+    layer_slider,
+    open_trace,
+    row,
+    steps,
+)
 from moelab.widgets.figure import FigureImage
 
 MAX_PAIRS = 65_536
 TILE_ROWS = (16, 32, 64, 128)
 
 
-def explore_tiles(trace: RoutingTrace, *, hidden: int = 1024, width: int = 512) -> ipywidgets.Widget:
+def explore_tiles(trace_or_path: TraceOrPath, *, hidden: int = 1024, width: int = 512) -> ipywidgets.Widget:
     """The tile schedule of a trace's first tokens, with controls for their number, the layer and the tile.
 
     `hidden` and `width` are the model's H and I, from which the kernels choose their tile. The defaults are
     those of `example_trace()`. The slider stops at 65,536 (token, expert) pairs. The controls are its
     `tokens`, `layer` and `tile_rows` attributes.
     """
-    check_trace(trace)
-    if trace.ids is None or len(trace.ids) == 0:
-        raise ValueError(f"trace must hold the ids of at least one token, got {trace!r}")
-    ids = trace.ids[: MAX_PAIRS // trace.ids.shape[2]]
+    trace = open_trace(trace_or_path)
+    ids = ids_of(trace)
+    ids = ids[: MAX_PAIRS // ids.shape[2]]
     return TileExplorer(trace, ids, as_int("hidden", hidden), as_int("width", width))
 
 
-class TileExplorer(ipywidgets.VBox):
+class TileExplorer(Panel):
     def __init__(self, trace: RoutingTrace, ids: torch.Tensor, hidden: int, width: int) -> None:
         self._ids, self._experts, self._hidden, self._width = ids, trace.num_experts, hidden, width
         counts = sorted({len(ids), *(2**power for power in range(len(ids).bit_length()))})
-        self.tokens = ipywidgets.SelectionSlider(
-            options=counts, value=min(256, len(ids)), description="tokens", continuous_update=False
-        )
-        self.layer = ipywidgets.SelectionSlider(
-            options=trace.layers, description="layer", continuous_update=False
-        )
+        self.tokens, self.layer = steps("tokens", counts, min(256, len(ids))), layer_slider(trace)
         heights = [("the H100's choice", 0), *((f"{rows} rows", rows) for rows in TILE_ROWS)]
         self.tile_rows = ipywidgets.Dropdown(options=heights, description="tile height")
-        self.image = FigureImage(self._draw)
+        self.image = FigureImage(self._draw, (9, 3.5))
         controls = (self.tokens, self.layer, self.tile_rows)
         super().__init__([row(controls), self.image])
         connect(controls, self.image.redraw)
 
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to explore the tiles."
-
     def _draw(self, figure: Figure) -> None:
-        batch, experts, hidden, width = (
-            self._ids[: self.tokens.value],
-            self._experts,
-            self._hidden,
-            self._width,
-        )
+        batch = self._ids[: self.tokens.value]
+        experts, hidden, width = self._experts, self._hidden, self._width
         chosen = batch[:, self.layer.index]
         routing = Routing(chosen, torch.ones(chosen.shape))
         schedule = tile_schedule(
             routing, num_experts=experts, hidden=hidden, width=width, tile_rows=self.tile_rows.value or None
         )
-        ax = plot_schedule(schedule, num_experts=experts, ax=figure.subplots())
+        ax = plot_schedule(schedule, num_experts=experts, ax=figure.add_axes((0.08, 0.14, 0.91, 0.77)))
         if plan_grouped(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
             ax.set_xlabel("expert (the kernels skip the sort for so few tokens; this is what it would give)")
         # The scale fits the busiest expert of any layer in the tallest tiles, so only `tokens` changes it.

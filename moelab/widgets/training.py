@@ -8,13 +8,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from moelab.plots.style import INK, axes, expert_colors, side_legend
+from moelab.plots.style import INK, axes, expert_colors, side_legend, whole_ticks
 from moelab.plots.training import Losses, draw_losses, draw_peaks, layer_loads, loss_curves, peaks_by_layer
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import connect, layer_slider, row, slider
+from moelab.widgets.controls import Panel, connect, layer_slider, row, slider
 from moelab.widgets.figure import FigureImage
 
 MAX_EXPERTS = 512
@@ -29,7 +28,7 @@ def explore_training(runs: Mapping[str, RoutingTrace], *, losses: Losses | None 
     return TrainingExplorer(runs, losses)
 
 
-class TrainingExplorer(ipywidgets.VBox):
+class TrainingExplorer(Panel):
     def __init__(self, runs: Mapping[str, RoutingTrace], losses: Losses | None) -> None:
         self._peaks, self._losses = peaks_by_layer(runs), loss_curves(losses, runs)
         self._runs, first = dict(runs), next(iter(runs.values()))
@@ -48,9 +47,6 @@ class TrainingExplorer(ipywidgets.VBox):
         super().__init__([row([self.step, self.layer] if len(first.layers) > 1 else [self.step]), self.image])
         connect((self.step, self.layer), self._update)
 
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to step through the training."
-
     def _layer_loads(self, layer: int) -> dict[str, Tensor]:
         return {name: layer_loads(run, layer) for name, run in self._runs.items()}
 
@@ -59,7 +55,6 @@ class TrainingExplorer(ipywidgets.VBox):
         self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")  # fixed places: nothing jumps, and it draws in half the time
         peaks = {name: peak[:, self.layer.index] for name, peak in self._peaks.items()}
         top = 1.05 * max(2.0, *(float(peak.nan_to_num().max()) for peak in peaks.values()))
         grid = figure.add_gridspec(1, len(peaks), left=0.07, right=0.99, bottom=0.6, top=0.94, wspace=0.08)
@@ -102,4 +97,4 @@ def _draw_bars(ax: Axes, loads: Tensor, step: int, top: float) -> None:
         ax.add_collection(PolyCollection(bars, color=expert_colors(experts), linewidth=0.5))
     ax.axhline(1, color=INK, linewidth=0.8, linestyle="--")
     ax.set(xlabel="expert", xlim=(-0.6, experts - 0.4), ylim=(0, top))
-    ax.xaxis.set_major_locator(MaxNLocator(8 if experts <= 8 else 3, integer=True, min_n_ticks=1))
+    whole_ticks(ax.xaxis, 8 if experts <= 8 else 3)

@@ -1,15 +1,14 @@
 """The map of a workspace, with controls for its sizes."""
 
-from collections.abc import Iterable
-
 import ipywidgets
 import torch
 from matplotlib.figure import Figure
 
 from moelab.checks import FLOATS
 from moelab.layout import MAX_RANKS, MAX_TOP_K, WorkspaceLayout
-from moelab.plots.workspace import SIZE, plot_workspace, size_text
-from moelab.widgets.controls import connect, row, slider
+from moelab.parallel.traffic import format_bytes
+from moelab.plots.workspace import SIZE, plot_workspace
+from moelab.widgets.controls import Panel, connect, row, slider, steps
 from moelab.widgets.figure import FigureImage
 
 MODELS = {  # H, K, E
@@ -33,7 +32,7 @@ def explore_workspace() -> ipywidgets.Widget:
     return WorkspaceExplorer()
 
 
-class WorkspaceExplorer(ipywidgets.VBox):
+class WorkspaceExplorer(Panel):
     def __init__(self) -> None:
         widths = {*range(512, 16385, 512), *(hidden for hidden, _, _ in MODELS.values())}
         counts = [2**power for power in range(17)]
@@ -42,18 +41,15 @@ class WorkspaceExplorer(ipywidgets.VBox):
         types = [(str(dtype).removeprefix("torch."), dtype) for dtype in FLOATS]
         self.dtype = ipywidgets.Dropdown(options=types, value=torch.bfloat16, description="dtype")
         self.ranks = slider("ranks", 1, MAX_RANKS, 8)
-        self.hidden = _steps("hidden", sorted(widths), MODELS[self._model][0])
+        self.hidden = steps("hidden", sorted(widths), MODELS[self._model][0])
         self.top_k = slider("top-k", 1, MAX_TOP_K, MODELS[self._model][1])
-        self.max_tokens = _steps("M, at most", counts, 2048)
-        self.tokens = _steps("T, this step", counts, 512)
+        self.max_tokens = steps("M, at most", counts, 2048)
+        self.tokens = steps("T, this step", counts, 512)
         self._tokens = self.tokens.value
         self.note, self.image = ipywidgets.HTML(), FigureImage(self._draw, SIZE)
         controls = (self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens, self.dtype)
         super().__init__([row(controls), self.image, self.note])
         connect(controls, self._update)
-
-    def __repr__(self) -> str:
-        return "Run this cell in JupyterLab to size a workspace."
 
     def _update(self) -> None:
         preset = MODELS.get(self.model.value)
@@ -68,18 +64,11 @@ class WorkspaceExplorer(ipywidgets.VBox):
         self._tokens = self.tokens.value = min(self.tokens.value, self.max_tokens.value)
         names = ("ranks", "max_tokens", "hidden", "top_k", "dtype")
         self.workspace = WorkspaceLayout(**{name: getattr(self, name).value for name in names})
-        self.note.value = f"All ranks together: {size_text(self.ranks.value * self.workspace.nbytes)}." + (
+        self.note.value = f"All ranks together: {format_bytes(self.ranks.value * self.workspace.nbytes)}." + (
             f" {self._model} has {preset[2]} experts; their number does not change the map." if preset else ""
         )
         self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
-        figure.set_layout_engine("none")  # fixed margins keep the strips still
         ax = figure.add_axes((0.145, 0.01, 0.845, 0.91))
         plot_workspace(self.workspace, self.workspace.regions(self.tokens.value), ax=ax)
-
-
-def _steps(description: str, options: Iterable[int], value: int) -> ipywidgets.SelectionSlider:
-    return ipywidgets.SelectionSlider(
-        options=list(options), value=value, description=description, continuous_update=False
-    )

@@ -6,7 +6,7 @@ import moelab
 from moelab.bench import problems, racing, results, tables
 
 pytest.importorskip("matplotlib")
-plots = pytest.importorskip("moelab.plots.kernels")
+plots = pytest.importorskip("moelab.plots")
 
 NAME = r"$\broken{$"  # raises if it is ever parsed as mathtext
 

@@ -5,7 +5,7 @@ import pytest
 from moelab.bench import load_results
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
-plot_sampling_times = pytest.importorskip("moelab.plots.sampling_speed").plot_sampling_times
+plot_sampling_times = pytest.importorskip("moelab.plots").plot_sampling_times
 
 NAME = r"$\broken{$"  # raises if it is ever parsed as mathtext
 

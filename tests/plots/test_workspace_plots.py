@@ -46,10 +46,6 @@ def test_a_step_without_tokens_has_no_payload_strip(ax):
     assert len(ax.get_yticks()) == 3
 
 
-def test_sizes_round_into_the_next_unit():
-    assert [*map(workspace.size_text, (0, 999, 999_600, 471_171_456))] == ["0 B", "999 B", "1 MB", "471 MB"]
-
-
 def test_stale_cells_are_exactly_the_earlier_step_s_tokens():
     recording = tagged()
     for phase in recording.workspaces:

@@ -217,4 +217,4 @@ def test_a_saved_notebook_says_to_run_the_cell(name):
         widget = explore(torch.ones(1, 32))
     else:
         widget = explore(trace) if wants_trace else explore()
-    assert widget._repr_mimebundle_()["text/plain"].startswith("Run this cell in JupyterLab")
+    assert widget._repr_mimebundle_()["text/plain"].startswith("Run the notebook in JupyterLab")

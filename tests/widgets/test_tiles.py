@@ -14,9 +14,9 @@ def test_each_control_changes_the_picture_and_only_tokens_its_scale():
     tokens, layer, height = controls.children
     scale = image.figure.axes[0].get_ylim()
     for control, value, title in [
-        (height, 16, "200 pairs in 13 tiles"),
-        (layer, 7, "200 pairs in 16 tiles"),
-        (tokens, 2, "2 pairs in 2 tiles"),
+        (height, 16, "200 pairs in 16 tiles"),
+        (layer, 3, "200 pairs in 13 tiles"),
+        (tokens, 2, "2 pairs in 1 tile:"),
     ]:
         control.value = value
         (ax,) = image.figure.axes

@@ -1,105 +1,20 @@
-"""The expert kernels in pictures: their schedule, and their measured speed."""
+"""Measured speed, from a run of `moelab.bench`: the experts' and the samplers'."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PolyCollection
-from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator, MaxNLocator
+from matplotlib.ticker import LogLocator
 
 from moelab.bench.results import FORMAT
-from moelab.bench.tables import OURS, Cell, Results
-from moelab.checks import check_choice, check_int
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, text_color
-from moelab.traces.integers import Integer, as_int
+from moelab.bench.tables import OURS, UNSEEDED, Cell, Results
+from moelab.checks import check_choice
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
 
-__all__ = ["plot_dense_vs_grouped", "plot_roofline", "plot_schedule", "plot_speedups"]
-
-MAX_TILES, MAX_EXPERTS = 100_000, 65_536
-MAX_LABELLED_PAIRS, MAX_DRAWN_PAIRS = 32, 4096
-PADDING: dict[str, Any] = {"facecolor": "white", "edgecolor": MUTED, "hatch": "////", "linewidth": 0}
 ROUTING_MARKS = {"uniform": ("o", ACCENT), "recorded": ("s", "#e08214"), "skewed": ("^", "#1b7837")}
-
-
-def plot_schedule(
-    schedule: Any, *, view: str = "tiles", num_experts: Integer | None = None, ax: Axes | None = None
-) -> Axes:
-    """Draw the result of `moelab.tile_schedule`.
-
-    Args:
-        view: "tiles" stacks each expert's tiles and hatches their padding, for up to 100,000 tiles.
-            "sort" joins each (token, expert) pair to its place in expert order, for up to 4,096 pairs.
-        num_experts: E, so that idle experts after the last busy one are shown too.
-    """
-    if getattr(schedule, "_fields", None) != ("order", "expert", "start", "stop", "height"):
-        raise TypeError(f"schedule must come from moelab.tile_schedule, got {type(schedule).__name__}")
-    check_choice("view", view, ("tiles", "sort"))
-    check_int("the number of tiles in schedule", len(schedule.expert), 0, MAX_TILES)
-    if view == "sort":
-        check_int(
-            'the number of pairs in schedule, for view="sort",', len(schedule.order), 0, MAX_DRAWN_PAIRS
-        )
-    order, expert, start, stop, height = (field.long().cpu().numpy() for field in schedule)
-    least = int(expert.max(initial=0)) + 1
-    num_experts = least if num_experts is None else as_int("num_experts", num_experts, least, MAX_EXPERTS)
-    colors = to_rgba_array(expert_colors(num_experts))
-    if view == "sort":
-        return _draw_sort(axes(ax, (9, 2.4)), order, expert.repeat(stop - start), colors)
-    return _draw_tiles(axes(ax, (9, 3.5)), expert, stop - start, height, colors)
-
-
-def _draw_tiles(
-    ax: Axes, expert: np.ndarray, rows: np.ndarray, height: np.ndarray, colors: np.ndarray
-) -> Axes:
-    below = height.cumsum() - height
-    base = below - below[np.searchsorted(expert, expert)]  # the rows of the same expert's earlier tiles
-    left, right = expert - 0.42, expert + 0.42
-    ax.add_collection(_boxes(left, right, base, base + rows, facecolor=colors[expert], gid="rows"))
-    ax.add_collection(_boxes(left, right, base + rows, base + height, gid="padding", **PADDING))
-    line = 0.7 if len(colors) <= 64 else 0.2
-    ax.add_collection(_boxes(left, right, base, base + height, facecolor="none", edgecolor=INK, lw=line))
-    # On a dark colour, the outlines would not show where one tile ends and the next begins.
-    joins = (base > 0) & np.array([text_color(color) == "#ffffff" for color in colors])[expert]
-    ax.hlines(base[joins], left[joins], right[joins], color="white", lw=1.5 * line, gid="joins")
-    ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, 1.15 * (base + height).max(initial=1)))
-    ax.set(xlabel="expert", ylabel="rows: (token, expert) pairs")
-    ax.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
-    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 1.6, 3.2, 6.4, 10]))
-    wasted = (height - rows).sum() / max(height.sum(), 1)
-    ax.set_title(
-        f"{rows.sum():,} pairs in {len(rows):,} tiles: {wasted:.0%} of the computed rows are padding"
-    )
-    key = [Patch(facecolor="none", edgecolor=INK, label="one tile"), Patch(label="padding", **PADDING)]
-    ax.legend(handles=key, loc="upper right", ncols=2, frameon=False, borderaxespad=0)
-    return ax
-
-
-def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarray) -> Axes:
-    place, few = np.arange(len(order)), order.max(initial=0) < MAX_LABELLED_PAIRS
-    for x, y, name in ((order, 1.0, "unsorted"), (place, 0.0, "sorted")):
-        ends = np.full(len(x), y - 0.16), np.full(len(x), y + 0.16)
-        style = {"facecolor": colors[expert], "edgecolor": "white", "lw": 2 if few else 0}
-        ax.add_collection(_boxes(x - 0.5, x + 0.5, *ends, gid=name, **style))
-        for at, pair, e in zip(x, order, expert, strict=True) if few else ():
-            label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
-            ax.text(float(at), y, label, ha="center", va="center", color=text_color(colors[e]), fontsize=9)
-    paths = [np.array([(source, 0.84), (target, 0.16)]) for source, target in zip(order, place, strict=True)]
-    ax.add_collection(LineCollection(paths, colors=colors[expert], linewidths=2 if few else 0.7))
-    ax.set(xlim=(-0.5, order.max(initial=0) + 0.5), ylim=(-0.2, 1.2), xticks=[])
-    ax.set_yticks([1, 0], ["in token order", "in expert order"])
-    ax.tick_params(length=0)
-    ax.spines[:].set_visible(False)
-    ax.set_title(f"Sorting {len(order):,} (token, expert) pairs; the colour is the expert")
-    return ax
-
-
-def _boxes(left: Any, right: Any, bottom: Any, top: Any, **style: Any) -> PolyCollection:
-    corners = np.array([(left, bottom), (right, bottom), (right, top), (left, top)])
-    return PolyCollection(list(corners.transpose(2, 0, 1)), **style)
+PEER_MARKS = (("s", "#e08214"), ("^", "#1b7837"), ("v", WARNING), ("D", "#762a83"), ("P", INK), ("X", MUTED))
 
 
 def plot_roofline(results: Results, *, routing: str | None = None, ax: Axes | None = None) -> Axes:
@@ -200,6 +115,66 @@ def plot_dense_vs_grouped(
     first = cells[0]
     subject = f"{first['shape']}: {first['top_k']} of {first['experts']} experts a token"
     return _title(ax, subject if format is None else f"{subject}, {format} weights", results)
+
+
+def plot_sampling_times(
+    results: Results, *, rows: str | None = None, filter: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each sampler's time by filter and batch size, with moelab's speed-up over the fastest peer on top.
+
+    Args:
+        results: From `moelab.bench.load_results(suite="sampling")`, or a run of your own.
+        rows: The kind of logits, such as "flat". Defaults to the run's first.
+        filter: Draw only this one, such as "none". Defaults to all.
+    """
+    cells = _select(_cells(results, "sampling"), "rows", rows)
+    cells = cells if filter is None else _select(cells, "filter", filter)
+    filters = _distinct(cells, "filter")
+    cells = sorted(cells, key=lambda cell: (filters.index(cell["filter"]), cell["batch"]))
+    ax = axes(ax, (9, 5) if len(filters) > 1 else (7, 4.5))
+    group = np.array([filters.index(cell["filter"]) for cell in cells])
+    x = np.arange(len(cells)) + group / 2
+    peers = [name for name in cells[0]["contenders"] if name not in (OURS, UNSEEDED)]
+    marks = {OURS: ("o", ACCENT)} | {name: PEER_MARKS[i % len(PEER_MARKS)] for i, name in enumerate(peers)}
+    for index, (name, (marker, color)) in enumerate(marks.items()):
+        if np.isfinite(times := _times(cells, name)).any():
+            aside = 0.5 * (index - (len(marks) - 1) / 2) / len(marks)  # so that equal times both show
+            ax.plot(x + aside, times, marker, color=color, ms=6, label=name)
+    floors = [cell["floor_us"] for cell in cells]
+    ax.hlines(floors, x - 0.35, x + 0.35, color=MUTED, lw=1.5, label="floor: one read (a model)")
+
+    top: dict[str, Any] = dict(transform=ax.get_xaxis_transform(), ha="center", va="top", parse_math=False)
+    for index in range(len(filters)):
+        places = x[group == index]
+        ax.text(places.mean(), 0.98, _filter_name(cells[int(group.searchsorted(index))]), **top)
+        if index % 2:
+            ax.axvspan(places[0] - 0.75, places[-1] + 0.75, color=MUTED, alpha=0.12, lw=0)
+    for at, cell in zip(x, cells, strict=True):
+        if cell["speedup"] is not None:
+            ax.text(at, 0.91, f"{cell['speedup']:.2f}x", color=ACCENT, fontsize=9, **top)
+
+    ax.set_yscale("log")
+    low, high = ax.get_ylim()
+    ax.set(xlim=(-0.75, x[-1] + 0.75), ylim=(low, high * (high / low) ** 0.18))
+    ax.set(xlabel="batch size", ylabel="microseconds a call")
+    ax.set_xticks(x, [str(cell["batch"]) for cell in cells])
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    ax.yaxis.set_major_formatter("{x:,g}")
+    ax.tick_params(which="minor", labelleft=False)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 3}
+    _legend(ax, ax.get_legend_handles_labels()[0], **below)
+    subject = (
+        f"{cells[0]['rows']} rows of {cells[0]['vocab']:,} logits; speed-up over the fastest peer in blue"
+    )
+    source = f"stored results: {results['device']}, {results['date']}"
+    ax.set_title(f"{subject}\n{source}", fontsize=11, parse_math=False)
+    return ax
+
+
+def _filter_name(cell: Cell) -> str:
+    parts = [f"top-k {cell['top_k']}"] * (cell["top_k"] > 0)
+    parts += [f"top-p {cell['top_p']}"] * (cell["top_p"] < 1)
+    return ", ".join(parts) or "temperature only"
 
 
 def _dense_floor(cell: Cell, rates: dict[str, float]) -> float:

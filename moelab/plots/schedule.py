@@ -1,0 +1,94 @@
+"""The expert kernels' schedule: the sort, and the tiles."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import to_rgba_array
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from moelab.checks import check_choice, check_int
+from moelab.plots.style import INK, MUTED, axes, expert_colors, text_color
+from moelab.traces.integers import Integer, as_int
+
+MAX_TILES, MAX_EXPERTS = 100_000, 65_536
+MAX_LABELLED_PAIRS, MAX_DRAWN_PAIRS = 32, 4096
+PADDING: dict[str, Any] = {"facecolor": "white", "edgecolor": MUTED, "hatch": "////", "linewidth": 0}
+
+
+def plot_schedule(
+    schedule: Any, *, view: str = "tiles", num_experts: Integer | None = None, ax: Axes | None = None
+) -> Axes:
+    """Draw the result of `moelab.tile_schedule`.
+
+    Args:
+        view: "tiles" stacks each expert's tiles and hatches their padding, for up to 100,000 tiles.
+            "sort" joins each (token, expert) pair to its place in expert order, for up to 4,096 pairs.
+        num_experts: E, so that idle experts after the last busy one are shown too.
+    """
+    if getattr(schedule, "_fields", None) != ("order", "expert", "start", "stop", "height"):
+        raise TypeError(f"schedule must come from moelab.tile_schedule, got {type(schedule).__name__}")
+    check_choice("view", view, ("tiles", "sort"))
+    check_int("the number of tiles in schedule", len(schedule.expert), 0, MAX_TILES)
+    if view == "sort":
+        check_int(
+            'the number of pairs in schedule, for view="sort",', len(schedule.order), 0, MAX_DRAWN_PAIRS
+        )
+    order, expert, start, stop, height = (field.long().cpu().numpy() for field in schedule)
+    least = int(expert.max(initial=0)) + 1
+    num_experts = least if num_experts is None else as_int("num_experts", num_experts, least, MAX_EXPERTS)
+    colors = to_rgba_array(expert_colors(num_experts))
+    if view == "sort":
+        return _draw_sort(axes(ax, (9, 2.4)), order, expert.repeat(stop - start), colors)
+    return _draw_tiles(axes(ax, (9, 3.5)), expert, stop - start, height, colors)
+
+
+def _draw_tiles(
+    ax: Axes, expert: np.ndarray, rows: np.ndarray, height: np.ndarray, colors: np.ndarray
+) -> Axes:
+    below = height.cumsum() - height
+    base = below - below[np.searchsorted(expert, expert)]  # the rows of the same expert's earlier tiles
+    left, right = expert - 0.42, expert + 0.42
+    ax.add_collection(_boxes(left, right, base, base + rows, facecolor=colors[expert], gid="rows"))
+    ax.add_collection(_boxes(left, right, base + rows, base + height, gid="padding", **PADDING))
+    line = 0.7 if len(colors) <= 64 else 0.2
+    ax.add_collection(_boxes(left, right, base, base + height, facecolor="none", edgecolor=INK, lw=line))
+    # On a dark colour, the outlines would not show where one tile ends and the next begins.
+    joins = (base > 0) & np.array([text_color(color) == "#ffffff" for color in colors])[expert]
+    ax.hlines(base[joins], left[joins], right[joins], color="white", lw=1.5 * line, gid="joins")
+    ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, 1.15 * (base + height).max(initial=1)))
+    ax.set(xlabel="expert", ylabel="rows: (token, expert) pairs")
+    ax.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
+    ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 1.6, 3.2, 6.4, 10]))
+    wasted = (height - rows).sum() / max(height.sum(), 1)
+    tiles = f"{len(rows):,} tile{'s' * (len(rows) != 1)}"
+    ax.set_title(f"{rows.sum():,} pairs in {tiles}: {wasted:.0%} of the computed rows are padding")
+    key = [Patch(facecolor="none", edgecolor=INK, label="one tile"), Patch(label="padding", **PADDING)]
+    ax.legend(handles=key, loc="upper right", ncols=2, frameon=False, borderaxespad=0)
+    return ax
+
+
+def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarray) -> Axes:
+    place, few = np.arange(len(order)), order.max(initial=0) < MAX_LABELLED_PAIRS
+    for x, y, name in ((order, 1.0, "unsorted"), (place, 0.0, "sorted")):
+        ends = np.full(len(x), y - 0.16), np.full(len(x), y + 0.16)
+        style = {"facecolor": colors[expert], "edgecolor": "white", "lw": 2 if few else 0}
+        ax.add_collection(_boxes(x - 0.5, x + 0.5, *ends, gid=name, **style))
+        for at, pair, e in zip(x, order, expert, strict=True) if few else ():
+            label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
+            ax.text(float(at), y, label, ha="center", va="center", color=text_color(colors[e]), fontsize=9)
+    paths = [np.array([(source, 0.84), (target, 0.16)]) for source, target in zip(order, place, strict=True)]
+    ax.add_collection(LineCollection(paths, colors=colors[expert], linewidths=2 if few else 0.7))
+    ax.set(xlim=(-0.5, order.max(initial=0) + 0.5), ylim=(-0.2, 1.2), xticks=[])
+    ax.set_yticks([1, 0], ["in token order", "in expert order"])
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    ax.set_title(f"Sorting {len(order):,} (token, expert) pairs; the colour is the expert")
+    return ax
+
+
+def _boxes(left: Any, right: Any, bottom: Any, top: Any, **style: Any) -> PolyCollection:
+    corners = np.array([(left, bottom), (right, bottom), (right, top), (left, top)])
+    return PolyCollection(list(corners.transpose(2, 0, 1)), **style)
