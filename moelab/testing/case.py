@@ -37,7 +37,7 @@ class Case:
     problems: Callable[[], Iterable[Problem]]
     judge: Judge
     shrinks: bool = True
-    control: "Case | None" = None  # an exception is only a limit if this plainer case has that limit too
+    control: "Case | None" = None  # if this plainer case is at a limit, an exception here is one too
 
     @property
     def __name__(self) -> str:  # pytest's id
@@ -117,7 +117,8 @@ class Case:
         alone = replace(self, problems=lambda: [problem], shrinks=False)
         smallest = "" if isinstance(fault, Declined) else str(problem)
         evidence = (smallest, fault.got, fault.expected, fault.__cause__, alone.run, place)
-        return Result(self.name, verdict, f"{fault}{after}", *evidence)
+        before = "Does not promise this. " * (verdict == LIMIT and type(fault) is Fault)
+        return Result(self.name, verdict, f"{before}{fault}{after}", *evidence)
 
 
 def _kind(fault: Fault) -> object:
@@ -156,6 +157,10 @@ def report(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: str)
         for result in results
         if result.verdict == CRASH
     ]
+    if any(result.verdict == LIMIT for result in results):
+        notes.append(
+            "A limit is an input that it refuses, or a convention of moelab's that it does not keep."
+        )
     where = f"{str(judge.dtype).removeprefix('torch.')} on {judge.device}"
     notes.append(f"{settings}; {where}, tolerance {judge.allowed:g}, seed {judge.seed}.")
     name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)

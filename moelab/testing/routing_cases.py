@@ -27,7 +27,7 @@ from moelab.testing.routing import AXES, RoutingJudge
 TIES = [[1, 3, 3, 3], [0, 0, 0, 0], [-0.0, 0.0, -0.0, 0.0], [-1, 0.0, -0.0, 0.0]]
 NANS = [[0, 1, 2, 3], [nan] * 4, [nan, 2, 1, 0], [-nan, -inf, 1, nan], [3, 1, 0, 2]]
 INFINITE = [[0, 1, 2, 3], [inf, -inf, inf, -inf], [-inf] * 4, [3, 1, 0, 2]]
-SATURATED = [[30, 50, 40, 500], [-400, -300, -500, 0]]
+SATURATED = [[30, 50, 40, 500], [-400, 0, -500, -300]]
 LEVELS = [[z + 0.5, z - 0.5, z + 1.5, z - 2] for z in (-600, -120, -88, -40, -17, -5, 0, 17, 40, 90)]
 
 
