@@ -55,17 +55,17 @@ __all__ = [
     "tile_schedule",
     "verify_draft",
 ]
+_LAZY = ("bench", "numerics", "plots", "testing", "widgets")  # public too, and loaded at their first use
 sys.modules["moelab.stats"] = stats  # so that `from moelab.stats import balance` works
 sys.modules["moelab.balancing"] = balancing
 
 
 def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:
     """The routing explorer widget, for a trace or a file that `load_trace` opens. End a cell with it."""
-    return importlib.import_module("moelab.widgets").explore(trace_or_path)
+    return importlib.import_module("moelab.widgets.explorer").explore(trace_or_path)
 
 
 def __getattr__(name: str) -> Any:
-    """The submodules that need optional packages load on first use."""
-    if name not in ("bench", "numerics", "plots", "testing", "widgets"):
+    if name not in _LAZY:
         raise AttributeError(f"module 'moelab' has no attribute {name!r}")
     return importlib.import_module(f"moelab.{name}")
