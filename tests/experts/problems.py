@@ -60,11 +60,3 @@ def assert_right(got, args):
 
 def transposed(w):
     return w.mT.contiguous().mT
-
-
-def sliced(t):
-    return torch.cat([t[..., :1], t, t], dim=-1)[..., 1 : 1 + t.shape[-1]]
-
-
-def every_other(t):
-    return t.repeat_interleave(2, dim=-1)[..., ::2]

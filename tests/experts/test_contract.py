@@ -9,8 +9,6 @@ import torch
 
 import moelab
 from moelab import Routing, run_experts
-from moelab.experts.backends import Dense, Grouped
-from moelab.weights import ExpertWeights
 from tests.experts.problems import TOLERANCE, assert_right, error, oracle, problem
 
 
@@ -35,11 +33,6 @@ def test_the_tolerance_fails_one_dropped_pair():
     want = oracle(**args)
     args["routing"].ids[0, 0] = -1
     assert error(oracle(**args), want) > max(TOLERANCE.values())
-
-
-def test_the_reference_runs_in_float64():
-    args = problem(7, 4, 2, 16, 8, device="cpu", dtype=torch.float64)
-    assert_right(run_experts(**args), args)
 
 
 @pytest.mark.parametrize(
@@ -141,18 +134,6 @@ def test_a_users_backend_may_refuse_and_must_keep_the_shape(args):
         run_experts(**args, backend=Picky())
     with pytest.raises(ValueError, match=r"run_moe must have shape \[7, 16\], got \[6, 16\]"):
         run_experts(**args, backend=Short())
-
-
-@pytest.mark.parametrize("backend", ["triton", "dense"])
-@pytest.mark.parametrize("T", [1, 5])
-def test_the_triton_backends_fill_a_given_buffer(backend, device, T):
-    args = problem(T, 2, 2, 16, 16, device=device)
-    chosen, buffer = {"triton": Grouped, "dense": Dense}[backend](), torch.zeros(T, 48, device=device)
-    weights, out = ExpertWeights(args["gate_up"], args["down"]), buffer[:, 16:32]
-    assert chosen.supports_moe_output_in_alltoall_workspace()
-    assert chosen.run_moe(args["x"], None, args["routing"], weights, out=out) is out
-    assert_right(out, args)
-    assert not buffer[:, :16].any() and not buffer[:, 32:].any()
 
 
 def test_tile_schedule_by_hand():

@@ -96,7 +96,6 @@ def test_layers_back_to_back_see_each_others_results(T, monkeypatch):
 @pytest.mark.parametrize(
     ("backend", "T", "E", "K", "H", "I"),
     [
-        pytest.param("triton", 40_000, 16, 8, 7168, 64, id="expert-outputs"),
         pytest.param("triton", 310_000, 2, 1, 7168, 16, id="x-and-result"),
         pytest.param("triton", 40_000, 8, 8, 64, 7168, id="activations"),
         pytest.param("dense", 40_000, 8, 2, 64, 7168, id="dense-activations"),

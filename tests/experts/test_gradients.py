@@ -1,16 +1,15 @@
-"""The values of all six gradients. The interpreter pays by the token, so many rows come from a large K."""
+"""Gradients, beyond the cases of `moelab.testing`. The interpreter pays by the token, so K is large."""
 
 import random
 
 import pytest
 import torch
 
-from moelab import Routing, tiles
-from moelab.weights import ACTIVATIONS, CLAMP_LIMIT
+from moelab import Routing, run_experts, tiles
+from moelab.weights import ACTIVATIONS
 from tests.experts.gradients import (
     DENSE_ON_GPU,
     NAMES,
-    PER_EXPERT,
     assert_near,
     backends,
     check,
@@ -18,7 +17,7 @@ from tests.experts.gradients import (
     exact,
     gradients,
 )
-from tests.experts.problems import every_other, oracle, problem, sliced, transposed
+from tests.experts.problems import assert_right, oracle, problem, transposed
 
 GPT_OSS = {"activation": "swiglu_clamped", "interleaved": True}
 
@@ -35,8 +34,12 @@ def small(device, **options):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_reference_agrees_with_an_oracle_that_shares_no_code(activation):
-    args = routed(torch.randint(-1, 3, (9, 3)), 4, "cpu", activation=activation, dtype=torch.float64)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_reference_agrees_with_an_oracle_that_shares_no_code(activation, interleaved):
+    """It is the oracle of `moelab.testing`. The ids repeat, name no expert, and leave one idle."""
+    options = {"activation": activation, "interleaved": interleaved and activation != "relu2"}
+    args = routed(torch.randint(-1, 3, (9, 3)), 4, "cpu", dtype=torch.float64, **options)
+    assert_right(run_experts(**args), args)
     grad = torch.randn_like(args["x"])
     assert_near(exact(args, grad), gradients(args, grad, run=oracle, dtype=torch.float64))
 
@@ -57,24 +60,6 @@ def test_the_check_fails_a_quiet_expert_a_nan_and_a_near_zero():
     for expert, value in ((1, 0), (0, torch.nan), (2, torch.nan), (2, 1e-30)):
         with pytest.raises(AssertionError, match="down"):
             assert_near({"down": want["down"].index_fill(0, torch.tensor(expert), value)}, want)
-
-
-@every_backend
-@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_half_precision(backend, device, dtype):
-    got = check(small(device, dtype=dtype), backend)
-    assert [name for name in got if got[name].dtype != dtype] == ["weights"]
-
-
-@backends
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations(backend, device, activation):
-    args = small(device, activation=activation)
-    if activation == "swiglu_clamped":
-        args["x"] *= 2
-        for half in (args["x"] @ args["gate_up"][1].T + args["gate_up_bias"][1]).chunk(2, dim=1):
-            assert half.min() < -CLAMP_LIMIT and half.max() > CLAMP_LIMIT
-    check(args, backend)
 
 
 @pytest.mark.parametrize("backend", ["triton"])
@@ -100,26 +85,14 @@ def test_interleaved_rows(backend, device):
 
 
 @backends
-@pytest.mark.parametrize("view", [sliced, every_other, transposed])
-def test_strided_inputs_and_output_gradient(backend, device, view):
-    args = small(device)
-    views = {name: view(t) for name, t in args.items() if isinstance(t, torch.Tensor)}
-    views["routing"] = Routing(*map(view, args["routing"]))
-    check(args | views, backend, view(torch.randn_like(args["x"])))
+def test_the_gradient_of_a_sum_has_no_strides_at_all(backend, device):
+    check(small(device), backend, torch.randn((), device=device).expand(3, 16))
 
 
 @backends
-@pytest.mark.parametrize("shape", [(), (16,)], ids=["sum", "sum-over-tokens"])
-def test_expanded_inputs_and_output_gradient(backend, device, shape):
+def test_half_precision_routing_weights(backend, device):
     args = small(device)
-    args |= {name: args[name][:1].expand_as(args[name]) for name in ("x", *PER_EXPERT)}
-    check(args, backend, torch.randn(shape, device=device).expand(3, 16))
-
-
-@backends
-def test_narrow_ids_and_half_precision_routing_weights(backend, device):
-    args = small(device)
-    args["routing"] = Routing(args["routing"].ids.to(torch.int8), args["routing"].weights.half())
+    args["routing"] = Routing(args["routing"].ids, args["routing"].weights.half())
     grad = torch.randn_like(args["x"])
     got = gradients(args, grad, backend=backend)
     assert got["weights"].dtype == torch.float16
@@ -130,27 +103,6 @@ def test_narrow_ids_and_half_precision_routing_weights(backend, device):
 @pytest.mark.parametrize("option", [{"weight_input": True}, {"max_tokens": 2}, {"batch_invariant": True}])
 def test_options(backend, device, option):
     check(small(device, **option), backend)
-
-
-@every_backend
-@pytest.mark.parametrize(("T", "K"), [(0, 2), (3, 0), (2, 2)], ids=["no-tokens", "no-slots", "no-experts"])
-def test_nothing_to_do_gives_zeros(backend, device, T, K):
-    got = check(routed(torch.full((T, K), -1), 2, device), backend)
-    assert len(got) == 6 and not any(g.any() for g in got.values())
-
-
-@backends
-@pytest.mark.parametrize(
-    ("ids", "E"),
-    [
-        pytest.param([[1, 0]], 2, id="one-token"),
-        pytest.param([[3, 1], [1, 3]], 5, id="first-middle-and-last-expert-empty"),
-        pytest.param([[1]] * 3, 3, id="all-to-one"),
-        pytest.param([[0, 0, 1], [1, 1, 1]], 2, id="repeated"),
-    ],
-)
-def test_routings(backend, device, ids, E):
-    check(routed(ids, E, device), backend)
 
 
 @pytest.mark.parametrize("backend", ["triton"])
@@ -180,31 +132,12 @@ def test_random_problems(backend, device, case):
 
 
 @backends
-@pytest.mark.parametrize("weight_input", [False, True])
-def test_ids_that_name_no_expert_get_no_gradient_whatever_their_weight(backend, device, weight_input):
+def test_weighting_the_input_skips_ids_that_name_no_expert_whatever_their_weight(backend, device):
     """As on a rank that holds only some of a token's experts."""
-    args = routed([[1, -1, 2], [(1 << 32) + 1, 0, -1]], 2, device) | {"weight_input": weight_input}
+    args = routed([[1, -1, 2], [(1 << 32) + 1, 0, -1]], 2, device) | {"weight_input": True}
     local = (args["routing"].ids == 0) | (args["routing"].ids == 1)
     args["routing"].weights[~local] = torch.tensor([torch.nan, torch.inf, 0, torch.nan], device=device)
     assert torch.equal(check(args, backend)["weights"] != 0, local)
-
-
-@backends
-def test_a_zero_weight_has_a_gradient(backend, device):
-    args = small(device)
-    args["routing"].weights[:, 0] = 0
-    assert check(args, backend)["weights"][:, 0].all()
-
-
-@every_backend
-def test_padding_rows_and_unused_experts_may_hold_nan(backend, device):
-    args = routed([[-1, -1], [2, 0], [0, -1], [-1, 3]], 3, device)
-    grad = torch.randn_like(args["x"])
-    want = exact(args, grad)
-    args["x"][[0, 3]] = grad[[0, 3]] = torch.nan
-    for name in PER_EXPERT:
-        args[name][1] = torch.nan
-    assert_near(gradients(args, grad, backend=backend), want)
 
 
 @pytest.mark.parametrize("backend", ["triton"])
@@ -217,13 +150,13 @@ def test_the_rest_of_a_tile_is_not_summed_into_the_matrices(backend, device):
 
 
 @backends
-@pytest.mark.parametrize("spoiled", ["x", "grad", "gate_up"])
+@pytest.mark.parametrize("spoiled", ["x", "gate_up"])
 def test_nan_stays_within_its_expert(backend, device, spoiled):
     """The middle expert's row lies in the tiles of both neighbours."""
     args = routed([[0], [1], [2]], 3, device)
     grad = torch.randn_like(args["x"])
     want = exact(args, grad)
-    (args | {"grad": grad})[spoiled][1] = torch.nan
+    args[spoiled][1] = torch.nan
     got = gradients(args, grad, backend=backend)
     assert got["x"][1].isnan().all() and got["down"][1].isnan().all()
     assert_near(*({name: g[::2] for name, g in found.items()} for found in (got, want)))

@@ -1,4 +1,4 @@
-"""`route` on both backends, against plain Python arithmetic and the faults that other routers have had."""
+"""`route` on both backends, against plain Python arithmetic and beyond the cases of `moelab.testing`."""
 
 import math
 import random
@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import moelab
 from moelab import checks
+from moelab.testing.routing_cases import LEVELS
 
 SCORES = ["softmax", "sigmoid", "sqrt_softplus"]
 # The interpreter computes with numpy, which remarks on the infinities that these tests feed it.
@@ -83,9 +84,6 @@ def test_random_options(route, case):
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "groups", "top_groups"),
     [
-        pytest.param(3, 1, 1, 1, 1, id="one expert"),
-        pytest.param(3, 11, 11, 1, 1, id="K = E"),
-        pytest.param(33, 8, 2, 1, 1, id="one token past a tile"),
         pytest.param(3, 256, 8, 8, 4, id="DeepSeek-V3"),
         pytest.param(2, 1100, 6, 5, 2, id="several warps"),
         pytest.param(2, 4096, 3, 1, 1, id="the kernel's limit"),
@@ -96,66 +94,11 @@ def test_shapes(route, tokens, experts, top_k, groups, top_groups):
     assert_by_hand(route, torch.randn(tokens, experts), top_k, score="sigmoid", **options)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_narrow_logits_are_scored_in_fp32(route, dtype):
-    got = assert_by_hand(route, torch.randn(6, 40).to(dtype), 4, score="softmax", normalize=False)
-    assert (got.ids.dtype, got.weights.dtype) == (torch.int64, torch.float32)
-    assert route(torch.tensor([[nan, -inf, 1, inf]], dtype=dtype), 4).ids.tolist() == [[3, 2, 1, 0]]
-
-
 @pytest.mark.parametrize("score", SCORES)
 def test_float64(score):
     logits = 20 * torch.randn(6, 9, dtype=torch.float64)
     assert_by_hand(moelab.route, logits, 9, rtol=1e-12, score=score)
-
-
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_no_tokens(route, batch_invariant):
-    got = route(torch.empty(0, 8), 3, [0.0] * 8, groups=2, top_groups=1, batch_invariant=batch_invariant)
-    assert got.ids.shape == got.weights.shape == (0, 3)
-
-
-def test_strides(route, device):
-    wide, bias = torch.randn(5, 12, device=device), torch.randn(12, device=device)
-    for logits in (wide[:, :6], wide[:, 1::2], wide[:, :6].T.contiguous().T, wide[:1, :6].expand(5, 6)):
-        got, packed = route(logits, 3, bias[::2]), route(logits.contiguous(), 3, bias[::2].clone())
-        assert_close(got, packed, rtol=1e-6, atol=0)
-
-
-@pytest.mark.parametrize("score", SCORES)
-@pytest.mark.parametrize("bias", [None, [0.0] * 4])
-class TestOrder:
-    def test_ties_go_to_the_lower_id(self, route, score, bias):
-        logits = [[1.0, 3, 3, 3], [-0.0, 0.0, -0.0, 0.0], [-1, 0.0, -0.0, 0.0], [-inf, -inf, -inf, -inf]]
-        assert route(logits, 2, bias, score=score).ids.tolist() == [[1, 2], [0, 1], [1, 2], [0, 1]]
-
-    def test_saturated_scores_rank_by_logit(self, route, score, bias):
-        logits = [[30.0, 50, 40, 500], [-400, -300, -500, 0]]
-        assert route(logits, 3, bias, score=score).ids.tolist() == [[3, 1, 2], [3, 1, 0]]
-
-    @pytest.mark.parametrize("normalize", [False, True])
-    def test_nan_ranks_last_and_weighs_nothing(self, route, score, bias, normalize):
-        logits = torch.tensor([[nan] * 4, [nan, 2, 1, 0], [-nan, -inf, 1, nan], [0, 1, 2, 3]])
-        got = route(logits, 3, bias, score=score, normalize=normalize)
-        assert got.ids.tolist() == [[0, 1, 2], [1, 2, 3], [2, 1, 0], [3, 2, 1]]
-        expected = [[0.0] * 3] + [
-            by_hand(row, 3, score, normalize)[1] for row in ([2, 1, 0], [1, -inf, -inf], [0, 1, 2, 3])
-        ]
-        assert_close(got.weights, torch.tensor(expected))
-
-
-@pytest.mark.parametrize("score", SCORES)
-def test_infinite_logits(route, score):
-    got = route([[inf, -inf, inf, -inf], [-inf] * 4], 3, score=score)
-    assert got.ids.tolist() == [[0, 2, 1], [0, 1, 2]]
-    assert_close(got.weights, torch.tensor([[0.5, 0.5, 0], [0, 0, 0]]))
-
-
-@pytest.mark.parametrize("score", SCORES)
-def test_renormalising_is_exact_where_scores_underflow(route, score):
-    assert_close(route([[-120.0] * 6], 4, score=score).weights, torch.full((1, 4), 0.25))
-    levels = torch.tensor([-600.0, -120, -88, -40, -17, -5, 0, 17, 40, 90])
-    assert_by_hand(route, levels[:, None] + torch.tensor([0.5, -0.5, 1.5, -2]), 4, score=score)
+    assert_by_hand(moelab.route, torch.tensor(LEVELS, dtype=torch.float64), 4, rtol=1e-12, score=score)
 
 
 def test_dropped_groups_lose_to_negative_scores_and_to_nan(route):
@@ -172,11 +115,6 @@ def test_a_group_is_worth_its_two_best(route):
         [-300, -301, -400, -201, -200, -400],  # both sums underflow to 0
     ]
     assert route(logits, 2, score="sigmoid", groups=2, top_groups=1).ids.tolist() == [[3, 4], [0, 1], [4, 3]]
-
-
-def test_bias_keeps_its_precision_and_only_selects(route):
-    got = route(torch.zeros(1, 2, dtype=torch.bfloat16), 1, [7.00, 7.01], score="sigmoid", normalize=False)
-    assert (got.ids.item(), got.weights.item()) == (1, 0.5)
 
 
 def test_a_bias_that_is_not_finite(route):
@@ -197,31 +135,14 @@ def test_special_values_give_the_same_answer_on_both_backends(device, score):
 
 
 @pytest.mark.parametrize("score", SCORES)
-def test_batch_invariant(route, score):
-    logits = torch.randn(19, 7)
-    together = route(logits, 3, score=score, batch_invariant=True)
-    for t in (0, 9, 18):
-        alone = route(logits[t : t + 1], 3, score=score, batch_invariant=True)
-        assert torch.equal(alone.weights[0], together.weights[t])
-
-
-@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("normalize", [False, True])
-def test_gradients(route, score, normalize):
+def test_gradients_match_differences_and_leave_the_bits(route, score, normalize):
     options = dict(score=score, normalize=normalize, scale=2.0)
     exact = torch.randn(3, 6).double().requires_grad_()
     assert torch.autograd.gradcheck(lambda z: moelab.route(z, 3, **options).weights, exact, fast_mode=True)
 
-    logits, grad = exact.detach().float().requires_grad_(), torch.randn(3, 3)
-    weights = route(logits, 3, **options).weights
-    assert torch.equal(weights, route(logits.detach(), 3, **options).weights)
-    weights.backward(grad)
-    moelab.route(exact, 3, **options).weights.backward(grad.double())
-    assert_close(logits.grad, exact.grad.float())
-
-    hard = torch.tensor([[nan, 1, 0, -inf], [-inf] * 4, [-200, -201, -300, 200]], requires_grad=True)
-    route(hard, 3, **options).weights.backward(grad)
-    assert hard.grad.isfinite().all()
+    logits = exact.detach().float().requires_grad_()
+    assert torch.equal(route(logits, 3, **options).weights, route(logits.detach(), 3, **options).weights)
 
 
 def test_compiles_once_for_any_number_of_tokens(backend, device):
