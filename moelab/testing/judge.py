@@ -130,7 +130,7 @@ class Judge:
         try:
             self.verify(problem, got)
         except Fault as fault:
-            hint = " Here fresh memory starts as NaN." * (not fault.got.isfinite().all())
+            hint = " Fresh and nearby memory hold NaN here." * (not fault.got.isfinite().all())
             raise Fault(f"{fault}{hint}", fault.got, fault.expected) from None
 
     def unchanged(self, fn: Any, problem: Problem) -> None:
