@@ -54,7 +54,7 @@ class Placement:
         zeros = self.table.new_zeros(len(self.table), self.num_experts)
         return zeros.scatter_add_(1, self.table, torch.ones_like(self.table))
 
-    def rank_loads(self, trace: RoutingTrace, step_tokens: Integer | None = None) -> Tensor:
+    def rank_loads(self, trace: RoutingTrace, *, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,R] float64: the (token, expert) pairs that each rank gets, in the trace's layers."""
         rows, counts = self._rows_for(trace), trace.counts_by_step(step_tokens=step_tokens)
         replicas, loads = self.replicas(), []

@@ -243,6 +243,7 @@ def test_moelab_layers_match_their_own_formula_and_its_gradient(device, preset):
 
 
 def test_the_routing_kernel_keeps_its_bits(device):
+    pytest.importorskip("triton")
     router = moelab.Router(16, 8, 2, preset="deepseek_v3", backend="triton", batch_invariant=True)
     layer, x = moelab.MoE(16, 16, 8, 2, router=router).to(device), torch.randn(5, 16, device=device)
     trace = recorded(layer, lambda: layer(x))[0]
