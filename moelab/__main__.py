@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -47,9 +48,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         "notebooks", help=about, description=about
     )
     command.add_argument(
-        "folder", nargs="?", type=Path, default="moelab-notebooks", metavar="DIR", help="default: %(default)s"
+        "folder", nargs="?", default="moelab-notebooks", metavar="DIR", help="default: %(default)s"
     )
-    folder = parser.parse_args(argv).folder.expanduser()
+    folder = Path(os.path.expanduser(parser.parse_args(argv).folder))
     try:
         written, kept = copy_manual(find_manual(), folder)
     except OSError as error:
