@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection
 from math import inf
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +61,8 @@ def check_number(name: str, value: object, low: float = 0, high: float = inf) ->
     """A finite number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {reprlib.repr(value)}")
-    if not (low <= float(value) <= high and -inf < float(value) < inf):
+    number: Any = value  # an integer may be too large for a float
+    if not (low <= number <= high and -inf < number < inf):
         least = f" and at least {low:g}" if low > -inf else ""
         expected = f"finite{least}" if high == inf else f"between {low:g} and {high:g}"
         raise ValueError(f"{name} must be {expected}, got {value}")

@@ -85,7 +85,7 @@ class Quantized(nn.Module):
         def joined(name: str) -> Any:
             if getattr(first, name) is None:
                 return None
-            whole = torch.cat([getattr(part, name) for parts in rows for part in parts])
+            whole = cat_bytes([getattr(part, name) for parts in rows for part in parts])
             return whole.unflatten(0, (len(rows), -1))
 
         given: list[Any] = [[part.input_scale for part in parts] for parts in rows]
@@ -249,6 +249,11 @@ def check_recipe(format: str, fp4_activations: bool, calibrated: bool, argument:
         )
     if fp4_activations and FORMATS[format].reach and not calibrated:
         raise ValueError(f"fp4_activations in {format} need a static global scale: pass {argument}")
+
+
+def cat_bytes(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, which refuses fp8 under a CPU's autocast."""
+    return torch.cat([t.view(torch.uint8) if t.itemsize == 1 else t for t in parts]).view(parts[0].dtype)
 
 
 def by_bytes(move: Callable[[Tensor], Tensor], t: Tensor) -> Tensor:

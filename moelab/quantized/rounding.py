@@ -9,7 +9,7 @@ from torch import Tensor
 from moelab.checks import check_tensor
 from moelab.quantized.fields import check_width
 from moelab.quantized.formats import FORMATS, decode, encode, global_scale_for
-from moelab.quantized.matrices import Quantized, assemble, check_recipe
+from moelab.quantized.matrices import Quantized, assemble, cat_bytes, check_recipe
 
 
 @torch.no_grad()
@@ -49,7 +49,7 @@ def quantize(
     if tensor.is_meta:  # only shapes count, and torch is slow to find them
         found *= len(matrices)
     whole = (
-        None if parts[0] is None else torch.stack(parts).view(*tensor.shape[:-2], *parts[0].shape)
+        None if parts[0] is None else cat_bytes(parts).view(*tensor.shape[:-2], *parts[0].shape)
         for parts in zip(*found, strict=True)
     )
     return assemble(format, bool(fp4_activations), *whole, input_scale)

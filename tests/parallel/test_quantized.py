@@ -63,3 +63,10 @@ def test_a_slice_keeps_its_rows_global_scales(runs):
 def test_a_block_is_never_cut(recipe, width, message):
     with pytest.raises(ValueError, match=message):
         simulate(quantized_layer(recipe, width=width), inputs_for("TTP", [1, 1]), mode="TTP")
+
+
+@pytest.mark.parametrize(("mode", "comm"), VALID)
+def test_packed_tokens_travel_under_autocast(mode, comm):
+    layer, inputs = quantized_layer("fp8_block").float(), [x.float() for x in inputs_for(mode, [3, 2])]
+    with torch.autocast("cpu"):
+        assert_same(simulate(layer, inputs, mode=mode, comm=comm).outputs[1], layer(inputs[1]), 2e-2)

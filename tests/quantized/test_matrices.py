@@ -188,3 +188,12 @@ def test_asking_for_gradients_raises():
     ):
         with pytest.raises(RuntimeError, match="quantised experts have no gradients"):
             ask()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_autocast_changes_no_bit(format):
+    w = torch.randn(2, 128, 64)
+    with torch.autocast("cpu"):
+        made = quantize(w, format), Quantized.stack([quantize(one, format) for one in w])
+    for q in made:
+        assert torch.equal(q.dequantize(), quantize(w, format).dequantize())
