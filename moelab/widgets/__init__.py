@@ -8,7 +8,6 @@ with needs_extra("notebooks"):
 
 from moelab.widgets.communication import explore_traffic
 from moelab.widgets.exchange import explore_exchange
-from moelab.widgets.explorer import explore  # noqa: F401  (public as moelab.explore)
 from moelab.widgets.numerics import explore_tail
 from moelab.widgets.placement import explore_placement
 from moelab.widgets.quantized import explore_formats

@@ -65,7 +65,7 @@ class Explorer(Panel):
         experts = [("all", -1), *((str(expert), expert) for expert in range(trace.num_experts))]
         self.expert = ipywidgets.Dropdown(options=experts, description="expert")
         self.token = slider("token", 0, 0)
-        self.token.layout.width = "min(100%, 900px)"
+        self.token.layout.width = "min(100%, 600px)"
         divisors = [(str(n), n) for n in range(2, trace.num_experts) if trace.num_experts % n == 0]
         self.ranks = ipywidgets.Dropdown(options=[("one per expert", 0), *divisors], description="ranks")
         self.capacity = float_slider("capacity", 1, 4, 0.05, 1.25)
@@ -74,10 +74,12 @@ class Explorer(Panel):
 
         names = ["text", "layer", "expert", "token"] if self._has_tokens else ["layer", "expert"]
         self._controls = {name: getattr(self, name) for name in [*names, "ranks", "capacity"]}
-        controls = [self.view, *self._controls.values()]
-        # What changes its height comes after the picture, which so stays still.
-        super().__init__([row(controls), self.image, self.words, self.caption])
-        connect(controls, self._update)
+        first = [self.view, *(self._controls[name] for name in ("layer", "text") if name in self._controls)]
+        second = row(control for control in self._controls.values() if control not in first)
+        # The picture stays still: a row keeps its height when empty, and the text, which varies, comes after.
+        second.layout.min_height = "32px"
+        super().__init__([row(first), second, self.image, self.words, self.caption])
+        connect([self.view, *self._controls.values()], self._update)
 
     def _totals(self, text: int | str) -> RoutingTrace:
         if text not in self._counts:

@@ -123,16 +123,7 @@ class RouterExplorer(Panel):
 
     def _tabulate(self) -> str:
         recorded, token = self._ids[:, self.layer.index], self.token.value
-        word = quote_token(self._trace, token)
-        rows = [
-            (
-                "router",
-                "rule",
-                "choices also in the recording",
-                "peak load",
-                f"sum of weights for token {token}, {word}",
-            )
-        ]
+        rows = [("router", "rule", "chosen as recorded", "peak load", "the token's weights sum to")]
         for name, routing in self.routings.items():
             shared = (routing.ids[..., None] == recorded[:, None]).any(-1).float().mean()
             peak = relative_load(count_tokens(routing, self._trace.num_experts)).max()
@@ -143,4 +134,5 @@ class RouterExplorer(Panel):
             "".join(f'<{tag} style="padding:0 18px 0 0;text-align:left">{cell}</{tag}>' for cell in cells)
             for tag, cells in zip(["th"] + ["td"] * len(self.routings), rows, strict=True)
         )
-        return f'<table style="line-height:1.6"><tr>{"</tr><tr>".join(lines)}</tr></table>'
+        table = f'<table style="line-height:1.6"><tr>{"</tr><tr>".join(lines)}</tr></table>'
+        return f"{table}Token {token} is {quote_token(self._trace, token)}."
