@@ -104,7 +104,7 @@ def transforming() -> bool:
 
 def interpreting() -> bool:
     """Whether kernels run in Triton's interpreter. Triton settles that when it is first imported."""
-    if "triton" in sys.modules:
+    if sys.modules.get("triton") is not None:
         return type(sys.modules["triton"].language.sum).__name__ == "InterpretedFunction"
     return os.environ.get("TRITON_INTERPRET") == "1"
 

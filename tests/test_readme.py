@@ -17,6 +17,6 @@ def test_the_example_runs():
 def test_it_links_every_notebook_and_page():
     pages = {
         path.relative_to(ROOT).as_posix()
-        for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("docs/*.md")]
+        for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("docs/*.md"), *ROOT.glob("docs/images/*")]
     }
     assert set(re.findall(r"\]\(([^)#]+)", README)) == pages
