@@ -40,6 +40,7 @@ class Tile(NamedTuple):
     half: bool = False  # an expert's last tile is half as high if its rows fit
     persistent: bool = False  # one program a multiprocessor loops over the tiles
     chained: bool = True  # may start while the kernel before it drains
+    swapped: bool = False  # the weights are the left operand, since Hopper's best product needs 64 rows there
     registers: int | None = None  # a thread's limit, so that two programs fit on a multiprocessor
 
 
@@ -81,7 +82,7 @@ def plan_grouped(
         up = Tile(1, 2 * columns, min(1024, power_of_2(shape.hidden)), 4, 1)
         return Plan("matvec", up, Tile(1, columns, depth, warps, 1))
     rows = max(power_of_2(shape.tokens), 16)
-    up, down = (fit(_streaming(rows, depth), shape, card) for depth in (shape.hidden, shape.width))
+    up, down = (fit(_unsorted(rows, depth, card), shape, card) for depth in (shape.hidden, shape.width))
     return Plan("unsorted", up, down)
 
 
@@ -131,13 +132,17 @@ def _streaming(rows: int, depth: int) -> Tile:
     return Tile(rows, 64, 256 if rows < 64 else 128, 4, 3)
 
 
+def _unsorted(rows: int, depth: int, card: Card) -> Tile:
+    if card.capability == 90 and rows == 32 and depth >= 512:
+        return Tile(rows, 64, 128, 4, 4, swapped=True)
+    return _streaming(rows, depth)
+
+
 def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
     """The tile for a projection from `depth` to `columns`. Its height must not depend on those two."""
     pairs = shape.tokens * shape.top_k
     per_expert = pairs / shape.experts
-    # If an expert's matrix stays in L2, its row tiles go one by one. If not, a group's inputs stay there.
-    row_bytes = depth * shape.itemsize
-    group = 1 if columns * row_bytes <= L2_SHARE else max(L2_SHARE // (128 * row_bytes), 8)
+    group = group_of(128 * depth * shape.itemsize)
     if per_expert <= 24:
         return _streaming(64, depth)._replace(group=group)
     wide = _wide(shape, card)
@@ -145,11 +150,18 @@ def _sorted(shape: Shape, card: Card, columns: int, depth: int) -> Tile:
     # An early start saves the wide tile a microsecond or two, and can cost it a hundred.
     if wide and per_expert > 160 and waves >= 1.5:
         return Tile(128, 256, 64, 8, 4, group, persistent=True, chained=False)
+    if wide and per_expert > 100 and depth >= 8192 and 1 <= waves < 2:  # long jobs leave a ragged last wave
+        return Tile(128, 128, 128, 8, 3, group, half=True)
     if wide and per_expert > 100 and depth > 1024 and waves >= 1:
         return Tile(128, 256, 64, 8, 4, group, half=True, chained=False)
     if waves < 0.4:  # a small layer needs narrow tiles to fill the card
         return Tile(128, 64, 64, 4, 4, group, half=True)
     return Tile(128, 128, 64, 8, 3, group, half=True)
+
+
+def group_of(tile_bytes: int) -> int:
+    """How many row tiles with this much input run side by side: those whose inputs stay in L2, or 8."""
+    return max(L2_SHARE // tile_bytes, 8)
 
 
 def _wide(shape: Shape, card: Card) -> bool:

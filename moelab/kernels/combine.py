@@ -26,7 +26,6 @@ def _combine(
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
     blocks = tl.cdiv(H, BLOCK)
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
@@ -40,6 +39,7 @@ def _combine(
                 share = tl.load(shares + row, live, 0.0).to(tl.float32)
             row = tl.load(position + row, live, 0).to(tl.int64)
             live &= (expert >= 0) & (expert < E)
+        await_inputs(CHAINED)  # only now, since the projection that writes y has awaited the routing
         rows = y + row[:, None] * H + column[None, :]
         values = tl.load(rows, live[:, None] & (column[None, :] < H), 0.0, eviction_policy="evict_first")
         total += tl.sum(tl.where(live, share, 0.0)[:, None] * values.to(tl.float32), 0)
@@ -49,7 +49,10 @@ def _combine(
 def combine(
     y: Tensor, position: Tensor | None, ids: Tensor, shares: Tensor | None, num_experts: int, out: Tensor
 ) -> None:
-    """Fill `out` [T,H] from y [T*K,H]. Without `position`, add each token's rows of y unweighted."""
+    """Fill `out` [T,H] from y [T*K,H], directly after the projection that writes y.
+
+    Without `position`, add each token's rows of y unweighted.
+    """
     tokens, hidden = out.shape
     terms = len(y) // tokens
     block = min(power_of_2(hidden), BLOCK)

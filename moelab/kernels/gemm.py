@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from moelab.kernels.activation import activate
-from moelab.kernels.products import add_product, weight_rows
+from moelab.kernels.products import add_product, await_products, weight_rows
 from moelab.kernels.quantized import fp8, unpack
 from moelab.kernels.quantized.codes import encode_blocks
 
@@ -102,8 +102,8 @@ def _multiply_plain(
     if SPEC.source == "pointers":
         w += expert.to(tl.int64) * expert_stride + row.to(tl.int64)[None, :] * row_stride
 
-    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
-    excess = tl.zeros([ROWS, COLUMNS], tl.float32)
+    acc = tl.zeros([COLUMNS, ROWS] if SPEC.swapped else [ROWS, COLUMNS], tl.float32)
+    excess = tl.zeros_like(acc)
     for step in range(tl.cdiv(D, DEPTH)):
         base = step * DEPTH
         within = tl.full([DEPTH], True, tl.int1) if SPEC.even else base + d < D
@@ -120,8 +120,12 @@ def _multiply_plain(
             right = w.load([2 * expert, block * OUTPUTS, base]).reshape(COLUMNS, DEPTH).T
         else:
             right = w.load([expert, block * COLUMNS, base]).reshape(COLUMNS, DEPTH).T
+        if SPEC.swapped:
+            left, right = right.T, left.T
         acc, excess = add_product(left, right, acc, excess, PRECISION)
-    return acc
+        if SPEC.drains:
+            await_products()
+    return acc.T if SPEC.swapped else acc
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab.kernels.gemm import activated, gate_and_up, multiply, store_result, store_rows, strips
 from moelab.kernels.launch import await_inputs, card_of
+from moelab.kernels.prefetch import guess_for, prefetch
 from moelab.kernels.projection import Rows, describable, projection, room_for
 from moelab.tiles import Tile
 from moelab.weights import ExpertWeights
@@ -103,6 +104,7 @@ def _grouped(
     layout: tl.tuple,
     out: tl.tensor,  # [pairs,N], as pointer or descriptor
     kept: tl.tensor,  # [pairs,2N] for the pre-activations, gates first ([pairs,N] if ungated); or None
+    guess: tl.tuple,  # for `prefetch`, or None
     a_stride: tl.tensor,
     K: tl.tensor,
     blocks: tl.tensor,
@@ -113,6 +115,8 @@ def _grouped(
     SPEC: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    if guess is not None:
+        prefetch(guess, layout, blocks, SPEC)
     await_inputs(CHAINED)
     count, gather = tl.load(tiles), (order, a_stride, K)
     if PERSISTENT:  # flattened into one loop, so the next tile's loads overlap this tile's stores
@@ -154,9 +158,10 @@ def grouped_gemm(
         half = TensorDescriptor.from_tensor(a, [tile.rows // 2, depth]) if tile.half else None
     if tile.persistent and not up and describable(out):
         target = create_ragged_descriptor(out, [tile.rows, tile.columns // parts])
+    guess = guess_for(weights.gate_up, tile, blocks) if up else None
     programs = card_of(a.device).multiprocessors if tile.persistent else len(tiles) // 4 * blocks
     _grouped[programs,](
-        source, half, order, tiles, w, layout, target, kept, a.stride(0), top_k, blocks, tile.group,
-        tile.persistent, parts, **options,
+        source, half, order, tiles, w, layout, target, kept, guess, a.stride(0), top_k, blocks,
+        tile.group, tile.persistent, parts, **options,
     )  # fmt: skip
     return result

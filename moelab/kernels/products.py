@@ -43,3 +43,12 @@ def add_product(
         total = acc + term
         acc, excess = total, (total - acc) - term
     return acc, excess
+
+
+@triton.jit
+def await_products() -> None:
+    """Hopper's products read their registers later, and Triton would let the next step overwrite them.
+
+    See https://github.com/triton-lang/triton/issues/9433.
+    """
+    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)

@@ -30,6 +30,8 @@ class Spec:
     gates: str  # where the gate rows lie: "first", "interleaved", or "" if there are none
     source: str  # "descriptor", "transposed" (a descriptor whose rows run along N) or "pointers"
     precision: str  # how fp32 is multiplied; "" for 16-bit numbers
+    swapped: bool = False  # the weights are the left operand
+    drains: bool = False  # a step waits for its products, which Hopper runs in the background
     loop: str = ""  # for quantised matrices, "fp8" or "unpack". The rest is about those.
     length: int = 0  # D, from which the compiler knows how rows of values and of scales are aligned
     bits: int = 0
@@ -38,8 +40,6 @@ class Spec:
     runs: int = 0  # of rows, each with a global scale
     native: bool = False  # the loop may use the card's own instructions for its numbers
     full: bool = False  # "unpack": every column of every tile exists
-    drains: bool = False  # "unpack": a step waits for its products, which Hopper runs in the background
-    swapped: bool = False  # "fp8": the weights are the left operand
     pieces: int = 1  # "fp8": products a step
     uniform: bool = False  # "fp8": a piece's gate rows lie in one block, and so do its up rows
     emits: str = ""  # activations are stored for the down projection: "shuffled", "fp8" or "fp8_block"
@@ -110,7 +110,7 @@ def projection(
     _, rows, depth = w.shape
     width, outputs = (rows // 2, tile.columns // 2) if gates else (rows, tile.columns)
     scales, box = None, (tile.columns, tile.depth)
-    packed: dict[str, Any] = {}
+    packed: dict[str, Any] = {"swapped": tile.swapped, "drains": tile.swapped and not interpreting()}
     if isinstance(w, Quantized):
         w, scales, packed = _quantized(a, w, gates, tile)
         box = (tile.columns // packed.get("pieces", 1), 128)

@@ -37,7 +37,7 @@ def _bins(
 @triton.jit(do_not_specialize=["pairs", "span", "E"])
 def _count(
     ids: tl.tensor,  # [pairs]
-    counts: tl.tensor,  # [spans,E]
+    counts: tl.tensor,  # [groups,spans,BINS]: the experts come in groups of BINS
     pairs: tl.tensor,
     span: tl.tensor,
     E: tl.tensor,
@@ -51,14 +51,33 @@ def _count(
     for base in range(me * span, (me + 1) * span, CHUNK):
         slot, inside = _bins(ids, base + tl.arange(0, CHUNK), pairs, first, E, BINS)
         count += tl.histogram(slot, BINS, mask=inside)
-    expert = first + tl.arange(0, BINS)
-    tl.store(counts + me * E + expert, count, expert < E)
+    tl.store(counts + (tl.program_id(1) * tl.num_programs(0) + me) * BINS + tl.arange(0, BINS), count)
+
+
+@triton.jit
+def _add_up(counts: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
+    """A group's counts [spans,BINS], summed over all spans, and over those before this program's."""
+    SLAB: tl.constexpr = min(2048 // BINS, 32)
+    total, before = tl.zeros([SLAB, BINS], tl.int32), tl.zeros([SLAB, BINS], tl.int32)
+    for base in tl.range(0, tl.num_programs(0), SLAB, loop_unroll_factor=4):
+        span = base + tl.arange(0, SLAB)[:, None]
+        count = tl.load(counts + span * BINS + tl.arange(0, BINS)[None, :], span < tl.num_programs(0), 0)
+        total += count
+        before += tl.where(span < tl.program_id(0), count, 0)
+    return tl.sum(total, 0), tl.sum(before, 0)
+
+
+@triton.jit
+def _earlier(ids: tl.tensor, pair: tl.tensor, pairs: tl.tensor) -> tl.tensor:
+    """For each pair of a chunk, how many before it have its id."""
+    lane, expert = tl.arange(0, pair.shape[0]), tl.load(ids + pair, pair < pairs, other=0)
+    return tl.sum(((expert[:, None] == expert[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
 
 
 @triton.jit(do_not_specialize=["pairs", "span", "E", "height"])
 def _place(
     ids: tl.tensor,  # [pairs]
-    counts: tl.tensor,  # [spans,E], or None when one chunk holds every pair
+    counts: tl.tensor,  # as in `_count`, or None when one chunk holds every pair
     order: tl.tensor,  # [pairs]
     position: tl.tensor,  # [pairs]
     tiles: tl.tensor,  # [1 + 4 * tiles]
@@ -80,13 +99,7 @@ def _place(
             slot, inside = _bins(ids, lane, pairs, first, E, BINS)
             total = tl.histogram(slot, BINS, mask=inside)
         else:
-            total = tl.zeros([BINS], tl.int32)
-            expert = first + tl.arange(0, BINS)[None, :]
-            for base in range(0, tl.num_programs(0), 32):
-                other = base + tl.arange(0, 32)[:, None]
-                count = tl.load(counts + other * E + expert, (other < tl.num_programs(0)) & (expert < E), 0)
-                total += tl.sum(count, 0)
-                seen += tl.sum(tl.where(other < me, count, 0), 0)
+            total, seen = _add_up(counts + tl.multiple_of(first, BINS) * tl.num_programs(0), BINS)
         tile_count = tl.cdiv(total, height)
         row_stop = rows_so_far + tl.cumsum(total)
         first_tile = tiles_so_far + tl.cumsum(tile_count) - tile_count
@@ -95,9 +108,7 @@ def _place(
             tl.store(bounds + own, row_stop - total, own < E)
         for base in range(me * span, (me + 1) * span, CHUNK):
             slot, inside = _bins(ids, base + lane, pairs, first, E, BINS)
-            key = tl.where(inside, slot, -1)
-            earlier = (key[:, None] == key[None, :]) & (lane[:, None] < lane[None, :])
-            rank = tl.gather(seen, slot, 0) + tl.sum(earlier.to(tl.int32), 0)
+            rank = _earlier(ids, base + lane, pairs) + tl.gather(seen, slot, 0)
             begin, lead = tl.gather(row_stop - total, slot, 0), tl.gather(first_tile, slot, 0)
             row = begin + rank
             tl.store(order + row, base + lane, inside)
@@ -128,7 +139,7 @@ def sort_by_expert(
     """
     pairs = ids.numel()
     # A chunk's pairs are ranked by comparing each with all the others: a small chunk has less latency.
-    chunk, warps = (64, 4) if pairs <= 16384 else (256, 8)
+    chunk = 64 if pairs <= 16384 else 128
     span = chunk * cdiv(pairs, chunk * MAX_SPANS)
     spans = cdiv(pairs, span)
     bins = min(max(power_of_2(num_experts), 32), MAX_BINS)
@@ -136,10 +147,10 @@ def sort_by_expert(
     order = ids.new_empty(pairs, dtype=torch.int32)
     position = order.new_empty(ids.shape)
     tiles = order.new_empty(1 + 4 * most_tiles)
-    options = {"BINS": bins, "CHUNK": chunk, "num_warps": warps, **launch_options(ids.device)}
+    options = {"BINS": bins, "CHUNK": chunk, **launch_options(ids.device)}
     counts = None
     if spans > 1:
-        counts = order.new_empty(spans, num_experts)
-        _count[spans, cdiv(num_experts, bins)](ids, counts, pairs, span, num_experts, **options)
+        counts = order.new_empty(cdiv(num_experts, bins), spans, bins)
+        _count[spans, len(counts)](ids, counts, pairs, span, num_experts, **options)
     _place[spans,](ids, counts, order, position, tiles, bounds, pairs, span, num_experts, height, **options)
     return order, position, tiles

@@ -5,7 +5,7 @@ import functools
 from torch import Tensor
 
 from moelab.quantized.matrices import Quantized
-from moelab.tiles import L2_SHARE, Card, Plan, Shape, Tile, cdiv, fit, power_of_2
+from moelab.tiles import Card, Plan, Shape, Tile, cdiv, fit, group_of, power_of_2
 
 
 def loop_of(matrices: Tensor | Quantized) -> str:
@@ -40,16 +40,14 @@ def plan_quantized(
 
     found = []
     for loop, up in zip(loops, (True, False), strict=True):
-        columns, depth = (2 * shape.width, shape.hidden) if up else (shape.hidden, shape.width)
+        depth = shape.hidden if up else shape.width
         if loop == "fp8":
             tile = _fp8(rows, up, shape, card, path == "sorted")
         elif loop == "unpack":
             tile = _unpack(rows, depth, shape, path == "sorted")
         else:
             tile = fit(Tile(rows, 128, 64, 4, 3), shape, card)
-        # If an expert's matrix stays in L2, its row tiles go one by one. If not, a group's inputs stay there.
-        row_bytes = depth if loop == "fp8" else 2 * depth
-        group = 1 if columns * depth <= L2_SHARE else max(L2_SHARE // (rows * row_bytes), 8)
+        group = group_of(rows * depth * (1 if loop == "fp8" else 2))
         while loop and _shared_bytes(tile, loop) > card.shared_bytes:
             tile = tile._replace(depth=128) if tile.depth > 128 else tile._replace(stages=tile.stages - 1)
         found.append(tile._replace(group=group))

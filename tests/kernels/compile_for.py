@@ -58,6 +58,7 @@ def report(name):
             "races": races(kernel.asm["ptx"]),
             "fp8": re.search(r"mma\S*e4m3", kernel.asm["ptx"]) is not None,
             "wide_stores": re.search(r"st\.global\S*\.v4", kernel.asm["ptx"]) is not None,
+            "prefetches": "prefetch.global" in kernel.asm["ptx"],
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
         }
         for kernel in compiled
@@ -98,7 +99,7 @@ triton.JITFunction.run = compile_only
 launch.INTERPRETER = card  # the card that CPU tensors stand for
 checks.why_not_triton = backend.why_not_triton = lambda device: None
 
-for T in (1, 16, 64, 80, 300, 600, 4096, 4099):
+for T in (1, 16, 32, 64, 80, 300, 600, 4096, 4099):
     experts(f"T={T}", T)
 experts("wide experts", 4096, I=8192)
 experts("dense", 256, backend="dense")

@@ -15,12 +15,15 @@ kernels = pytest.importorskip("moelab.kernels.experts")
     "tile",
     [
         pytest.param(Tile(32, 32, 16, 4, 3, half=True), id="half"),
+        pytest.param(Tile(32, 64, 16, 4, 3, swapped=True), id="swapped"),
         pytest.param(Tile(16, 32, 16, 4, 3, group=2), id="groups-with-a-short-last-one"),
         pytest.param(Tile(64, 256, 32, 8, 4, persistent=True), id="persistent-two-stores"),
         pytest.param(Tile(64, 256, 32, 8, 3, persistent=True), id="persistent-one-store"),
     ],
 )
 def test_tile(device, tile, activation, permute):
+    if tile.swapped and kernels.card_of(device).capability != 90:
+        pytest.skip("only Hopper gets this tile")
     H, I = (272, 144) if tile.persistent else (48, 48)
     args = problem(70, 3, 1, H, I, device=device, dtype=torch.float16, activation=activation)
     args["routing"].ids[:, 0] = torch.tensor([0] * 37 + [2] * 31 + [1, -1])[torch.randperm(70)]

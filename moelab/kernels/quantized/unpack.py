@@ -12,7 +12,7 @@ halves of a word. A sum does not mind its order, so the tokens are shuffled to m
 import triton
 import triton.language as tl
 
-from moelab.kernels.products import add_product, weight_rows
+from moelab.kernels.products import add_product, await_products, weight_rows
 from moelab.kernels.quantized.codes import from_code, from_scale
 
 BOTH = tl.constexpr(0x10001)  # times it, 16 bits are in both halves of a word
@@ -80,7 +80,7 @@ def multiply(
         weights = _unpack(packed, codes, tokens.dtype, SPEC)
         acc, excess = add_product(weights, tokens.T, acc, excess, PRECISION)
         if SPEC.drains:
-            _await_products()
+            await_products()
 
     if SPEC.native and SPEC.scale == "e4m3":
         acc *= 256.0
@@ -89,15 +89,6 @@ def multiply(
     elif SPEC.gates == "interleaved":
         acc = acc.reshape(COLUMNS // 16, 2, 8, ROWS).permute(0, 2, 1, 3).reshape(COLUMNS, ROWS)
     return acc.T
-
-
-@triton.jit
-def _await_products() -> None:
-    """Hopper's products read their registers later, and Triton would let the next step overwrite them.
-
-    See https://github.com/triton-lang/triton/issues/9433.
-    """
-    tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
