@@ -23,6 +23,7 @@ _EXACT_LEVELS = 32  # with more distinct logits than this, a 32- or 64-bit race 
 _LEVELS_PER_NAT = 8
 _REACH = 64  # no noise lifts a token over the runner-up from this far below it
 _CHUNK = 2**19
+_NEAR = 14  # bits: rounding seldom takes a count further than half of this range from the ideal one
 
 
 def count(holds: Callable[[Tensor], Tensor], size: int, bits: int, stride: int = 1) -> Tensor:
@@ -32,29 +33,40 @@ def count(holds: Callable[[Tensor], Tensor], size: int, bits: int, stride: int =
     One call settles `stride` bits of the result.
     """
     found = torch.zeros(size, 1, dtype=torch.int64)
-    for low in reversed(range(0, bits + 1, stride)):
-        tries = found + (torch.arange(1, 2 ** min(stride, bits + 1 - low)) << low)
-        yes = holds(tries.clamp(max=2**bits) - 1) & (tries <= 2**bits)
-        found += yes.sum(1, keepdim=True) << low
-    return found[:, 0]
+    for low in reversed(range(0, bits, stride)):
+        yes = holds(found + torch.arange(2**low - 1, 2 ** min(low + stride, bits) - 1, 2**low))
+        found.add_(yes if stride == 1 else yes.sum(1, keepdim=True), alpha=2**low)
+    return (found + holds(found))[:, 0]  # the bits alone stop one short of all
+
+
+def count_near(holds: Callable[[Tensor], Tensor], shares: Tensor, bits: int, stride: int = 1) -> Tensor:
+    """`count`, in fewer calls if each answer is close to its guess, given as a share of the 2**bits."""
+    near = min(_NEAR, bits)
+    last = 2**bits - 2**near
+    first = ((shares * 2**bits).long() - 2**near // 2).clamp(0, last)
+    found = count(lambda tries: holds(first[:, None] + tries), len(first), near, stride)
+    missed = ((found == 0) & (first > 0)) | ((found == 2**near) & (first < last))
+    return count(holds, len(first), bits, stride) if missed.any() else first + found
 
 
 def running_sum(sampler: RunningSum, logits: Tensor, counts: Tensor) -> Tensor:
     sums = sampler.sums(logits.repeat_interleave(counts)[None])
-    return _intervals(lambda words: sampler.pick(sums, words[None])[0], counts, 32)
+    shares = sums[0, counts.cumsum(0) - 1].double() / sums[0, -1]
+    return _intervals(lambda words: sampler.pick(sums, words[None])[0], counts, shares, 32)
 
 
 def ours(logits: Tensor, counts: Tensor) -> Tensor:
     """`moelab.sample`, through the map from bits to token that its reference backend draws with."""
     probs = sampling_probs(logits.repeat_interleave(counts)[None])
-    return _intervals(lambda words: inverse_cdf(probs, words), counts, 53)
+    sums = (probs[0, counts.cumsum(0) - 1] * counts).cumsum(0)
+    return _intervals(lambda words: inverse_cdf(probs, words), counts, sums / sums[-1], 53)
 
 
-def _intervals(pick: Callable[[Tensor], Tensor], counts: Tensor, bits: int) -> Tensor:
+def _intervals(pick: Callable[[Tensor], Tensor], counts: Tensor, shares: Tensor, bits: int) -> Tensor:
     """For a sampler whose token never falls as its one word rises: the words up to the end of each run."""
     ends = counts.cumsum(0)[:, None]
-    stride = 9 if len(ends) <= 16 else 1
-    words = count(lambda tries: pick(tries.flatten()).view_as(tries) < ends, len(ends), bits, stride)
+    stride = 7 if len(ends) <= 16 else 1
+    words = count_near(lambda tries: pick(tries.flatten()).view_as(tries) < ends, shares, bits, stride)
     return words.diff(prepend=words.new_zeros(1)).double() / 2**bits
 
 
@@ -99,7 +111,11 @@ def _integrate(sampler: Race, levels: Tensor, counts: Tensor) -> tuple[Tensor, T
 
     level, edge = (best[:, None] > edges).nonzero(as_tuple=True)
     mine, bar = weights[level, None], edges[edge, None]
-    words = count(lambda rank: sampler.score(mine, sampler.noise(sampler.word(rank))) > bar, len(bar), bits)
+    unit = sampler.score(mine, noise[bits * per_octave]).double()  # the score whose hazard is 1
+    ideal = (unit / bar.clamp(min=0) if sampler.divides else (unit - bar).exp())[:, 0]  # Gumbel's hazard
+    words = count_near(
+        lambda rank: sampler.score(mine, sampler.noise(sampler.word(rank))) > bar, -torch.expm1(-ideal), bits
+    )
     hazards = torch.zeros(len(levels), len(edges), dtype=torch.float64)
     hazards[level, edge] = _hazard(words, bits)
     cells = -hazards.diff(dim=1)
@@ -170,7 +186,8 @@ def _enumerate(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
     possible = ceiling * total > 1e-20
     ceiling = ceiling[possible]
     column = torch.where(possible, possible.cumsum(0) - 1, len(ceiling))
-    table = torch.zeros(len(levels), len(ceiling) + 1).double()
+    # Large and mostly never written. numpy, unlike torch, does not pay to clear such memory.
+    table = torch.from_numpy(numpy.zeros((len(levels), len(ceiling) + 1)))
     for part, keys, hazards in scores():
         table[part].scatter_add_(1, column[keys], hazards.expand_as(keys))
 

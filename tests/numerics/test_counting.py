@@ -28,6 +28,21 @@ def test_count_finds_every_answer_from_none_to_all(stride):
     assert counting.count(lambda n: n < answers[:, None], 6, 32, stride).tolist() == answers.tolist()
 
 
+@pytest.mark.parametrize("stride", [1, 7])
+@pytest.mark.parametrize("error", [0, 100, -100, 2**13, -(2**13), 2**13 + 1, -(2**13) - 1, 2**31, -(2**31)])
+def test_a_guess_saves_calls_and_never_changes_the_answer(error, stride):
+    answers, calls = torch.tensor([0, 1, 77, 2**20, 2**31, 2**32 - 1, 2**32]), []
+
+    def holds(tries):
+        assert tries.min() >= 0 and tries.max() < 2**32
+        calls.append(tries)
+        return tries < answers[:, None]
+
+    shares = ((answers + error).double() / 2**32).clamp(0, 1)
+    assert counting.count_near(holds, shares, 32, stride).tolist() == answers.tolist()
+    assert (len(calls) < 32 / stride) == (abs(error) <= 100)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
     "logits",
