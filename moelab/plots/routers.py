@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
+from matplotlib.collections import PolyCollection
 from torch import Tensor
 
 from moelab.checks import check_int
@@ -16,6 +16,7 @@ from moelab.traces.integers import Integer, as_int
 
 MAX_GRID = 40  # experts that each get a column; beyond that a cell is narrower than a number
 _MAX_CHOSEN = 32  # fewer, as each of these columns needs a label of three digits
+_CORNERS = ((-0.47, -0.45), (0.47, -0.45), (0.47, 0.45), (-0.47, 0.45))  # of a cell, from its centre
 
 
 def plot_routing(
@@ -40,6 +41,7 @@ def plot_routing(
 
     colors, cells = expert_colors(num_experts), chosen.nonzero().tolist()
     narrow = columns > (8 if listed else 12)
+    boxes = []
     for row, expert in cells:
         text = f"{weights[row, expert]:.2f}"
         if narrow:  # room for three characters
@@ -48,8 +50,10 @@ def plot_routing(
             text = f"{expert}:\n{text}" if columns > 16 else f"{expert}: {text}"
         color, size = text_color(colors[expert]), 7.5 if narrow else 10
         column = int(places[row, expert])
-        ax.add_artist(Rectangle((column - 0.47, row - 0.45), 0.94, 0.9, fc=colors[expert], in_layout=False))
+        boxes.append([(column + x, row + y) for x, y in _CORNERS])
         ax.text(column, row, text, ha="center", va="center", color=color, size=size, in_layout=False)
+    fills = [colors[expert] for _, expert in cells]
+    ax.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0, in_layout=False), autolim=False)
 
     _label_axes(ax, labels, columns)
     meaning = "expert"

@@ -12,7 +12,7 @@ from moelab.numerics.example import example_logits
 from moelab.numerics.predict import ReplyCost, reply_cost, tail_ratio
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios, scale_ratios
 from moelab.widgets.controls import Panel, connect, row, steps
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.figure import FigureImage, wipe
 
 # Each method's precisions, and the sampler that each one names.
 METHODS = {
@@ -61,7 +61,7 @@ class TailExplorer(Panel):
         )
         self.vocabulary = steps("vocabulary", [(f"{size:,}", size) for size in VOCABULARIES], 131_072)
         self.temperature = steps("temperature", TEMPERATURES, 1.0)
-        self.image = FigureImage(self._draw, (9.5, 3.6))
+        self.image = FigureImage(self._draw, (9.5, 3.6), keep_axes=True)
         controls = (self.method, self.precision, self.vocabulary, self.temperature)
         for control in controls:
             control.style.description_width, control.layout.width = "100px", "380px"
@@ -79,9 +79,10 @@ class TailExplorer(Panel):
     def _draw(self, figure: Figure) -> None:
         name = METHODS[self.method.value][self.precision.value]
         vocab, temperature = self.vocabulary.value, self.temperature.value
-        left, right = figure.subplots(
+        left, right = figure.axes or figure.subplots(
             1, 2, gridspec_kw={"left": 0.1, "right": 0.98, "bottom": 0.14, "top": 0.85, "wspace": 0.24}
         )
+        wipe(left, right)
 
         ratios = _ratios(name, vocab, temperature)
         plot_tail_ratios(GAPS, {name: ratios}, ax=left)

@@ -20,7 +20,7 @@ from moelab.widgets.controls import (
     row,
     slider,
 )
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.figure import FigureImage, wipe
 
 MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 512, 64, 4
 
@@ -53,7 +53,8 @@ class PlacementExplorer(Panel):
         self.spare = slider("spare slots a rank", 0, MAX_SPARE, 1)
         self.spare.style.description_width = "initial"
         self.layer = layer_slider(replace(trace, layers=tuple(layers)))
-        self.caption, self.image = ipywidgets.HTML(), FigureImage(self._draw, (9.5, 3.4))
+        self.caption = ipywidgets.HTML()
+        self.image = FigureImage(self._draw, (9.5, 3.4), keep_axes=True)
         super().__init__([row([self.ranks, self.spare, self.layer]), self.caption, self.image])
         connect((self.ranks, self.spare, self.layer), self._update)
 
@@ -79,12 +80,16 @@ class PlacementExplorer(Panel):
 
     def _draw(self, figure: Figure) -> None:
         held_out = one_layer(self._halves[1], self.layer.value)
-        for index, (name, placement) in enumerate(self.placements.items()):
-            ax = figure.add_axes((0.06 + 0.285 * index, 0.14, 0.27, 0.77))
+        new = not figure.axes
+        axes = figure.axes[:3] or [figure.add_axes((0.06 + 0.285 * n, 0.14, 0.27, 0.77)) for n in range(3)]
+        wipe(*axes)
+        for ax, (name, placement) in zip(axes, self.placements.items(), strict=True):
             plot_placement(placement, held_out, self.layer.value, colorbar=False, ax=ax)
             ax.set(title=f"{name}: {placement.score(held_out):.2f}", xlabel="held-out step", ylabel="")
-            ranks = range(0, placement.ranks, -(-placement.ranks // 8)) if index == 0 else range(0)
+            ranks = range(0, placement.ranks, -(-placement.ranks // 8)) if ax is axes[0] else range(0)
             ax.set_yticks(ranks, map(str, ranks), fontsize=10)
-        figure.axes[0].set_ylabel("rank")
-        bar = figure.add_axes((0.92, 0.14, 0.015, 0.77))
-        figure.colorbar(ax.images[0], cax=bar, ticks=[0, 1, 2], extend="max", label="rank's load / mean")
+            ax.set_ylim(placement.ranks - 0.5, -0.5)
+        axes[0].set_ylabel("rank")
+        if new:
+            bar = figure.add_axes((0.92, 0.14, 0.015, 0.77))
+            figure.colorbar(ax.images[0], cax=bar, ticks=[0, 1, 2], extend="max", label="rank's load / mean")

@@ -21,7 +21,7 @@ from moelab.widgets.controls import (
     row,
     slider,
 )
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.figure import FigureImage, wipe
 from moelab.widgets.text import quote_token
 
 ROUTERS = {
@@ -78,7 +78,7 @@ class RouterExplorer(Panel):
         self.expert = ipywidgets.Dropdown(options=range(experts), description="bias on")
         self.bias = float_slider("bias", -0.5, 0.5, 0.01, 0)
         self.table = ipywidgets.HTML()
-        self.image = FigureImage(self._draw, (10, 5.2))
+        self.image = FigureImage(self._draw, (10, 5.2), keep_axes=True)
         rows = [
             [self.layer, self.token],
             [self.top_k, self.groups, self.top_groups],
@@ -103,15 +103,22 @@ class RouterExplorer(Panel):
         self.routings = run_routers(
             self._logits[:, self.layer.index], top_k, groups, self.top_groups.value, bias
         )
+        counts = [count_tokens(routing, experts) for routing in self.routings.values()]
+        self._loads = relative_load(torch.stack(counts))
 
     def _draw(self, figure: Figure) -> None:
         experts, token = self._trace.num_experts, self.token.value
         ids = torch.stack([routing.ids[token] for routing in self.routings.values()])
         weights = torch.stack([routing.weights[token] for routing in self.routings.values()])
-        loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.115, 0.09, 0.93, 0.3)))
-        loads.set_title(f"Load on each expert, over {len(self._ids):,} tokens")
-        place = loads.get_position()
-        one = figure.add_axes((place.x0, 0.56, place.width, 0.38))
+        if not figure.axes:
+            loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.115, 0.09, 0.93, 0.3)))
+            loads.set_title(f"Load on each expert, over {len(self._ids):,} tokens")
+            place = loads.get_position()
+            figure.add_axes((place.x0, 0.56, place.width, 0.38))
+        loads, _, one = figure.axes
+        image = loads.images[0]
+        wipe(loads, one)
+        loads.add_image(image).set_data(self._loads.numpy())
         plot_routing(Routing(ids, weights), experts, labels=list(self.routings), ax=one)
         aligned = experts <= MAX_GRID  # or else `plot_routing` leaves out experts, and its label says so
         one.set(title=f"Weights for token {token}", xlabel="" if aligned else one.get_xlabel())
@@ -124,9 +131,8 @@ class RouterExplorer(Panel):
     def _tabulate(self) -> str:
         recorded, token = self._ids[:, self.layer.index], self.token.value
         rows = [("router", "rule", "chosen as recorded", "peak load", "the token's weights sum to")]
-        for name, routing in self.routings.items():
+        for (name, routing), peak in zip(self.routings.items(), self._loads.amax(1), strict=True):
             shared = (routing.ids[..., None] == recorded[:, None]).any(-1).float().mean()
-            peak = relative_load(count_tokens(routing, self._trace.num_experts)).max()
             rows.append(
                 (name, ROUTERS[name], f"{shared:.1%}", f"{peak:.2f}", f"{routing.weights[token].sum():.2f}")
             )

@@ -71,12 +71,13 @@ def test_routing_shows_every_weight_and_its_expert_among_many(ax, experts, token
     weights, ids = torch.rand(tokens, experts).topk(top_k)
     plots.plot_routing(Routing(ids, weights), experts, ax=ax)
     ticks, drawn = [label.get_text() for label in ax.get_xticklabels()], {}
-    for text, cell in zip(ax.texts, ax.patches, strict=True):
+    (cells,) = ax.collections
+    for text, cell, fill in zip(ax.texts, cells.get_paths(), cells.get_facecolor(), strict=True):
         (column, row), (expert, _, weight) = text.get_position(), text.get_text().rpartition(":")
         expert = int(expert or ticks[column])
         drawn[row, expert] = float(weight)
-        assert cell.get_center() == pytest.approx((column, row))
-        assert to_hex(cell.get_facecolor()) == style.expert_colors(experts)[expert]
+        assert tuple(cell.vertices[:4].mean(0)) == pytest.approx((column, row))
+        assert to_hex(fill) == style.expert_colors(experts)[expert]
     pairs = ((row, slot) for row in range(tokens) for slot in range(top_k))
     assert drawn == pytest.approx({(r, int(ids[r, s])): float(weights[r, s]) for r, s in pairs}, abs=0.0051)
     assert len({text.get_position() for text in ax.texts}) == ids.numel()
