@@ -52,12 +52,13 @@ def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, m
         if offset and texts[offset] != texts[offset - 1]:
             spans.append("\n\n")
         names = ", ".join(str(e) for e in visited[offset] if e >= 0) or "none"
-        style = paint(color) + "border-radius:3px;margin-right:1px;padding:1px 0;"
+        style = paint(color) + "white-space:pre;border-radius:3px;margin-right:1px;padding:1px 0;"
         if token == marked:
             style += "outline:2px solid var(--jp-ui-font-color0,black);position:relative;"
-        spans.append(
-            f'<span title="token {token}: experts {names}" style="{style}">{token_html(trace, token)}</span>'
-        )
+        text = token_html(trace, token)
+        if text[0] == " ":  # a line breaks before a token's leading space, which would otherwise hang
+            spans.append("<wbr>")
+        spans.append(f'<span title="token {token}: experts {names}" style="{style}">{text}</span>')
 
     if expert is None:
         common = Counter(e for e in shown if e >= 0).most_common(8)
