@@ -77,8 +77,9 @@ class Search:
         """Make the best swaps. Ratings bound the cost from above, and add over distinct ranks."""
         table, weight, factor = state.table, state.weight, self.factors(state.replicas)
         experts, ranks = table.flatten(), self.rank_of
-        emptied = (weight[:, None] / factor[table]).reshape(table.size, -1)
-        change = emptied @ factor.T - weight.sum(axis=1)[ranks, None]  # [slots,E]
+        emptied = factor[table]
+        np.divide(weight[:, None], emptied, out=emptied)  # in place: to get fresh memory can take far longer
+        change = emptied.reshape(table.size, -1) @ factor.T - weight.sum(axis=1)[ranks, None]  # [slots,E]
         change[~self._free(table)[ranks]] = np.inf
         change = change[:, experts]
         change = (change + change.T).round(DIGITS)
