@@ -34,9 +34,11 @@ def count(holds: Callable[[Tensor], Tensor], size: int, bits: int, stride: int =
     """
     found = torch.zeros(size, 1, dtype=torch.int64)
     for low in reversed(range(0, bits, stride)):
-        yes = holds(found + torch.arange(2**low - 1, 2 ** min(low + stride, bits) - 1, 2**low))
-        found.add_(yes if stride == 1 else yes.sum(1, keepdim=True), alpha=2**low)
-    return (found + holds(found))[:, 0]  # the bits alone stop one short of all
+        # The last call tries one integer more, since the bits alone stop one short of 2**bits.
+        tries = torch.arange(2**low - 1, 2 ** min(low + stride, bits) - (low > 0), 2**low)
+        yes = holds(found + tries)
+        found.add_(yes if len(tries) == 1 else yes.sum(1, keepdim=True), alpha=2**low)
+    return found[:, 0]
 
 
 def count_near(holds: Callable[[Tensor], Tensor], shares: Tensor, bits: int, stride: int = 1) -> Tensor:
