@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moelab.checks import check_choice
+from moelab.checks import check_choice, why_not_interpreted
 from moelab.testing.judge import Crashed, Declined, Fault, Judge, Raised, one_line
 from moelab.testing.problem import Problem, shrink
 from moelab.testing.report import CRASH, FAIL, LIMIT, NOT_RUN, PASS, Report, Result
@@ -23,7 +23,7 @@ CONVENTION = "convention"  # decline, raise or answer otherwise
 EXTRA = "extra"  # likewise
 
 PLAIN, GRADIENTS = "plain", "gradients"
-Names = str | Collection[str]
+Names = str | Collection[str] | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +38,8 @@ class Case:
     judge: Judge
     shrinks: bool = True
     control: "Case | None" = None  # if this plainer case is at a limit, an exception here is one too
+    advice: str = ""  # follows a failure
+    backend: bool | None = None  # whether it must be given a Backend or a function, if either
 
     @property
     def __name__(self) -> str:  # pytest's id
@@ -57,13 +59,22 @@ class Case:
 
     def run(self, fn: Any) -> Result:
         self.judge.check_function(fn)
+        if self.backend not in (None, is_backend := self.judge.is_backend(fn)):
+            made, got = ("a function", "a Backend") if is_backend else ("a Backend", "a function")
+            raise TypeError(
+                f"the case {self.name!r} is for {made}, and got {got}: "
+                f"use experts_cases(backend={is_backend}), which has the cases for that"
+            )
         if self.judge.why_dead():
             return Result(self.name, NOT_RUN, "The CUDA context is dead.")
         with torch.inference_mode(False), torch.autocast(self.judge.device.type, enabled=False):
+            declined = []  # to decline one input does not excuse a wrong answer to the next
             for problem in self._problems():
-                if fault := self._try(fn, problem):
+                if isinstance(fault := self._try(fn, problem), Declined):
+                    declined.append(self._explain(fn, problem, fault))
+                elif fault:
                     return self._explain(fn, problem, fault)
-        return Result(self.name, PASS, self.about)
+        return declined[0] if declined else Result(self.name, PASS, self.about)
 
     def _problems(self) -> list[Problem]:
         """Each case has its own random stream, so that leaving one out changes no other."""
@@ -111,6 +122,10 @@ class Case:
             except Crashed as crash:
                 verdict, after = CRASH, f" Then it got a smaller input. {crash}"
 
+        if verdict == FAIL and not isinstance(fault, Declined):
+            why = type(fault) is Fault and why_not_interpreted(self.judge.dtype)
+            after = f" If this is a Triton kernel: {why}." * bool(why) + f" {self.advice}".rstrip()
+
         def place() -> dict[str, Any]:
             return problem.place(torch.device("cpu") if self.judge.why_dead() else self.judge.device)
 
@@ -126,13 +141,13 @@ def _kind(fault: Fault) -> object:
     return type(fault), re.sub(r"[-\d]+", "", str(fault)) if isinstance(fault, Raised) else None
 
 
-def select(cases: list[Case], only: Names | None, skip: Names) -> list[Case]:
+def select(cases: list[Case], only: Names, skip: Names) -> list[Case]:
     """Names may have wildcards, as in "gradients*"."""
     known = [case.name for case in cases]
 
     def named(option: str, names: Names) -> set[str]:
         found = set()
-        for name in [names] if isinstance(names, str) else names:
+        for name in _listed(names):
             if not (matches := fnmatch.filter(known, str(name))):
                 check_choice(f"each name in {option}", name, known)
             found.update(matches)
@@ -147,10 +162,16 @@ def select(cases: list[Case], only: Names | None, skip: Names) -> list[Case]:
     ]
 
 
+def _listed(names: Names) -> list[Any]:
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
 def report(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: str) -> Report:
     judge.check_function(fn)
     results = tuple(_results(fn, cases))
-    notes = [f"Left out: {skip if isinstance(skip, str) else ', '.join(skip)}."] if skip else []
+    notes = [f"Left out: {', '.join(_listed(skip))}."] if skip else []
     notes += [f"Left out: inputs of over {judge.max_tokens} tokens."] * (judge.max_tokens < Judge.max_tokens)
     notes += [
         f"This process has lost the GPU. Restart it, and pass skip=[{'*' + result.name!r}] to see the rest."
@@ -174,7 +195,7 @@ def _results(fn: Any, cases: list[Case]) -> Iterator[Result]:
             yield Result(case.name, NOT_RUN, reason)
             continue
         yield (result := case.run(fn))
-        if case.name == PLAIN and result.verdict == FAIL and result.got is None:
-            stuck = "The plain case must run first. Do the settings below suit the function?"
+        if case.name == PLAIN and result.verdict == FAIL:
+            stuck = "The plain case must pass first. Do the settings below suit the function?"
         if case.name == GRADIENTS and result.verdict == LIMIT:
             backward = "The other gradient cases need a backward."

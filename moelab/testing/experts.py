@@ -1,8 +1,8 @@
 """How an experts function is called, and what its answer must be."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,20 @@ from moelab.checks import INTEGERS, check_choice, check_flags, check_int
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import BACKENDS
 from moelab.experts.scheduler import describe_untracked
+from moelab.quantized import quantize
 from moelab.reference import sum_experts
 from moelab.routing import Routing
-from moelab.testing.judge import Declined, Fault, Judge, Outputs, Raised, differentiate, form, one_line
+from moelab.testing.judge import (
+    TOLERANCES,
+    Declined,
+    Fault,
+    Judge,
+    Outputs,
+    Raised,
+    differentiate,
+    form,
+    one_line,
+)
 from moelab.testing.problem import Move, Problem, without
 from moelab.weights import ACTIVATIONS, ExpertWeights
 
@@ -47,6 +58,7 @@ class ExpertsJudge(Judge):
         super().__post_init__()
         check_int("hidden", self.hidden, 16)  # a shorter row's norm is too much a matter of luck
         check_int("width", self.width, 16)
+        self.check_room(self.hidden)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_flags(bias=self.bias, interleaved=self.interleaved, large=self.large)
         if self.interleaved and self.activation == "relu2":
@@ -66,17 +78,18 @@ class ExpertsJudge(Judge):
     def is_backend(self, fn: Any) -> bool:
         return isinstance(fn, str | Backend)
 
-    def evaluate(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
+    def evaluate(self, fn: Any, inputs: dict[str, Any], meanwhile: Callable[[], object] = tuple) -> Outputs:
         given = {name: t for name, t in inputs.items() if name != "grad"}
         leaves = {name: t.requires_grad_() for name, t in given.items() if name != "ids" and "grad" in inputs}
-        backend = self._backend(fn, inputs) if self.is_backend(fn) else None
-        if backend is None:
-            result = fn(*given.values())
-            result = result() if callable(result) else result  # as the benchmarks' peers may
+        if self.is_backend(fn):
+            weights = self._handed(inputs)
+            backend = _backend(fn, inputs["x"], weights)
+            options = {name: value for name, value in weights._asdict().items() if name != "dtype"}
+            result: Any = run_experts(inputs["x"], _routing(inputs), **options, backend=backend)
         else:
-            matrices = self._matrices(inputs)._asdict()
-            del matrices["dtype"]
-            result = run_experts(inputs["x"], _routing(inputs), **matrices, backend=backend)
+            backend, result = None, fn(*given.values())
+            result = result() if callable(result) else result  # as the benchmarks' peers may
+        meanwhile()
         y, x = result[0] if isinstance(result, tuple | list) and result else result, inputs["x"]
         if not (isinstance(y, Tensor) and y.is_floating_point() and y.shape == x.shape):
             raise Raised(f"Returned {form(result)}, where floats of shape {list(x.shape)} are expected.")
@@ -98,7 +111,10 @@ class ExpertsJudge(Judge):
         for name, right in want.items():
             right, axes = right.detach().cpu(), AXES.get(name.removeprefix("gradient of "), "TH")
             if axes == "TK":  # a dot product, which may cancel: judge it by the size of a typical one
-                self.compare(name, got[name], right, "token, slot", self._typical(exact) * (right != 0))
+                judge = self
+                if self.dtype == torch.float64:  # the routing weights, and so their gradient, are still fp32
+                    judge = replace(self, tolerance=max(self.allowed, TOLERANCES[torch.float32]))
+                judge.compare(name, got[name], right, "token, slot", self._typical(exact) * (right != 0))
             else:
                 self.compare(name, got[name], right, "token" if axes[0] == "T" else "expert")
 
@@ -112,7 +128,7 @@ class ExpertsJudge(Judge):
         buffer = inputs["x"].new_full((tokens + 2, 3 * hidden), torch.nan)
         out, weights = buffer[1:-1, hidden:-hidden], self._matrices(inputs)
         with self.guarded(), torch.no_grad():
-            backend = self._backend(fn, inputs)
+            backend = _backend(fn, inputs["x"], weights)
             if not backend.supports_moe_output_in_alltoall_workspace():
                 raise Declined("It does not ask for an `out` buffer.")
             y = backend.run_moe(
@@ -137,11 +153,9 @@ class ExpertsJudge(Judge):
         """H and I stay, because a kernel may need them aligned or be compiled for each."""
         return [_one_experts_tokens, functools.partial(without, "K", 1), _used_experts, _plainer]
 
-    def _backend(self, fn: str | Backend, inputs: dict[str, Any]) -> Backend:
-        backend = BACKENDS[fn]() if isinstance(fn, str) else fn
-        if (reason := backend.can_implement(inputs["x"], self._matrices(inputs))) is not None:
-            raise Declined(f"Declined: {one_line(str(reason))}")
-        return backend
+    def _handed(self, inputs: dict[str, Any]) -> ExpertWeights:
+        """What a backend gets. The oracle gets `_matrices`."""
+        return self._matrices(inputs)
 
     def _matrices(self, inputs: dict[str, Any]) -> ExpertWeights:
         biases = inputs.get("gate_up_bias"), inputs.get("down_bias")
@@ -157,6 +171,33 @@ class ExpertsJudge(Judge):
         even = torch.ones_like(exact["weights"]) / max(exact["ids"].shape[1], 1) ** 0.5
         y = sum_experts(exact["x"], Routing(exact["ids"], even), self._matrices(exact))
         return 2 * (y * exact["grad"]).norm(dim=1, keepdim=True).nan_to_num(0, 0).cpu()
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedJudge(ExpertsJudge):
+    """A backend gets the matrices packed, and the oracle the numbers that are then stored."""
+
+    format: str
+
+    def _handed(self, inputs: dict[str, Any]) -> ExpertWeights:
+        gate_up, down = (quantize(inputs[name], self.format) for name in ("gate_up", "down"))
+        return super()._matrices(inputs)._replace(gate_up=gate_up, down=down, dtype=self.dtype)
+
+    def _matrices(self, inputs: dict[str, Any]) -> ExpertWeights:
+        packed = self._handed(inputs)
+        gate_up, down = (matrices.dequantize(torch.float64) for matrices in (packed.gate_up, packed.down))
+        return packed._replace(gate_up=gate_up, down=down, dtype=None)
+
+
+def _backend(fn: str | Backend, x: Tensor, weights: ExpertWeights) -> Backend:
+    backend = BACKENDS[fn]() if isinstance(fn, str) else fn
+    if isinstance(reason := backend.can_implement(x, weights), str):
+        raise Declined(f"Declined: {one_line(reason)}")
+    if reason is not None:
+        raise Raised(
+            f"can_implement must return None if it can, or else a str, got {one_line(repr(reason))}."
+        )
+    return backend
 
 
 def _routing(inputs: dict[str, Any]) -> Routing:

@@ -1,20 +1,23 @@
 """What the two checks share: their settings, a guarded call, and the comparison with float64."""
 
 import contextlib
+import math
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from moelab.checks import check_dtype, check_flags, check_int
+from moelab.checks import check_dtype, check_fits, check_flags, check_int
 from moelab.testing.problem import Move, Problem
 
 # Relative error in norm, of each token's row and each expert's gradient.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 Outputs = dict[str, Tensor]
+J = TypeVar("J", bound="Judge")
 
 
 class Fault(Exception):
@@ -54,6 +57,15 @@ class Judge:
 
     subject: ClassVar[str]
 
+    @classmethod
+    def of(cls: type[J], settings: dict[str, Any]) -> J:
+        """From a user's keywords. Unless it is given, `tokens` gives way to `max_tokens`."""
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in settings if name not in known]:
+            raise TypeError(f"{unknown[0]!r} is no setting. They are only, skip, {', '.join(known)}")
+        check_int("max_tokens", most := settings.get("max_tokens", cls.max_tokens), 17)
+        return cls(**{"tokens": min(cls.tokens, most)} | settings)
+
     def __post_init__(self) -> None:
         kind, _, index = str(self.device).partition(":")
         gpus = torch.cuda.device_count()
@@ -64,7 +76,10 @@ class Judge:
         object.__setattr__(self, "device", torch.device(self.device))
         check_dtype(self.dtype)
         check_int("tokens", self.tokens)
-        check_int("max_tokens", self.max_tokens, max(self.tokens, 17))
+        if self.tokens > self.max_tokens:
+            raise ValueError(
+                f"tokens={self.tokens} is over max_tokens={self.max_tokens}: lower the one or raise the other"
+            )
         check_int("num_experts", self.num_experts, 2)
         check_int("top_k", self.top_k, 1, self.num_experts)
         check_int("seed", self.seed, 0, 2**32 - 1)
@@ -76,11 +91,18 @@ class Judge:
     def allowed(self) -> float:
         return TOLERANCES[self.dtype] if self.tolerance is None else self.tolerance
 
+    def check_room(self, columns: int) -> None:
+        """`max_tokens` is a size that runs, so it cannot stand for "no limit"."""
+        check_fits(f"the case at max_tokens={self.max_tokens}", 32 * self.max_tokens * columns, self.device)
+
     def check_function(self, fn: Any) -> None:
         raise NotImplementedError
 
-    def evaluate(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
-        """The function's results by name, with its gradients if `inputs` has "grad"."""
+    def evaluate(self, fn: Any, inputs: dict[str, Any], meanwhile: Callable[[], object] = tuple) -> Outputs:
+        """The function's results by name, with its gradients if `inputs` has "grad".
+
+        `meanwhile` runs once the function has returned, before its results are read.
+        """
         raise NotImplementedError
 
     def verify(self, problem: Problem, got: Outputs) -> None:
@@ -94,14 +116,16 @@ class Judge:
         """Whether `fn` has signed up to moelab's conventions."""
         return False
 
-    def call(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
+    def call(self, fn: Any, inputs: dict[str, Any], meanwhile: Callable[[], object] = tuple) -> Outputs:
         with self.guarded(), torch.set_grad_enabled("grad" in inputs):
-            return {name: t.detach().to("cpu", copy=True) for name, t in self.evaluate(fn, inputs).items()}
+            got = self.evaluate(fn, inputs, meanwhile)
+            return {name: t.detach().to("cpu", copy=True) for name, t in got.items()}
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         try:
-            yield
+            with np.errstate(all="ignore"):  # Triton's interpreter would remark on each planned overflow
+                yield
         except Fault:
             raise
         except Exception as error:
@@ -144,6 +168,16 @@ class Judge:
                     f"It wrote to {name}, or just outside it.", inputs[name].detach().cpu(), problem[name]
                 )
 
+    def held(self, fn: Any, problem: Problem) -> None:
+        """The second call has the same shapes, and the tokens in reverse."""
+        other = problem.keep("T", reversed(range(problem.sizes["T"]))).place(self.device)
+        got = self.call(fn, problem.place(self.device), lambda: self.call(fn, other))
+        try:
+            self.verify(problem, got)
+        except Fault as fault:
+            hint = "A second call came before it was read. Do they share a buffer?"
+            raise Fault(f"{fault} {hint}", fault.got, fault.expected) from None
+
     def repeatable(self, fn: Any, problem: Problem) -> None:
         first = self.call(fn, problem.place(self.device))
         for _ in range(49 if self.device.type == "cuda" else 2):
@@ -179,13 +213,14 @@ class Judge:
         elif not ours[at].isfinite().all():
             how = "is not finite"
         elif ours[at].numel() == 1:
-            how = f"is {ours[at].item():.6g}, not {right[at].item():.6g}"
+            digits = max(6, 3 - int(math.log10(self.allowed)))
+            how = f"is {ours[at].item():.{digits}g}, not {right[at].item():.{digits}g}"
         elif size[at] == 0:
             how = "should be zero"
         else:
-            how = f"has a relative error of {error[at] / size[at]:.2g}, where {self.allowed:g} is allowed"
-            if got.dtype == torch.float32 and error[at] < 4e-3 * size[at]:
-                how += ". TF32, which is tl.dot's default, needs tolerance=4e-3"
+            how = f"has a relative error of {error[at] / size[at]:.3g}, where {self.allowed:g} is allowed"
+            if self.device.type == "cuda" and self.dtype == torch.float32 and error[at] < 4e-3 * size[at]:
+                how += ". TF32, tl.dot's default, may be the cause: if so, input_precision='ieee' mends it"
         place = ", ".join(f"{word} {index}" for word, index in zip(each.split(", "), at, strict=True))
         raise Fault(f"The {name} for {place} {how}.", got, want)
 

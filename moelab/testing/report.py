@@ -1,6 +1,7 @@
 """What the checks return, as values, text and HTML."""
 
 import html
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -109,9 +110,14 @@ class Report:
         )
 
     def _rows(self) -> list[Result]:
-        """The cases that did not run for one reason share a row."""
+        """The cases that did not run for one reason share a row, as do neighbours declined for one."""
         idle = Counter(result.detail for result in self.results if result.verdict == NOT_RUN)
-        rows = [result for result in self.results if result.verdict != NOT_RUN or idle[result.detail] == 1]
+        shown = (result for result in self.results if result.verdict != NOT_RUN or idle[result.detail] == 1)
+        rows = []
+        for _, group in itertools.groupby(shown, lambda r: r.detail if _declined(r) else id(r)):
+            first, *rest = group
+            detail = f"{first.detail.rstrip('.')}. Likewise: {', '.join(r.name for r in rest)}."
+            rows.append(Result(f"{first.name}, {len(rest)} more", LIMIT, detail) if rest else first)
         return rows + [Result(f"{n} more", NOT_RUN, reason) for reason, n in idle.items() if n > 1]
 
     def _summary(self) -> str:
@@ -119,6 +125,10 @@ class Report:
         tally = ", ".join(f"{verdicts.count(key)} {word}" for key, word in _WORDS.items() if key in verdicts)
         headline = "FAIL" if self.failed else "pass" if self else "nothing passed"
         return f"{headline} ({tally or 'no cases'})"
+
+
+def _declined(result: Result) -> bool:
+    return result.verdict == LIMIT and not result.smallest
 
 
 def _escape(text: str) -> str:

@@ -1,7 +1,7 @@
 """How a routing function is called, and what its answer must be."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,14 +33,16 @@ class RoutingJudge(Judge):
         options = (self.score, self.normalize, self.groups, self.top_groups, self.scale)
         check_options(self.num_experts, self.top_k, *options)
         check_flags(selection_bias=self.selection_bias)
+        self.check_room(self.num_experts)
 
     def check_function(self, fn: Any) -> None:
         if isinstance(fn, type) or not callable(fn):
             raise TypeError(f"fn must be a function of (logits, top_k), got {one_line(repr(fn))}")
 
-    def evaluate(self, fn: Any, inputs: dict[str, Any]) -> Outputs:
+    def evaluate(self, fn: Any, inputs: dict[str, Any], meanwhile: Callable[[], object] = tuple) -> Outputs:
         logits = inputs["logits"].requires_grad_("grad" in inputs)
         result = fn(*(value for name, value in inputs.items() if name != "grad"))
+        meanwhile()
         shape = (len(logits), inputs["top_k"])
         parts = result if isinstance(result, tuple | list) else ()
         parts = [t for t in parts if isinstance(t, Tensor) and t.shape == shape]

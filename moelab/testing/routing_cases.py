@@ -31,7 +31,7 @@ SATURATED = [[30, 50, 40, 500], [-400, 0, -500, -300]]
 LEVELS = [[z + 0.5, z - 0.5, z + 1.5, z - 2] for z in (-600, -120, -88, -40, -17, -5, 0, 17, 40, 90)]
 
 
-def check_routing(fn: Any, *, only: Names | None = None, skip: Names = (), **settings: Any) -> Report:
+def check_routing(fn: Any, *, only: Names = None, skip: Names = None, **settings: Any) -> Report:
     """Try `fn` on every case, and return a table of what passed and the smallest inputs that did not.
 
     `fn` takes (logits [T,E], top_k), and returns a tuple with ids and weights, each [T,K], in either order.
@@ -41,30 +41,34 @@ def check_routing(fn: Any, *, only: Names | None = None, skip: Names = (), **set
     only, skip, device, dtype, num_experts, top_k, tokens, max_tokens, tolerance, strict and seed are as in
     `check_experts`.
     """
-    judge = RoutingJudge(**settings)
+    judge = RoutingJudge.of(settings)
     recipe = f"{judge.score}, normalize={judge.normalize}, E={judge.num_experts}, K={judge.top_k}"
     return report(fn, judge, select(_cases(judge), only, skip), skip, recipe)
 
 
-def routing_cases(*, only: Names | None = None, skip: Names = (), **settings: Any) -> list[Case]:
+def routing_cases(*, only: Names = None, skip: Names = None, **settings: Any) -> list[Case]:
     """The cases of `check_routing`, for `pytest.mark.parametrize`. Call each with the function."""
-    return select(_cases(RoutingJudge(**settings)), only, skip)
+    return select(_cases(RoutingJudge.of(settings)), only, skip)
 
 
 def _cases(judge: RoutingJudge) -> list[Case]:
     z = _Inputs(judge)
 
-    def case(name: str, level: str, problems: Any, about: str, probe: Any = judge.right) -> Case:
-        return Case(name, about, level, probe, problems, judge)
+    def case(name: str, level: str, problems: Any, about: str, probe: Any = judge.right, **more: Any) -> Case:
+        return Case(name, about, level, probe, problems, judge, **more)
 
     def rows(*patterns: Any) -> Any:
         return lambda: [z.patterned(*patterns)]
 
+    expects = f"It is judged by score={judge.score!r}, normalize={judge.normalize} and scale={judge.scale:g}."
     cases = [
-        case(PLAIN, BASIC, z.plain, "Random logits."),
+        case(PLAIN, BASIC, z.plain, "Random logits.", advice=expects),
+        case("small batches", CORE, z.small, "3, 4, 7 and 8 tokens."),
         case("tile edges", CORE, z.edges, "One token, and one past each power of two."),
+        case("many tokens", CORE, lambda: [z.random(judge.max_tokens)], "T=max_tokens."),
         case("unwritten memory", CORE, z.plain, "All that torch allocates starts as NaN.", judge.written),
         case("inputs unchanged", CORE, z.plain, "No input is written to.", judge.unchanged),
+        case("held result", CONVENTION, z.several, "A later call leaves it alone.", judge.held),
         case("best first", CONVENTION, z.plain, "Each token's ids run from best to worst.", judge.ordered),
         case("ties", CORE, rows(*TIES), "Equal logits give distinct experts, all among the best."),
         case("tie order", CONVENTION, rows(*TIES), "A tie goes to the lower id.", judge.exact),
@@ -73,6 +77,7 @@ def _cases(judge: RoutingJudge) -> list[Case]:
         ),
         case("batch invariance", EXTRA, z.plain, "A token alone gets the same bits.", judge.invariant),
         case("large logits", CORE, rows(*SATURATED), "Logits of 500 do not overflow."),
+        case("dominant logit", CORE, z.dominant, "The ids stay distinct when all scores but one are 0."),
         case(
             "saturated scores",
             CONVENTION,
@@ -97,6 +102,7 @@ def _cases(judge: RoutingJudge) -> list[Case]:
         *cases,
         case(GRADIENTS, CORE, z.backward, "Of the weights, with respect to the logits."),
         case(f"{GRADIENTS}: NaN rows", CONVENTION, z.hard_backward, "They stay finite.", judge.finite),
+        case("many experts", OPTIONAL, z.many_experts, "E=256 with K=8, and E=384 with K=10."),
         case("row strides", OPTIONAL, z.padded, "The logits are a slice of a wider tensor."),
         case("NaN rows", OPTIONAL, rows(*NANS), "Ids stay valid, and other rows right.", judge.contained),
         case("infinite rows", OPTIONAL, rows(*INFINITE), "Likewise for +inf, and all -inf.", judge.contained),
@@ -128,6 +134,24 @@ class _Inputs:
 
     def plain(self) -> Iterator[Problem]:
         yield self.random(self.T)
+
+    def several(self) -> Iterator[Problem]:
+        yield self.random(max(self.T, 2))
+
+    def small(self) -> Iterator[Problem]:
+        return map(self.random, (3, 4, 7, 8))
+
+    def many_experts(self) -> Iterator[Problem]:
+        groups = self.judge.groups
+        for experts, top_k in ((256, 8), (384, 10)):
+            size = max(-(-experts // groups), 2)
+            yield self.random(self.T, size * groups, min(top_k, size * (self.judge.top_groups or groups)))
+
+    def dominant(self) -> Iterator[Problem]:
+        """A search among zeros ends at the first id or at the last, so each of those is the large one."""
+        logits = torch.randn(4, self.E)
+        logits[:2, 0] = logits[2:, -1] = torch.tensor([200, 1000])
+        yield self._make(logits, torch.zeros(self.E))
 
     def edges(self) -> Iterator[Problem]:
         return map(self.random, (1, 2, 16, 17, 33, 65, 129, 257, 1024))

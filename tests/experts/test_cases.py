@@ -14,13 +14,16 @@ BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)
 GPT_OSS = {"activation": "swiglu_clamped", "interleaved": True, "width": 40}
 OWN_SIZES = [
     "few tokens",
+    "small batches",
     "tile edges",
+    "many tokens",
     "batch invariance",
     "no tokens",
     "no slots",
     "odd counts",
     "same bits",
 ]
+VARIANTS = ["*biases", "*interleaved", "*activation *", "quantized *"]
 
 every_backend = pytest.mark.parametrize("backend", ["reference", "triton", "dense"])
 # "dense" has the backward of "triton" after one more product, so the slow interpreter runs it in few tests.
@@ -64,7 +67,7 @@ def run(backend, name, **settings):
 
 
 @paths
-@names(skip=[*OWN_SIZES, "gradients*", "NaN rows", "out buffer"])
+@names(skip=[*OWN_SIZES, *VARIANTS, "many experts", "gradients*", "NaN rows", "out buffer"])
 def test_forward(backend, batch, name):
     run(backend, name, **batch)
 
@@ -79,6 +82,18 @@ def test_a_given_buffer_is_filled(backend, tokens):
 @names(only=OWN_SIZES, skip="batch invariance")
 def test_forward_at_other_sizes(backend, name):
     run(backend, name, bias=False, tokens=2)
+
+
+@every_backend
+@names(only=VARIANTS)
+def test_what_a_layer_may_hand_over(backend, name):
+    run(backend, name, num_experts=2, tokens=3)
+
+
+@backwards
+@names(only="*many experts")
+def test_many_experts(backend, name):
+    run(backend, name, tokens=37 if GPU else 2)
 
 
 @every_backend
@@ -108,15 +123,9 @@ def test_interleaved_rows_as_gpt_oss_stores_them(backend, batch, name):
 
 
 @backwards
-@names(only="gradients*")
+@names(only="gradients*", skip=[*VARIANTS, "*many experts"])
 def test_backward(backend, name):
     run(backend, name, max_tokens=1024 if GPU else 17)
-
-
-@backwards
-@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
-def test_gradients_of_the_other_activations(backend, activation):
-    run(backend, "gradients", activation=activation, num_experts=2, tokens=3)
 
 
 @every_backend

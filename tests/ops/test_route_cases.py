@@ -37,7 +37,8 @@ class TestCases:
     def test_scores(self, backend, device, score, normalize, bias):
         """Sizes and strides do not meet the score, so `test_groups` and `test_narrow_logits` have them."""
         options = {"score": score, "normalize": normalize, "scale": 2.0}
-        skip = ["tile edges", "odd counts", "*strides", "same bits", "inputs unchanged", "unwritten memory"]
+        skip = ["tile edges", "odd counts", "many *", "small batches", "*strides", "same bits"]
+        skip += ["inputs unchanged", "unwritten memory", "held result"]
         check(backend, device, options, selection_bias=bias, num_experts=4, skip=skip)
 
     @pytest.mark.parametrize("bias", [False, True])

@@ -8,19 +8,19 @@ import torch.nn.functional as F
 SMALL = {"hidden": 16, "width": 32, "num_experts": 4, "tokens": 9}
 
 
-def pair_outputs(x, gate_up, down, ids):
+def pair_outputs(x, gate_up, down, ids, silu=F.silu):
     """[T,K,H], with zeros where an id names no expert."""
     y = x.new_zeros(*ids.shape, x.shape[1])
     for e in range(len(down)):
         token, slot = (ids == e).nonzero(as_tuple=True)
         gate, up = (x[token] @ gate_up[e].T).chunk(2, dim=1)
-        y[token, slot] = (F.silu(gate) * up) @ down[e].T
+        y[token, slot] = (silu(gate) * up) @ down[e].T
     return y
 
 
-def sound(x, gate_up, down, ids, weights):
+def sound(x, gate_up, down, ids, weights, silu=F.silu):
     weights = weights.where((ids >= 0) & (ids < len(down)), 0)
-    return (pair_outputs(x, gate_up, down, ids) * weights[..., None]).sum(dim=1).to(x.dtype)
+    return (pair_outputs(x, gate_up, down, ids, silu) * weights[..., None]).sum(dim=1).to(x.dtype)
 
 
 def place_in_expert(ids):
@@ -46,6 +46,50 @@ def swaps_gate_and_up(x, gate_up, down, ids, weights):
 
 def has_a_bad_path_for_one_token(x, gate_up, down, ids, weights):
     return sound(x, gate_up, down, ids, weights if len(x) > 1 else torch.ones_like(weights))
+
+
+def has_a_bad_path_for_decoding(x, gate_up, down, ids, weights):
+    return sound(x, gate_up, down, ids, weights.flip(0) if 2 < len(x) <= 8 else weights)
+
+
+def has_a_workspace_of_1000_tokens(x, gate_up, down, ids, weights):
+    return sound(x, gate_up, down, ids.where(torch.arange(len(x))[:, None] < 1000, -1), weights)
+
+
+def keeps_ids_in_a_byte(x, gate_up, down, ids, weights):
+    return sound(x, gate_up, down, ids % 256, weights)
+
+
+def divides_two_exponentials(*inputs):
+    return sound(*inputs, silu=lambda gate: gate * gate.exp() / (1 + gate.exp()))
+
+
+def clamps_the_gate(*inputs):
+    return sound(*inputs, silu=lambda gate: F.silu(gate.clamp(max=10)))
+
+
+def overflows_in_the_slope(*inputs):
+    return sound(*inputs, silu=lambda gate: gate / (1 + (-gate).exp()))
+
+
+BUFFERS = {}
+
+
+def in_a_buffer(t):
+    """Autograd does not see the copy, as it would not see a kernel's."""
+    buffer = BUFFERS.setdefault((t.shape, t.dtype), torch.empty(t.shape, dtype=t.dtype))
+    buffer.data.copy_(t)
+    return buffer
+
+
+def returns_its_workspace(*inputs):
+    return in_a_buffer(sound(*inputs))
+
+
+def saves_into_its_workspace(x, gate_up, down, ids, weights):
+    saved = in_a_buffer(pair_outputs(x, gate_up, down, ids))
+    through_weights = (saved * (weights - weights.detach())[..., None]).sum(dim=1)
+    return sound(x, gate_up, down, ids, weights.detach()) + through_weights
 
 
 def numbers_only_the_busy_experts(x, gate_up, down, ids, weights):
@@ -188,6 +232,28 @@ def forgets_to_renormalise(logits, k):
 
 def routes_one_tile_of_32(logits, k):
     return router(logits[torch.arange(len(logits)) % 32], k)
+
+
+def routes_four_rows_at_once(logits, k):
+    return router(logits.flip(0) if len(logits) == 4 else logits, k)
+
+
+def routes_into_its_workspace(logits, k):
+    return tuple(map(in_a_buffer, router(logits, k)))
+
+
+def sees_256_experts(logits, k):
+    return router(logits[:, :256], k)
+
+
+def zeroes_what_it_took(logits, k):
+    scores = logits.softmax(dim=1)
+    left, found = scores.clone(), []
+    for _ in range(k):
+        found.append(left.argmax(dim=1, keepdim=True))
+        left.scatter_(1, found[-1], 0)
+    ids = torch.cat(found, dim=1)
+    return ids, logits.gather(1, ids).softmax(dim=1)
 
 
 def masks_in_place(logits, k):

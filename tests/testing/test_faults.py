@@ -12,6 +12,12 @@ ONE = "T=1, K=1, E=1, H=16, I=32"
 EXPERTS = [
     (k.swaps_gate_and_up, "plain", "fail", f"{ONE}; ids=[[0]]; weights=[[1]]"),
     (k.has_a_bad_path_for_one_token, "few tokens", "fail", ONE),
+    (k.has_a_bad_path_for_decoding, "small batches", "fail", "T=3, K=1, E=1"),
+    (k.has_a_workspace_of_1000_tokens, "many tokens", "fail", "T=1001, K=1"),
+    (k.keeps_ids_in_a_byte, "many experts", "fail", "T=1, K=1, E=264"),
+    (k.divides_two_exponentials, "large activations", "fail", ONE),
+    (k.clamps_the_gate, "large activations", "fail", ONE),
+    (k.returns_its_workspace, "held result", "limit", "T=2, K=1, E=1"),
     (k.numbers_only_the_busy_experts, "empty experts", "fail", "T=1, K=1, E=2, H=16, I=32; ids=[[1]]"),
     (k.runs_one_tile_of_48_rows, "tile edges", "fail", "T=49, K=1, E=1, H=16, I=32; rows per expert [49]"),
     (k.drops_a_full_last_tile, "tile edges", "fail", "T=32, K=1, E=1"),
@@ -41,6 +47,8 @@ EXPERTS = [
     (k.halves_the_routers_gradient, "gradients", "fail", ONE),
     (k.leaves_idle_gradients_unwritten, "gradients: empty experts", "fail", "T=1, K=1, E=2"),
     (k.sums_one_tile_into_the_gradient, "gradients: tile edges", "fail", "T=33, K=1, E=1"),
+    (k.overflows_in_the_slope, "gradients: large activations", "fail", ONE),
+    (k.saves_into_its_workspace, "gradients: held result", "limit", "T=2, K=1, E=1"),
     (k.skips_zero_weights, "gradients: zero weights", "fail", f"{ONE}; ids=[[0]]; weights=[[0]]"),
     (k.reuses_the_outputs_gradient, "gradients: inputs unchanged", "fail", ONE),
     (k.combines_by_a_matrix_product, "gradients: NaN rows", "fail", "T=2, K=1, E=1"),
@@ -61,6 +69,11 @@ adds_an_epsilon = functools.partial(k.sigmoid_router, epsilon=1e-20)
 ROUTERS = [
     (k.forgets_to_renormalise, {}, "plain", "fail", "T=1, K=1, E=2"),
     (k.routes_one_tile_of_32, {}, "tile edges", "fail", "T=33, K=1, E=2"),
+    (k.routes_four_rows_at_once, {}, "small batches", "fail", "T=4, K=1, E=2"),
+    (k.routes_one_tile_of_32, {}, "many tokens", "fail", "T=33, K=1, E=2"),
+    (k.routes_into_its_workspace, {}, "held result", "limit", "T=2, K=1, E=2"),
+    (k.sees_256_experts, {}, "many experts", "fail", "T=1, K=2, E=257"),
+    (k.zeroes_what_it_took, {}, "dominant logit", "fail", "T=1, K=2, E=2; logits=[[200, "),
     (k.adds_weights_to_fresh_memory, {}, "unwritten memory", "fail", "T=1, K=1, E=1"),
     (k.masks_in_place, {}, "inputs unchanged", "fail", "T=1, K=1, E=1"),
     (k.sorts_by_id, {}, "best first", "limit", "T=1, K=2, E=2"),
@@ -129,6 +142,14 @@ def test_each_tolerance_fails_one_dropped_pair_in_1400_and_a_tenth_too_much(dtyp
             )
 
         assert check_experts(loud, **k.SMALL, dtype=dtype, only="gradients").failed, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("seed", [0, 1])
+def test_right_kernels_are_not_accused(dtype, seed):
+    for fn in (k.sound, "reference"):
+        report = check_experts(fn, **k.SMALL, dtype=dtype, seed=seed, max_tokens=65, skip="*many experts")
+        assert report, report
 
 
 def test_offsets_that_wrap_show_in_the_last_rows(monkeypatch):

@@ -25,4 +25,6 @@ def test_every_name_and_case_is_described():
     cases = testing.experts_cases(backend=True, large=True)
     cases += testing.routing_cases(selection_bias=True, dtype=torch.float16)
     for name in (*testing.__all__, *(case.name for case in cases)):
+        name = re.sub(r"^quantized \w+", "quantized <format>", name)
+        name = re.sub(r"activation \w+", "activation <name>", name)
         assert f"`{name}`" in PAGE or f"`{name.removeprefix('gradients: ')}` †" in PAGE, name

@@ -6,20 +6,35 @@ import subprocess
 import sys
 import unittest
 
+import numpy as np
 import pytest
 import torch
 
 import moelab
+from moelab.checks import interpreting
+from moelab.quantized.formats import FORMATS
 from moelab.testing import check_experts, check_routing, experts_cases, routing_cases
 from moelab.testing.judge import Judge
+from moelab.weights import ACTIVATIONS
 from tests.testing import kernels as k
 
 QUICK = k.SMALL | {"max_tokens": 17}
+VARIANTS = (
+    "biases",
+    "interleaved",
+    *(f"activation {name}" for name in ACTIVATIONS[1:]),
+    *(f"quantized {name}" for name in FORMATS),
+)
 
 
 class Mine(moelab.Backend):
     def __init__(self, fn=k.sound):
         self.fn = fn
+
+    def can_implement(self, x, weights):
+        biased = weights.gate_up_bias is not None or weights.down_bias is not None
+        if biased or weights.quantized or weights.interleaved or weights.activation != "swiglu":
+            return "plain SwiGLU only"
 
     def run_moe(self, x, scales, routing, weights, *, out=None):
         return self.fn(x, weights.gate_up, weights.down, *routing)
@@ -66,13 +81,93 @@ def test_an_exception_on_an_ordinary_input_is_a_failure_and_shrinks_only_to_the_
 def test_a_backend_must_keep_the_contract_but_may_decline():
     class Aligned(Mine):
         def can_implement(self, x, weights):
-            return "H must be aligned" if x.shape[1] % 16 else None
+            return "H must be aligned" if x.shape[1] % 16 else super().can_implement(x, weights)
 
     report = check_experts(Aligned(torch.no_grad()(k.reads_expert_minus_one)), **QUICK)
     assert report.failed == ("skipped ids",) and report["skipped ids"].rerun(Mine())
-    assert with_verdict(report, "limit") == {"odd widths", "gradients", "out buffer"}
+    assert with_verdict(report, "limit") == {"odd widths", "gradients", "out buffer", *VARIANTS}
     assert report["odd widths"].detail == "Declined: H must be aligned"
     assert check_experts(Mine(k.needs_a_token), **QUICK, only="no tokens").failed
+
+
+def test_neighbours_declined_for_one_reason_share_a_row():
+    report = check_experts(Mine(), **QUICK, only=["plain", "out buffer", *VARIANTS])
+    (row,) = [line for line in repr(report).splitlines() if "plain SwiGLU only" in line]
+    assert all(name in row for name in VARIANTS) and "out buffer" not in row
+    assert f"1 passed, {len(VARIANTS) + 1} at a limit" in repr(report)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_planned_overflow_brings_no_warning_from_numpy():
+    def in_numpy(*inputs):
+        return k.sound(*inputs, silu=lambda gate: gate / (1 + torch.from_numpy(np.exp(-gate.numpy()))))
+
+    assert check_experts(in_numpy, **QUICK, only="large activations")
+
+
+def test_a_backend_fails_what_it_neither_computes_nor_declines():
+    class Careless(Mine):
+        def can_implement(self, x, weights):
+            return None
+
+    report = check_experts(Careless(), **QUICK, skip="gradients*")
+    assert report.failed == VARIANTS
+    assert all("decline it in can_implement" in report[name].detail for name in VARIANTS)
+
+
+def test_a_declined_input_does_not_excuse_the_next():
+    class Forgetful(Mine):
+        def can_implement(self, x, weights):
+            return None if weights.gate_up_bias is None else "it has no biases"
+
+    result = check_experts(Forgetful(), **QUICK, only="biases")["biases"]
+    assert result.verdict == "fail" and "down_bias" in result.inputs and "gate_up_bias" not in result.inputs
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("fault", [None, "one expert's matrices", "a fifth too much"])
+def test_a_quantized_case_tells_right_from_wrong(name, fault):
+    class Unpacking(moelab.Backend):
+        def run_moe(self, x, scales, routing, weights, *, out=None):
+            gate_up, down = (matrices.dequantize(x.dtype) for matrices in (weights.gate_up, weights.down))
+            down = {None: down, "one expert's matrices": down[:1].expand_as(down)}.get(fault, 1.2 * down)
+            return k.sound(x, gate_up, down, *routing)
+
+    assert bool(check_experts(Unpacking(), **QUICK, only=f"quantized {name}")) == (fault is None)
+
+
+@pytest.mark.parametrize("answer", [True, False])
+def test_can_implement_must_give_a_reason_or_none(answer):
+    backend = Mine()
+    backend.can_implement = lambda x, weights: answer
+    assert "can_implement must return None" in check_experts(backend, **QUICK)["plain"].detail
+
+
+def test_cases_for_a_function_refuse_a_backend_and_the_reverse():
+    for backend, fn in ((False, Mine()), (True, k.sound)):
+        (case,) = experts_cases(**QUICK, only="plain", backend=backend)
+        with pytest.raises(TypeError, match=rf"experts_cases\(backend={not backend}\)"):
+            case(fn)
+
+
+def test_a_wrong_plain_case_stops_the_rest_and_names_the_settings():
+    for report, setting in (
+        (check_experts(k.swaps_gate_and_up, **QUICK), "activation='swiglu', with the gate rows first"),
+        (check_routing(k.forgets_to_renormalise), "normalize=True"),
+    ):
+        assert report.failed == ("plain",) and setting in report["plain"].detail
+        assert {result.verdict for result in report.results[1:]} == {"not run"}
+
+
+def test_max_tokens_is_the_largest_batch():
+    seen = set()
+
+    def counting(x, *rest):
+        seen.add(len(x))
+        return k.sound(x, *rest)
+
+    assert check_experts(counting, hidden=16, width=16, max_tokens=20, skip="gradients*") and max(seen) == 20
+    assert check_experts(counting, **k.SMALL, max_tokens=1500, only="many tokens") and max(seen) == 1500
 
 
 def test_a_backend_is_held_to_what_it_promises():
@@ -109,12 +204,20 @@ def test_a_function_may_return_its_run_as_a_benchmarks_peer_does():
     assert check_experts(lambda *inputs: lambda: k.sound(*inputs), **QUICK, only="plain")
 
 
-def test_tf32_is_suggested():
+def test_tf32_is_suggested_on_a_gpu(device):
     def coarse(x, *rest):
         return k.sound(x.half().float(), *rest)
 
-    assert "TF32" in check_experts(coarse, **QUICK, only="plain")["plain"].detail
-    assert check_experts(coarse, **QUICK, only="plain", tolerance=4e-3)
+    settings = QUICK | {"device": device, "only": "plain"}
+    report = check_experts(coarse, **settings)
+    assert report.failed and ("TF32" in report["plain"].detail) == (device.type == "cuda")
+    assert check_experts(coarse, **settings, tolerance=4e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_interpreters_bf16_is_named(dtype):
+    result = check_experts(k.swaps_gate_and_up, **QUICK, dtype=dtype, only="plain")["plain"]
+    assert ("computes bf16 wrongly" in result.detail) == (dtype == torch.bfloat16 and interpreting())
 
 
 @pytest.mark.parametrize("tokens", [9, 4], ids=["at-once", "while-shrinking"])
@@ -130,7 +233,8 @@ def test_a_dead_gpu_keeps_the_table_so_far(monkeypatch, tokens):
 
     report = check_experts(deadly, **QUICK)
     verdicts = list(report.verdicts.values())
-    assert verdicts == ["pass"] * 6 + ["crash"] + ["not run"] * (len(verdicts) - 7)
+    before = list(report.verdicts).index("NaN rows")
+    assert verdicts == ["pass"] * before + ["crash"] + ["not run"] * (len(verdicts) - before - 1)
     assert not report and "killed the CUDA context: an illegal" in report["NaN rows"].detail
     assert report["NaN rows"].inputs["x"].isnan().any() and "skip=['*NaN rows']" in repr(report)
     death.clear()
@@ -214,7 +318,9 @@ def test_pytest_names_a_case_unasked(case, request):
         (check_experts, {"hidden": 4}, ValueError, "hidden must be at least 16"),
         (check_experts, {"tolerance": 1.0}, ValueError, "tolerance must be"),
         (check_experts, {"activation": "relu2", "interleaved": True}, ValueError, "needs a gated"),
-        (check_experts, {"hiden": 4}, TypeError, "'hiden'"),
+        (check_experts, {"hiden": 4}, TypeError, "'hiden' is no setting. They are .*hidden"),
+        (check_experts, {"tokens": 50, "max_tokens": 20}, ValueError, "tokens=50 is over max_tokens=20"),
+        (check_experts, {"max_tokens": 10**12}, ValueError, "the case at max_tokens=1000000000000"),
         (check_routing, {"fn": 3}, TypeError, r"fn must be a function of \(logits, top_k\)"),
         (check_routing, {"groups": 3}, ValueError, "groups must split"),
         (
