@@ -120,7 +120,7 @@ class Inputs:
         yield from self.empty()
 
     def nan_row(self) -> Iterator[Problem]:
-        problem = self._make(self._choose(max(self.T, 2)))
+        (problem,) = self.several()
         problem["grad" if self.backward else "x"][len(problem["x"]) // 2, 3] = torch.nan
         yield problem
 

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from moelab.testing.problem import Move, Problem
 # Relative error in norm, of each token's row and each expert's gradient.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 Outputs = dict[str, Tensor]
-J = TypeVar("J", bound="Judge")
 
 
 class Fault(Exception):
@@ -58,7 +57,7 @@ class Judge:
     subject: ClassVar[str]
 
     @classmethod
-    def of(cls: type[J], settings: dict[str, Any]) -> J:
+    def of(cls, settings: dict[str, Any]) -> Self:
         """From a user's keywords. Unless it is given, `tokens` gives way to `max_tokens`."""
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in settings if name not in known]:

@@ -11,8 +11,6 @@ from moelab.testing import check_routing
 from moelab.testing.routing_cases import INFINITE, NANS, SATURATED, TIES
 
 SCORES = ["softmax", "sigmoid", "sqrt_softplus"]
-# The interpreter computes with numpy, which remarks on the infinities that these tests feed it.
-pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
 
 
 def check(backend, device, options, **settings):
