@@ -34,6 +34,8 @@ class Link:
     lost: str | None = None  # why the ranks are out of step, for good
     calls: int = 0  # of any layer, so far
     posted: list[Any] = dataclasses.field(default_factory=list)  # a transfer lasts as long as its handle
+    # Held if we give up on it: gloo's thread aborts the process if it frees the tensors while Python exits.
+    unfinished: Any = None
     obstacles: dict[torch.device, str | None] = dataclasses.field(default_factory=dict)
     exchanges: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
@@ -194,10 +196,11 @@ class Processes:
     def _run(self, out: Tensor, collective: Callable[..., Any], *args: Any) -> None:
         on_host = not out.is_cuda or "cuda:gloo" in dist.get_backend_config(self.group)
         try:
-            work = collective(*args, timeout=timedelta(seconds=self.timeout))
+            work = self.link.unfinished = collective(*args, timeout=timedelta(seconds=self.timeout))
             if on_host:  # or else NCCL's watchdog keeps the time, and the host runs on
                 self._watch(work)
             work.wait()
+            self.link.unfinished = None
         except PeerError:
             raise
         except RuntimeError as error:  # torch's message has an address at most; a roll call finds the rank

@@ -4,6 +4,7 @@ Each scenario is a function here, with its arguments after colons, and has a glo
 forked, so that torch is imported once. Each leaves its output and its exit status in FOLDER.
 """
 
+import atexit
 import copy
 import gc
 import os
@@ -216,6 +217,23 @@ def fault(rank, size, kind, when, comm):
         with pytest.raises(RuntimeError, match=r"out of step.*rank 1"):
             sharded(2 * x, tokens_per_rank=[6] * size)
     wait_for_the_others()  # so that none learns of the fault from another's exit
+    if kind == "raises":
+        hold_the_gil_until_exit() if rank == 0 else time.sleep(0.5)
+
+
+def hold_the_gil_until_exit():
+    """Another rank's exit ends a collective that was given up. If gloo then needs the GIL, Python aborts."""
+
+    class Late:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.2)  # lets go of it once the shutdown has begun
+
+    sys.modules["late"] = Late()
+    atexit._run_exitfuncs()  # now, since they let go of it too
+    sys.setswitchinterval(LIFETIME)
+    until = time.monotonic() + 1
+    while time.monotonic() < until:
+        pass
 
 
 def unchecked(rank, size):
