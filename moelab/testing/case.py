@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from moelab.checks import check_choice, why_not_interpreted
-from moelab.testing.judge import Crashed, Declined, Fault, Judge, Raised, one_line
+from moelab.testing.judge import PARTLY, Crashed, Declined, Fault, Judge, Raised, one_line
 from moelab.testing.problem import Problem, shrink
 from moelab.testing.report import CRASH, FAIL, LIMIT, NOT_RUN, PASS, Report, Result
 
@@ -37,7 +37,6 @@ class Case:
     problems: Callable[[], Iterable[Problem]]
     judge: Judge
     shrinks: bool = True
-    control: "Case | None" = None  # if this plainer case is at a limit, an exception here is one too
     advice: str = ""  # follows a failure
     backend: bool | None = None  # whether it must be given a Backend or a function, if either
 
@@ -96,10 +95,6 @@ class Case:
             return FAIL
         if isinstance(fault, Declined) or self.level == EXTRA:
             return LIMIT
-        if isinstance(fault, Raised) and (
-            self.name == GRADIENTS or (self.control and self.control.run(fn).verdict == LIMIT)
-        ):
-            return LIMIT
         excused = self.level == CONVENTION or (self.level == OPTIONAL and isinstance(fault, Raised))
         return LIMIT if excused and not self.judge.is_backend(fn) else FAIL
 
@@ -125,6 +120,8 @@ class Case:
         if verdict == FAIL and not isinstance(fault, Declined):
             why = type(fault) is Fault and why_not_interpreted(self.judge.dtype)
             after = f" If this is a Triton kernel: {why}." * bool(why) + f" {self.advice}".rstrip()
+            if self.name == GRADIENTS and isinstance(fault, Raised):
+                after += " If it is not meant to have a backward, pass skip='gradients*'."
 
         def place() -> dict[str, Any]:
             return problem.place(torch.device("cpu") if self.judge.why_dead() else self.judge.device)
@@ -133,7 +130,8 @@ class Case:
         smallest = "" if isinstance(fault, Declined) else str(problem)
         evidence = (smallest, fault.got, fault.expected, fault.__cause__, alone.run, place)
         before = "Does not promise this. " * (verdict == LIMIT and type(fault) is Fault)
-        return Result(self.name, verdict, f"{before}{fault}{after}", *evidence)
+        stop = "." * bool(after and not str(fault).endswith((".", "?", "!")))
+        return Result(self.name, verdict, f"{before}{fault}{stop}{after}", *evidence)
 
 
 def _kind(fault: Fault) -> object:
@@ -154,12 +152,7 @@ def select(cases: list[Case], only: Names, skip: Names) -> list[Case]:
         return found
 
     wanted = named("only", "*" if only is None else only) - named("skip", skip)
-    control = next(case for case in cases if case.name == GRADIENTS)
-    return [
-        replace(case, control=control) if case.name.startswith(f"{GRADIENTS}:") else case
-        for case in cases
-        if case.name in wanted
-    ]
+    return [case for case in cases if case.name in wanted]
 
 
 def _listed(names: Names) -> list[Any]:
@@ -191,11 +184,11 @@ def report(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: str)
 def _results(fn: Any, cases: list[Case]) -> Iterator[Result]:
     stuck = backward = None
     for case in cases:
-        if reason := stuck or (case.control and backward):
+        if reason := stuck or (case.name.startswith(GRADIENTS) and backward):
             yield Result(case.name, NOT_RUN, reason)
             continue
         yield (result := case.run(fn))
         if case.name == PLAIN and result.verdict == FAIL:
             stuck = "The plain case must pass first. Do the settings below suit the function?"
-        if case.name == GRADIENTS and result.verdict == LIMIT:
+        if case.name == GRADIENTS and result.verdict == LIMIT and not result.detail.startswith(PARTLY):
             backward = "The other gradient cases need a backward."

@@ -78,7 +78,8 @@ def _cases(judge: ExpertsJudge, backend: bool) -> list[Case]:
         return case(f"{GRADIENTS}: {name}", *rest)
 
     promised = CORE if backend else EXTRA  # a Backend that does not promise it declines
-    expects = f"It is judged by activation={judge.activation!r}"
+    given = f"given (x, gate_up, down, ids, weights{', gate_up_bias, down_bias' * judge.bias}) and "
+    expects = f"It is {given * (not backend)}judged by activation={judge.activation!r}"
     if judge.activation != "relu2":
         expects += ", with gate and up rows in turn" if judge.interleaved else ", with the gate rows first"
     cases = [

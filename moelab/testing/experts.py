@@ -16,6 +16,7 @@ from moelab.quantized import quantize
 from moelab.reference import sum_experts
 from moelab.routing import Routing
 from moelab.testing.judge import (
+    PARTLY,
     TOLERANCES,
     Declined,
     Fault,
@@ -108,8 +109,8 @@ class ExpertsJudge(Judge):
         exact = {name: t.detach() for name, t in exact.items()}  # `to` may have returned the problem's own
         with torch.set_grad_enabled("grad" in exact):
             want = self.evaluate(functools.partial(self._reference, list(exact)), exact)
-        for name, right in want.items():
-            right, axes = right.detach().cpu(), AXES.get(name.removeprefix("gradient of "), "TH")
+        for name in filter(got.__contains__, want):
+            right, axes = want[name].detach().cpu(), AXES.get(name.removeprefix("gradient of "), "TH")
             if axes == "TK":  # a dot product, which may cancel: judge it by the size of a typical one
                 judge = self
                 if self.dtype == torch.float64:  # the routing weights, and so their gradient, are still fp32
@@ -117,6 +118,8 @@ class ExpertsJudge(Judge):
                 judge.compare(name, got[name], right, "token, slot", self._typical(exact) * (right != 0))
             else:
                 self.compare(name, got[name], right, "token" if axes[0] == "T" else "expert")
+        if missing := [name.removeprefix("gradient of ") for name in want if name not in got]:
+            raise Declined(f"{PARTLY} {', '.join(missing)}.")
 
     def invariant(self, fn: Any, problem: Problem) -> None:
         if isinstance(fn, Backend) and not fn.batch_invariant:
@@ -134,9 +137,11 @@ class ExpertsJudge(Judge):
             y = backend.run_moe(
                 *backend.quantize_input(inputs["x"], weights), _routing(inputs), weights, out=out
             )
+        if y is not out:
+            raise Fault("It must fill `out`, and return `out` itself.", buffer.cpu())
         self.verify(problem, {"output": out.cpu()})
-        if y is not out or (~buffer.isnan()).sum() != out.numel():
-            raise Fault("It must return `out` itself, and write nothing beside it.", buffer.cpu())
+        if (~buffer.isnan()).sum() != out.numel():
+            raise Fault("It wrote beside `out`.", buffer.cpu())
 
     def tiled(self, fn: Any, problem: Problem) -> None:
         """The problem's tokens over and over. The last copy has the largest offsets, in any order."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -17,6 +18,12 @@ from moelab.testing.problem import Move, Problem
 # Relative error in norm, of each token's row and each expert's gradient.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 Outputs = dict[str, Tensor]
+# How torch says that some code was not written for autograd. Any other exception in a backward is a fault.
+UNTRACKED = re.compile(
+    "no autograd formula|derivative for .* is not implemented|don't support automatic differentiation"
+    "|on Tensor that requires grad|export tensors that require gradient|Inference tensors cannot be saved"
+)
+PARTLY = "The other gradients are right, but none reaches"
 
 
 class Fault(Exception):
@@ -128,7 +135,8 @@ class Judge:
         except Fault:
             raise
         except Exception as error:
-            kind = Declined if isinstance(error, NotImplementedError | torch.OutOfMemoryError) else Raised
+            declined = isinstance(error, NotImplementedError | torch.OutOfMemoryError)
+            kind = Declined if declined or UNTRACKED.search(str(error)) else Raised
             raise kind(f"Raised {type(error).__name__}: {one_line(str(error))}") from error
         finally:
             if reason := self.why_dead():
@@ -152,6 +160,8 @@ class Judge:
             got = self.call(fn, inputs)
         try:
             self.verify(problem, got)
+        except Declined:
+            raise
         except Fault as fault:
             hint = " Fresh and nearby memory hold NaN here." * (not fault.got.isfinite().all())
             raise Fault(f"{fault}{hint}", fault.got, fault.expected) from None
@@ -173,6 +183,8 @@ class Judge:
         got = self.call(fn, problem.place(self.device), lambda: self.call(fn, other))
         try:
             self.verify(problem, got)
+        except Declined:
+            raise
         except Fault as fault:
             hint = "A second call came before it was read. Do they share a buffer?"
             raise Fault(f"{fault} {hint}", fault.got, fault.expected) from None
@@ -225,12 +237,13 @@ class Judge:
 
 
 def differentiate(y: Tensor, leaves: dict[str, Tensor], grad: Tensor) -> Outputs:
+    """The gradients that exist: a kernel for frozen experts has none for the matrices."""
     if not y.requires_grad:
         raise Declined("No backward: autograd does not track the result.")
     found = torch.autograd.grad(y, list(leaves.values()), grad.to(y.dtype), allow_unused=True)
-    if missing := [name for name, g in zip(leaves, found, strict=True) if g is None]:
-        raise Declined(f"No gradient reaches {', '.join(missing)}.")
-    return {f"gradient of {name}": g for name, g in zip(leaves, found, strict=True)}
+    if all(g is None for g in found):
+        raise Declined(f"No gradient reaches {', '.join(leaves)}.")
+    return {f"gradient of {name}": g for name, g in zip(leaves, found, strict=True) if g is not None}
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

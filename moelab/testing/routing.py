@@ -47,16 +47,24 @@ class RoutingJudge(Judge):
         parts = result if isinstance(result, tuple | list) else ()
         parts = [t for t in parts if isinstance(t, Tensor) and t.shape == shape]
         ids = next((t.long() for t in parts if t.dtype in INTEGERS), None)
-        weights = next((t for t in reversed(parts) if t.is_floating_point()), None)  # logits would come first
-        if ids is None or weights is None:
+        floats = [t for t in reversed(parts) if t.is_floating_point()]
+        if ids is None or not floats:
             raise Raised(
                 f"Returned {form(result)}, where ids and weights of shape {list(shape)} are expected."
             )
+        weights = floats[0] if len(floats) == 1 else self._likeliest(floats, logits, ids)
         got = {"ids": ids, "weights": weights}
         if "grad" in inputs:
             grad = inputs["grad"].gather(1, ids.clamp(0, logits.shape[1] - 1))
             got |= differentiate(weights, {"logits": logits}, grad)
         return got
+
+    @torch.no_grad()
+    def _likeliest(self, floats: list[Tensor], logits: Tensor, ids: Tensor) -> Tensor:
+        """The entry that is nearest to these ids' weights. When K = E, logits and scores have their shape."""
+        ids = ids.cpu().clamp(0, logits.shape[1] - 1)
+        right = weigh(logits.cpu().double(), ids, self.score, self.normalize, self.scale)
+        return min(floats, key=lambda t: float((t.cpu() - right).abs().nan_to_num(1, 1).sum()))
 
     def verify(self, problem: Problem, got: Outputs) -> None:
         """Any order will do, and so will any choice that is best to within rounding."""

@@ -60,7 +60,10 @@ def _cases(judge: RoutingJudge) -> list[Case]:
     def rows(*patterns: Any) -> Any:
         return lambda: [z.patterned(*patterns)]
 
-    expects = f"It is judged by score={judge.score!r}, normalize={judge.normalize} and scale={judge.scale:g}."
+    expects = (
+        f"It is given (logits, top_k{', selection_bias' * judge.selection_bias}) and judged by "
+        f"score={judge.score!r}, normalize={judge.normalize} and scale={judge.scale:g}."
+    )
     cases = [
         case(PLAIN, BASIC, z.plain, "Random logits.", advice=expects),
         case("small batches", CORE, z.small, "3, 4, 7 and 8 tokens."),

@@ -159,6 +159,31 @@ def test_a_wrong_plain_case_stops_the_rest_and_names_the_settings():
         assert {result.verdict for result in report.results[1:]} == {"not run"}
 
 
+def test_a_wrong_signature_is_told_the_arguments():
+    detail = check_experts(k.sound, **QUICK, bias=True)["plain"].detail
+    assert "were given. It is given (x, gate_up, down, ids, weights, gate_up_bias, down_bias)" in detail
+    assert "were given. It is given (logits, top_k)" in check_routing(lambda logits: None)["plain"].detail
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda weights, ids, logits: (weights, ids, logits),
+        lambda weights, ids, logits: (logits, ids, weights),
+        lambda weights, ids, logits: (weights, ids, logits.softmax(dim=1)),
+        lambda weights, ids, logits: (ids, weights, logits.gather(1, ids), torch.zeros_like(ids)),
+    ],
+)
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_routers_other_results_are_ignored(arrange, factor):
+    def router(logits, top_k):
+        weights, ids = logits.softmax(dim=1).topk(top_k)
+        return arrange(factor * weights, ids, logits)
+
+    for name in ("plain", "odd counts", "gradients"):
+        assert bool(check_routing(router, normalize=False, only=name)) == (factor == 1)
+
+
 def test_max_tokens_is_the_largest_batch():
     seen = set()
 
@@ -179,7 +204,8 @@ def test_a_backend_is_held_to_what_it_promises():
 
     only = ("batch invariance", "out buffer")
     assert set(check_experts(Mine(), **QUICK, only=only).verdicts.values()) == {"limit"}
-    assert check_experts(Boastful(k.picks_its_precision_by_batch), **QUICK, only=only).failed == only
+    report = check_experts(Boastful(k.picks_its_precision_by_batch), **QUICK, only=only)
+    assert report.failed == only and "return `out` itself" in report["out buffer"].detail
 
 
 def test_the_smallest_input_repeats_the_fault_with_its_strides():
