@@ -158,13 +158,8 @@ class Judge:
         inputs = problem.place(self.device)
         with _poisoned():
             got = self.call(fn, inputs)
-        try:
+        with _hinting("Fresh and nearby memory hold NaN here.", lambda wrong: not wrong.isfinite().all()):
             self.verify(problem, got)
-        except Declined:
-            raise
-        except Fault as fault:
-            hint = " Fresh and nearby memory hold NaN here." * (not fault.got.isfinite().all())
-            raise Fault(f"{fault}{hint}", fault.got, fault.expected) from None
 
     def unchanged(self, fn: Any, problem: Problem) -> None:
         inputs = problem.place(self.device)
@@ -181,13 +176,8 @@ class Judge:
         """The second call has the same shapes, and the tokens in reverse."""
         other = problem.keep("T", reversed(range(problem.sizes["T"]))).place(self.device)
         got = self.call(fn, problem.place(self.device), lambda: self.call(fn, other))
-        try:
+        with _hinting("A second call came before it was read. Do they share a buffer?"):
             self.verify(problem, got)
-        except Declined:
-            raise
-        except Fault as fault:
-            hint = "A second call came before it was read. Do they share a buffer?"
-            raise Fault(f"{fault} {hint}", fault.got, fault.expected) from None
 
     def repeatable(self, fn: Any, problem: Problem) -> None:
         first = self.call(fn, problem.place(self.device))
@@ -261,6 +251,17 @@ def one_line(text: str) -> str:
     text = " ".join(text.split())
     text = text if len(text) <= 200 else f"{text[:100]} … {text[-100:]}"
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextlib.contextmanager
+def _hinting(hint: str, fits: Callable[[Tensor], bool] = lambda wrong: True) -> Iterator[None]:
+    """Add `hint` to the message of a wrong answer, if it `fits` the tensor that was wrong."""
+    try:
+        yield
+    except Fault as fault:
+        if isinstance(fault, Declined) or not fits(fault.got):
+            raise
+        raise Fault(f"{fault} {hint}", fault.got, fault.expected) from None
 
 
 @contextlib.contextmanager
