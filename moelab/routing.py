@@ -18,6 +18,14 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
+def expert_capacity(pairs: Tensor, num_experts: int, factor: float) -> Tensor:
+    """ceil(factor * pairs / E), and at most `pairs`. In integers, because in floats ceil(1.1 * 50) is 56."""
+    millionths = int(min(float(factor), num_experts) * 1e6 + 1e-3)
+    # Whole millions of pairs are scaled apart from the rest, so that no product overflows.
+    scaled = pairs // 10**6 * millionths + (pairs % 10**6 * millionths + 10**6 - 1) // 10**6
+    return (scaled + num_experts - 1) // num_experts
+
+
 def chunks(cap: int | None, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
     """Each tensor's part of the fewest near-equal chunks of at most `cap` tokens, the larger ones first."""
     if cap is None or len(tensors[0]) <= cap:

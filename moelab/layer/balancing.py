@@ -15,7 +15,7 @@ from torch import Tensor
 from moelab.checks import INTEGERS, check_choice, check_int, check_number, check_tensor
 from moelab.ops.route import SCORES
 from moelab.reference.routers import probabilities
-from moelab.routing import Routing
+from moelab.routing import Routing, expert_capacity
 
 __all__ = ["drop_over_capacity", "switch_loss", "update_bias", "z_loss"]
 
@@ -150,9 +150,8 @@ def drop_over_capacity(
     queues, by_expert = ids[order].sort(stable=True)
     ahead = torch.arange(ids.shape[0], device=device) - torch.searchsorted(queues, queues)
 
-    # In integers, because in floats ceil(1.1 * 50) is 56.
-    millionths = int(min(float(capacity_factor), num_experts) * 1e6 + 1e-3)
-    fits = (ahead * num_experts * 10**6 < real.sum() * shape[-1] * millionths) & (queues < num_experts)
+    capacity = expert_capacity(real.sum() * shape[-1], num_experts, capacity_factor)
+    fits = (ahead < capacity) & (queues < num_experts)
     kept = fits[order[by_expert].argsort()].view(shape)  # Inductor on a CPU can read a scatter too early
     return Routing(ids.view(shape).where(kept, -1), routing.weights.where(kept, 0))
 

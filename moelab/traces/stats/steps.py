@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_number
+from moelab.routing import expert_capacity
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.stats.counting import Steps, check_size
 from moelab.traces.table import Columns, Table, long_form, plural
@@ -171,7 +172,7 @@ def drops(trace: RoutingTrace, capacity_factor: float = 1.0, *, step_tokens: Int
     pairs, capacity, dropped = torch.zeros(3, len(steps.numbers), len(trace.layers), dtype=torch.int64)
     for block, counts in steps:
         pairs[block] = counts.sum(2)
-        capacity[block] = (pairs[block].double() / trace.num_experts * factor).ceil().clamp(max=2.0**62)
+        capacity[block] = expert_capacity(pairs[block], trace.num_experts, factor)
         dropped[block] = (counts - capacity[block, :, None]).clamp_(min=0).sum(2)
     return Drops(steps.numbers, trace.layers, factor, pairs, capacity, dropped)
 
