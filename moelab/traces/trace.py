@@ -129,7 +129,8 @@ class RoutingTrace:
         return total[0, :, 1:].contiguous()
 
     def counts_by_step(self, *, step_tokens: Integer | None = None) -> Tensor:
-        """[steps,L,E] int64. Only a trace without steps of its own uses `step_tokens`: see `steps`."""
+        """[steps,L,E] int64. For `step_tokens`, see `steps`."""
+        check_step_tokens(self, step_tokens)
         if self.step_counts is not None:
             return self.step_counts
         assert self.ids is not None
@@ -148,17 +149,19 @@ class RoutingTrace:
     def steps(self, which: slice, *, step_tokens: Integer | None = None) -> "RoutingTrace":
         """Some of the trace's steps, such as `slice(0, None, 2)` for the even ones.
 
-        A trace without steps is first cut into steps of `step_tokens` tokens; the rest join the last.
-        The default is 32, or as many as make 512 steps of a longer trace.
+        `step_tokens` first cuts the tokens into new steps of that size; the rest join the last. Without it
+        a trace keeps its own steps. One that has none is cut by 32, or into about 512 steps if it is longer.
         """
         if not isinstance(which, slice) or (which.step or 1) < 0:
             raise TypeError(f"which must be a forward slice, such as slice(0, None, 2), got {which!r:.80}")
+        check_step_tokens(self, step_tokens)
         if self.step_counts is not None:
             return replace(self, step_counts=self.step_counts[which])
         assert self.ids is not None
         step, number = step_of_tokens(len(self.ids), self.step_ids, step_tokens)
         rows = torch.isin(step, torch.arange(number)[which]).nonzero()[:, 0]
-        return replace(self, step_ids=step if self.step_ids is None else self.step_ids)._take(rows)
+        own = self.step_ids is not None and step_tokens is None
+        return (self if own else replace(self, step_ids=step))._take(rows)
 
     def _take(self, rows: Tensor) -> "RoutingTrace":
         names = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids")
@@ -248,10 +251,15 @@ def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
     return layers.index(number)
 
 
+def check_step_tokens(trace: RoutingTrace, step_tokens: Integer | None) -> None:
+    if trace.ids is None and step_tokens is not None:
+        raise ValueError(f"step_tokens must be None for {trace!r}, which has no tokens to cut into steps")
+
+
 def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | None) -> tuple[Tensor, int]:
-    """Each token's step, counted from 0, and the number of steps."""
+    """Each token's step, counted from 0, and the number of steps. `step_tokens` overrides `step_ids`."""
     size = max(32, -(-count // 512)) if step_tokens is None else as_int("step_tokens", step_tokens)
-    if step_ids is not None:
+    if step_ids is not None and step_tokens is None:
         found, step = step_ids.unique(return_inverse=True)
         return step, len(found)
     number = max(count // size, min(count, 1))

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from moelab.traces.fields import add_counts
 from moelab.traces.integers import Integer
-from moelab.traces.trace import RoutingTrace, check_trace, layer_index, step_of_tokens
+from moelab.traces.trace import RoutingTrace, check_step_tokens, check_trace, layer_index, step_of_tokens
 
 CHUNK = 1 << 19  # ids, or counts, worked on at a time
 MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
@@ -57,13 +57,13 @@ class Steps:
     """Iterating gives a slice of the steps and their counts [n,L,E], so that all are never held at once."""
 
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None) -> None:
-        check_trace(trace)
+        check_step_tokens(check_trace(trace), step_tokens)
         self._trace = trace
         self._step, number = step_of_tokens(
             0 if trace.ids is None else len(trace.ids), trace.step_ids, step_tokens
         )
         self.numbers = torch.arange(number if trace.step_counts is None else len(trace.step_counts))
-        if trace.step_ids is not None:
+        if trace.step_ids is not None and step_tokens is None:
             self.numbers[self._step] = trace.step_ids
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:

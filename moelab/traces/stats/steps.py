@@ -20,7 +20,7 @@ ENGINES = (
     "tensorrt_llm_imbalance_ratio",
     "megatron_imbalance_factor",
 )
-_FEWER = "take fewer with trace.steps(...), or cut a trace without steps by a larger step_tokens"
+_FEWER = "take fewer with trace.steps(...), or pass a larger step_tokens"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
