@@ -5,10 +5,10 @@ import importlib.util
 import os
 import reprlib
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from math import inf
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def check_tensor(
@@ -102,6 +103,13 @@ def transforming() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of torch._dynamo and so of Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def interpreting() -> bool:
     """Whether kernels run in Triton's interpreter. Triton settles that when it is first imported."""
     if sys.modules.get("triton") is not None:
@@ -114,6 +122,7 @@ def _has_tensor_cores(device: torch.device) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+@constant_when_compiled
 def why_not_triton(device: torch.device) -> str | None:
     """None if Triton kernels can run on this device, or else the reason."""
     if not HAS_TRITON:
@@ -131,8 +140,3 @@ def why_not_triton(device: torch.device) -> str | None:
 def why_not_interpreted(dtype: torch.dtype) -> str | None:
     wrong = dtype == torch.bfloat16 and interpreting()
     return "Triton's interpreter computes bf16 wrongly; use fp32 or fp16 there" if wrong else None
-
-
-# What torch.compiler.assume_constant_result does, without its import of torch._dynamo and so of Triton.
-interpreting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-why_not_triton._dynamo_marked_constant = True  # type: ignore[attr-defined]

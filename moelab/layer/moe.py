@@ -29,17 +29,19 @@ class MoE(nn.Module):
         activation: as in `run_experts`. This and the next two default to the preset's.
         bias: whether the routed experts' two projections have biases.
         weight_input: the routing weight scales an expert's input and not its output.
+        interleaved: the routed experts' gate and up rows alternate, as gpt-oss stores them.
         batch_invariant: a token's bits do not depend on the rest of its batch. Slower.
         max_tokens: run the experts on at most this many tokens at a time.
 
     Attributes:
-        gate_up: [E,2I,H] with the gate rows first, or [E,I,H] for "relu2".
+        gate_up: [E,2I,H] with the gate rows first unless `interleaved`, or [E,I,H] for "relu2".
         down: [E,H,I]. Either may be set to a `Quantized`, as `quantize_experts` does.
         gate_up_bias, down_bias: one per row of those, or None.
         shared_gate_up, shared_down: the shared expert's matrices, without the E axis, or None.
     """
 
     _version = 1  # of the state_dict, beside which torch keeps it
+    interleaved = False  # for pickled layers that lack the attribute
 
     def __init__(
         self,
@@ -54,6 +56,7 @@ class MoE(nn.Module):
         activation: str | None = None,
         bias: bool | None = None,
         weight_input: bool | None = None,
+        interleaved: bool = False,
         batch_invariant: bool = False,
         max_tokens: int | None = None,
         device: torch.device | str | None = None,
@@ -86,15 +89,17 @@ class MoE(nn.Module):
         _check_router(router, (hidden, num_experts, top_k), batch_invariant)
         defaults = PRESETS[router.preset] if isinstance(router, Router) else Preset()
 
-        self.router = router
         self.hidden, self.width, self.num_experts, self._top_k = hidden, width, num_experts, top_k
-        self.shared_width, self.backend = shared_width, backend
+        self.router = router
+        self.shared_width, self.backend, self.interleaved = shared_width, backend, interleaved
         self.batch_invariant, self.max_tokens = batch_invariant, max_tokens
         self.weight_input = defaults.weight_input if weight_input is None else weight_input
         self.activation = defaults.activation if activation is None else activation
         bias = defaults.bias if bias is None else bias
         check_choice("activation", self.activation, ACTIVATIONS)
-        check_flags(bias=bias, weight_input=self.weight_input)
+        check_flags(bias=bias, weight_input=self.weight_input, interleaved=interleaved)
+        if interleaved and self.activation == "relu2":
+            raise ValueError("interleaved=True needs a gated activation, got 'relu2'")
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -111,6 +116,8 @@ class MoE(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("gate_up", "down") and getattr(value, "ndim", None) == 3:  # FSDP sets flat ones
             self._check_matrices(name, value.shape)
+        if name == "router":
+            _check_router_size(value, self.num_experts)
         if isinstance(value, Quantized):  # torch lets nothing but a parameter replace one
             self._parameters.pop(name, None)
         super().__setattr__(name, value)
@@ -128,7 +135,8 @@ class MoE(nn.Module):
 
     @property
     def _weights(self) -> ExpertWeights:
-        return ExpertWeights(self.gate_up, self.down, self.activation, self.gate_up_bias, self.down_bias)
+        biases = self.gate_up_bias, self.down_bias
+        return ExpertWeights(self.gate_up, self.down, self.activation, *biases, self.interleaved)
 
     @property
     def _kind(self) -> str:
@@ -165,6 +173,7 @@ class MoE(nn.Module):
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
             backend=self.backend,
+            interleaved=self.interleaved,
             weight_input=self.weight_input,
             batch_invariant=self.batch_invariant,
             max_tokens=self.max_tokens,
@@ -198,8 +207,17 @@ class MoE(nn.Module):
             max_tokens=self.max_tokens,
         )
 
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self.interleaved:  # no shape shows the order of the rows
+            state[f"{prefix}interleaved"] = torch.tensor(True, device="cpu")
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         check_version(metadata.get("version", 1), MoE._version)
+        if state.pop(f"{prefix}interleaved", None) is not None and not self.interleaved:
+            raise ValueError(
+                "this state_dict's gate and up rows alternate: build the MoE with interleaved=True"
+            )
         for name in ("gate_up", "down"):
             if f"{prefix}{name}.values" in state and not isinstance(getattr(self, name), Quantized):
                 raise ValueError(
@@ -210,7 +228,8 @@ class MoE(nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden}, {self.width}, {self.num_experts}, {self.top_k}"
-        names = ("shared_width", "backend", "activation", "weight_input", "batch_invariant", "max_tokens")
+        names = ["shared_width", "backend", "activation", "weight_input", "interleaved"]
+        names += ["batch_invariant", "max_tokens"]
         return ", ".join([sizes, *(f"{name}={value!r}" for name in names if (value := getattr(self, name)))])
 
 
@@ -229,6 +248,15 @@ def _check_router(router: object, sizes: tuple[int, int, int], batch_invariant: 
             raise ValueError(f"router must have the layer's (hidden, num_experts, top_k) {sizes}, got {own}")
         if batch_invariant and not router.batch_invariant:
             raise ValueError("router must be built with batch_invariant=True, as the layer is")
+
+
+def _check_router_size(router: object, experts: int) -> None:
+    """A larger router's extra ids would mean "no expert", and a smaller one would leave experts idle."""
+    name = "num_experts" if hasattr(router, "num_experts") else "out_features"
+    if (declared := getattr(router, name, experts)) != experts:
+        raise ValueError(
+            f"router must choose among the layer's {experts} experts, and its {name} is {declared}"
+        )
 
 
 def _flatten(part: Tensor, leading: tuple[int, ...]) -> Tensor:

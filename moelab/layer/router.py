@@ -1,5 +1,6 @@
 """The router: a linear layer that gives logits, and a preset that turns them into a `Routing`."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Self
@@ -15,6 +16,7 @@ from moelab.checks import (
     check_flags,
     check_int,
     check_tensor,
+    constant_when_compiled,
     transforming,
 )
 from moelab.layer.presets import PRESETS
@@ -38,6 +40,7 @@ class Router(nn.Module):
     """
 
     selection_bias: Tensor | None
+    _warned = False
 
     def __init__(
         self,
@@ -135,6 +138,10 @@ class Router(nn.Module):
             choose = reference.sparse_mixer if method == "sparse_mixer" else reference.round_robin
             ids, weights = choose(logits, self.top_k)
             return Routing(ids, weights * self.scale)
+        if self.top_k == 1 and self.normalize and self.training and logits.requires_grad and not self._warned:
+            _warn_of_constant_weight()
+            if not torch.compiler.is_compiling():
+                self._warned = True
         return route(
             logits,
             self.top_k,
@@ -168,6 +175,15 @@ class Router(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
         if self.selection_bias is not None:  # assign=True adopts the checkpoint's dtype
             self.selection_bias = self.selection_bias.float()
+
+
+@constant_when_compiled
+def _warn_of_constant_weight() -> None:
+    warnings.warn(
+        "this router gets no gradient from the layer's output: with top_k=1, a normalised weight is always "
+        "1. To train it, use router='olmoe' (softmax, as in Switch) or Router(..., normalize=False)",
+        stacklevel=3,
+    )
 
 
 def _fit_groups(groups: int, experts: int, top_k: int) -> int:
