@@ -113,6 +113,7 @@ class Recording(Passes):
         return RoutingTrace.from_ids(
             **joined,
             num_experts=self._num_experts,
+            no_expert=self._num_experts,  # as transformers marks an expert on another rank
             layers=layer_numbers(self._names),
             tokens=tokens,
             token_ids=token_ids,

@@ -92,19 +92,19 @@ class RoutingDiff(Table):
 def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
     """Compare two traces of the same tokens, in the layers that both have.
 
-    A token's experts count as a set: their order, repeats and -1 make no difference. There is a warning
-    if the traces seem to number their layers differently, or if flips are only gaps in one trace.
+    A token's experts count as a set: their order, repeats and -1 make no difference. Traces that seem to
+    number their layers differently are refused. There is a warning if flips are only gaps in one trace.
     """
     a, b = ids_of(trace_a, "trace_a").numpy(), ids_of(trace_b, "trace_b").numpy()
     _check_comparable(trace_a, trace_b)
     layers = tuple(sorted(set(trace_a.layers) & set(trace_b.layers)))
     in_a, in_b = ([trace.layers.index(layer) for layer in layers] for trace in (trace_a, trace_b))
-    if len(layers) < min(len(trace_a.layers), len(trace_b.layers)):
+    from_zero = any(trace.layers == tuple(range(len(trace.layers))) for trace in (trace_a, trace_b))
+    if from_zero and len(layers) < min(len(trace_a.layers), len(trace_b.layers)):
         only_a, only_b = (sorted(set(trace.layers) - set(layers)) for trace in (trace_a, trace_b))
-        warnings.warn(
-            f"only trace_a has layers {only_a}, and only trace_b has {only_b}. If one of them does not count "
-            "dense layers, diff is comparing different layers: give it the model's numbers with layers=.",
-            stacklevel=2,
+        raise ValueError(
+            f"only trace_a has layers {only_a}, and only trace_b has {only_b}. The one numbered from 0 may "
+            "not count dense layers: give it the model's numbers, or only the common ones, with layers="
         )
     differs, gaps = np.empty((len(a), len(layers)), dtype=bool), 0
     for rows in chunks((*differs.shape, a.shape[2]), _CHUNK):

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from moelab.checks import FLOATS, INTEGERS, check_int, check_tensor
+from moelab.traces.integers import Integer, as_int
 
 MAX_EXPERTS = 32767  # ids are int16
 MAX_LAYERS = 1024
+_USUAL_LAYERS = 128
 MAX_STEP_COUNTS = 1 << 28
 _CHUNK = 1 << 20  # elements widened at a time, so that a long trace never needs an int64 copy
 
@@ -85,7 +87,10 @@ def copied(name: str, value: Any, shape: tuple[int | str, ...], dtype: torch.dty
 
 
 def as_counts(name: str, counts: Any, shape: tuple[int | str, ...]) -> Tensor:
-    counts = copied(name, counts, shape, torch.int64)
+    found = as_tensor(name, counts, shape, (*INTEGERS, *FLOATS))
+    counts = found.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+    if found.is_floating_point() and len(odd := found[found != counts.to(found)]):
+        raise ValueError(f"{name} must be whole numbers, got {float(odd[0])}")
     if (counts < 0).any():
         raise ValueError(f"{name} must be at least 0, got {int(counts.min())}")
     return counts
@@ -98,20 +103,42 @@ def check_ids_shape(shape: Sequence[int]) -> None:
     check_int("K, the last size of ids,", shape[2], 1, MAX_EXPERTS)
 
 
-def compact(ids: Any, num_experts: int) -> Tensor:
-    """An int16 copy of `ids` [T,L,K], with -1 for "no expert"."""
-    ids = as_tensor("ids", ids, ("T", "L", "K"))
+def check_token_axis(shape: Sequence[int], advice: str) -> None:
+    """Refuse ids with so many layers that the layer axis probably holds the tokens."""
+    if shape[1] > _USUAL_LAYERS:
+        raise ValueError(
+            f"ids of shape {list(shape)} are either {shape[0]} tokens in {shape[1]} layers, [T, L, K], or "
+            f"{shape[1]} tokens in {shape[0]} layers, [L, T, K]: {advice}"
+        )
+
+
+def compact(ids: Tensor, num_experts: int, no_expert: Integer | None = None) -> Tensor:
+    """`narrow` for a tensor [T,L,K] of any length."""
     check_ids_shape(ids.shape)
     result = torch.empty(ids.shape, dtype=torch.int16)
     for rows in chunks(ids.shape):
-        chunk = ids[rows].long()
-        low, high = map(int, chunk.aminmax())
-        if low < -1 or high > num_experts:
+        result[rows] = torch.from_numpy(narrow(ids[rows].cpu().numpy(), num_experts, no_expert))
+    return result
+
+
+def narrow(ids: np.ndarray, bound: int, no_expert: Integer | None, advice: str = "") -> np.ndarray:
+    """An int16 copy of ids that must be below `bound`, with -1 for "no expert"."""
+    if ids.dtype.kind not in "iu":
+        raise ValueError(f"ids must be integers, got {ids.dtype}")
+    if 0 <= (mark := -1 if no_expert is None else as_int("no_expert", no_expert, -(2**63))) < bound:
+        raise ValueError(f"no_expert must not be one of the ids 0 to {bound - 1}, got {mark}")
+    result = ids.astype(np.int16, order="C")
+    if ids.min() < -1 or ids.max() >= bound:
+        none = ids == mark
+        if ids.dtype.kind == "u" and (top := np.iinfo(ids.dtype).max) > bound:
+            none |= ids == top  # -1, cast to an unsigned type
+        if len(bad := ids[~none & ((ids < -1) | (ids >= bound))]):
+            worst = bad.max()
             raise ValueError(
-                f"ids must be between 0 and {num_experts - 1}, or -1 or {num_experts} for no expert, "
-                f"got {low if low < -1 else high}; is num_experts={num_experts} right?"
+                f"ids must be between 0 and {bound - 1}, or -1 for no expert, got {worst}; is num_experts="
+                f'{bound} right? If {worst} means "no expert", pass no_expert={worst}{advice}'
             )
-        result[rows] = chunk.masked_fill(chunk == num_experts, -1)
+        result[none] = -1
     return result
 
 

@@ -1,5 +1,6 @@
 """Opening a user's routing: moelab's own file, or an engine's."""
 
+import gzip
 import os
 import struct
 import tokenize
@@ -22,7 +23,7 @@ from moelab.traces.trace import RoutingTrace
 
 _QUIET_BYTES = 32 << 20  # less than this loads without a progress bar
 # What the parsers raise on bad bytes, and what a field of the wrong kind raises further on.
-_DAMAGE = (SafetensorError, zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError, EOFError)
+_DAMAGE = (SafetensorError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, struct.error, EOFError)
 _NONSENSE = (AttributeError, IndexError, OverflowError, RuntimeError, SyntaxError, AssertionError)
 
 
@@ -32,18 +33,20 @@ def load_trace(
     num_experts: Integer | None = None,
     top_k: Integer | None = None,
     num_layers: Integer | None = None,
+    no_expert: Integer | None = None,
     layers: Sequence[int] | None = None,
     physical_to_logical: Any = None,
 ) -> RoutingTrace:
     """Open a file, a folder or a list of them, up to 8 GiB in all. Nothing in them is ever executed.
 
     It reads what `RoutingTrace.save` wrote, vLLM and SGLang responses, SGLang's recorder files,
-    TensorRT-LLM's statistics, Megatron's router traces, and [T,L,K] ids in `.npy` or `.npz`.
-    A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
+    TensorRT-LLM's statistics, Megatron's router traces, and [T,L,K] ids in `.npy` or `.npz`, each plain or
+    gzipped. A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
 
     Args:
         num_experts, top_k, num_layers: needed where the file does not say them, and then the error names
             them. Otherwise they must agree with the file.
+        no_expert: an id that means "no expert", as -1 does. transformers uses `num_experts`.
         layers: the model's numbers for its MoE layers: those of the file's to keep, or a number for each.
         physical_to_logical: [L,slots], the expert in each slot, for a file that holds slots without the map.
     """
@@ -58,18 +61,20 @@ def load_trace(
         where=f"{paths[0]}{f' and {len(paths) - 1} more' if paths[1:] else ''}",
         bar=None,
         hints={name: None if size is None else as_int(name, size) for name, size in sizes.items()},
+        no_expert=no_expert,
     )
     if layers is not None:
         job.layers = layer_numbers(layers, len(as_tensor("layers", layers, ("L",))))
     if physical_to_logical is not None:
         _set_map(job, physical_to_logical)
     try:
-        trace = _read(job, paths)
+        with job.scratch:
+            trace = _read(job, paths)
     except (ValueError, TypeError) as error:
         raise ValueError(f"cannot load {job.where}: {error}") from None
     except KeyError as error:
         raise ValueError(f"cannot load {job.where}: it lacks the field {error}") from None
-    except _DAMAGE + _NONSENSE as error:
+    except (*_DAMAGE, *_NONSENSE, tokenize.TokenError) as error:
         raise ValueError(f"cannot load {job.where}: it is truncated or damaged ({error})") from error
     except OSError as error:
         if error.filename is not None:
@@ -104,7 +109,7 @@ def _read(job: Job, paths: list[Path]) -> RoutingTrace:
         leave=False,
         disable=size < _QUIET_BYTES,
     ) as job.bar:
-        readers = {file: reader for file, _ in job.each(files) if (reader := reader_of(file))}
+        readers = {file: reader for file, opened in job.each(files) if (reader := reader_of(opened))}
         kinds = {reader: file.name for file, reader in readers.items()}
         if not kinds:
             raise ValueError("it is truncated, or was never written: it is empty")

@@ -95,9 +95,14 @@ def _read_header(metadata: Mapping[str, str]) -> dict[str, Any]:
     return {name: header.get(name) for name in ("num_experts", "layers")}
 
 
+def whole_as_int(text: str) -> int | float:
+    """A JSON `parse_float` that reads 3.0 as 3."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
 def parse_json(what: str, text: str | bytes) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=whole_as_int)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON ({error})") from None
 

@@ -15,6 +15,8 @@ from moelab.traces.fields import (
     MAX_STEP_COUNTS,
     add_counts,
     as_counts,
+    as_tensor,
+    check_token_axis,
     chunks,
     compact,
     layer_numbers,
@@ -65,6 +67,7 @@ class RoutingTrace:
         ids: Any,
         num_experts: Integer,
         *,
+        no_expert: Integer | None = None,
         layers: Sequence[int] | None = None,
         weights: Any = None,
         logits: Any = None,
@@ -74,14 +77,17 @@ class RoutingTrace:
         labels: Sequence[str] | None = None,
         step_ids: Any = None,
     ) -> "RoutingTrace":
-        """A trace of `ids` [T,L,K], in which -1 and `num_experts` both mean "no expert".
+        """A trace of `ids` [T,L,K], in which -1 means "no expert", and so does `no_expert` if given.
 
         Each array may be a tensor, a NumPy array or nested lists, and is copied. `layers` defaults to
-        0..L-1 and `labels` to "text 0", "text 1" and so on.
+        0..L-1, for up to 128 layers, and `labels` to "text 0", "text 1" and so on.
         """
         num_experts = as_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        ids = as_tensor("ids", ids, ("T", "L", "K"))
+        if layers is None:
+            check_token_axis(ids.shape, "pass layers= if the first, and swap the two axes if the second")
         fields = token_fields(
-            compact(ids, num_experts),
+            compact(ids, num_experts, no_expert),
             num_experts,
             layers=layers,
             weights=weights,
@@ -112,7 +118,7 @@ class RoutingTrace:
 
     @classmethod
     def from_counts(cls, counts: Any, *, layers: Sequence[int] | None = None) -> "RoutingTrace":
-        """A trace that knows only how many tokens each expert got: `counts` is [steps,L,E] integer."""
+        """A trace that knows only how many tokens each expert got: `counts` is [steps,L,E], whole numbers."""
         counts = as_counts("counts", counts, ("steps", "L", "E"))
         check_int("E, the last size of counts,", counts.shape[2], 1, MAX_EXPERTS)
         numbers = layer_numbers(layers, counts.shape[1])

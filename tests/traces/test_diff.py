@@ -69,10 +69,10 @@ def test_traces_that_cannot_be_compared(a, b, message):
 
 
 @pytest.mark.filterwarnings("error")
-def test_layers_numbered_in_two_ways_warn_and_a_subset_does_not():
+def test_layers_numbered_in_two_ways_are_refused_and_a_subset_is_not():
     ids = torch.arange(4).view(1, 4, 1)
     model = RoutingTrace.from_ids(ids, 4, layers=[1, 2, 3, 4])
-    with pytest.warns(UserWarning, match=r"only trace_a has layers \[4\], and only trace_b has \[0\]"):
+    with pytest.raises(ValueError, match=r"only trace_a has layers \[4\], and only trace_b has \[0\]"):
         moelab.diff(model, RoutingTrace.from_ids(ids, 4))
     assert not moelab.diff(model, RoutingTrace.from_ids(ids[:, :2], 4, layers=[1, 2])).differs.any()
 

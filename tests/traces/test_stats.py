@@ -3,6 +3,7 @@ import itertools
 import math
 import re
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 from statistics import fmean
 
@@ -87,6 +88,38 @@ def test_steps_are_cut_and_scored_as_for_a_placement():
     assert torch.equal(load(trace, step_tokens=50).counts, trace.counts_by_step(step_tokens=50))
     score = moelab.Placement.contiguous(trace, ranks=8).score(trace)
     assert balance(trace, ranks=8).megatron_imbalance_factor == pytest.approx(score)
+
+
+def test_an_explicit_step_tokens_recuts_a_trace_that_has_steps(trace):
+    expected = count(trace, [min(token // 40, 1) for token in range(90)], [0, 1])
+    result = load(trace, step_tokens=40)
+    assert result.counts.tolist() == expected.tolist() and result.steps.tolist() == [0, 1]
+    assert trace.counts_by_step(step_tokens=40).tolist() == expected.tolist()
+    assert trace.steps(slice(1, None), step_tokens=40).counts_by_step().tolist() == expected[1:].tolist()
+    assert balance(trace, step_tokens=40).max.tolist() == expected.max(2).tolist()
+    assert drops(trace, step_tokens=40).pairs.tolist() == expected.sum(2).tolist()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [load, balance, drops, RoutingTrace.counts_by_step, lambda trace, **cut: trace.steps(slice(1), **cut)],
+)
+def test_counts_cannot_be_recut(function):
+    with pytest.raises(ValueError, match=r"step_tokens must be None .*counts only"):
+        function(RoutingTrace.from_counts([[[1, 2]]]), step_tokens=8)
+
+
+@pytest.mark.parametrize("factor", ["1.1", "0.7", "1.15", "1", "2.000001"])
+def test_drops_and_training_share_one_exact_capacity(factor):
+    ids = (torch.rand(200, 8) + torch.arange(8) / 8).topk(2).indices
+    result = drops(RoutingTrace.from_ids(ids[:, None], 8), float(factor), step_tokens=200)
+    routing = moelab.Routing(ids, torch.ones(200, 2))
+    kept = moelab.balancing.drop_over_capacity(routing, 8, capacity_factor=float(factor))
+    assert result.capacity.item() == math.ceil(50 * Fraction(factor))
+    assert result.dropped.item() == (kept.ids < 0).sum()
+    pairs = [1, 399, 10**6, 10**15 + 7]
+    result = drops(RoutingTrace.from_counts([[[n, 0, 0]] for n in pairs]), float(factor))
+    assert result.capacity[:, 0].tolist() == [math.ceil(n * Fraction(factor) / 3) for n in pairs]
 
 
 @pytest.mark.parametrize("factor", [0, 0.5, 1, 1.25, 1e300])
@@ -194,7 +227,7 @@ def test_bad_arguments():
         (lambda: coactivation(trace, 0), ValueError, r"layers \(3,\), got 0"),
         (lambda: balance(trace, ranks=3), ValueError, "divide the 4 experts"),
         (lambda: load(trace, ranks=0), ValueError, "ranks must be"),
-        (lambda: balance(counts, step_tokens=0), ValueError, "step_tokens must be"),
+        (lambda: balance(trace, step_tokens=0), ValueError, "step_tokens must be"),
         (lambda: drops(trace, math.nan), ValueError, "capacity_factor must be finite"),
         (lambda: drops(trace, "1"), TypeError, "capacity_factor must be a number"),
         (lambda: dead_experts(trace, threshold=-1), ValueError, "threshold must be"),

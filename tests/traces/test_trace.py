@@ -6,7 +6,7 @@ import torch
 
 from moelab import RoutingTrace
 
-IDS = [[[0, 1], [2, 3]], [[0, 4], [-1, 3]], [[1, 1], [2, 0]]]  # E = 4, so 4 and -1 are "no expert"
+IDS = [[[0, 1], [2, 3]], [[0, -1], [-1, 3]], [[1, 1], [2, 0]]]
 
 
 def test_counts_by_hand():
@@ -61,7 +61,7 @@ def test_counts_only():
 
 def test_margins_follow_the_route_taken():
     logits = torch.tensor([4.0, 3.0, 1.0, 0.5]).expand(4, 1, 4)
-    ids = [[[0, 1]], [[0, 3]], [[0, -1]], [[-1, 4]]]
+    ids = [[[0, 1]], [[0, 3]], [[0, -1]], [[-1, -1]]]
     margins = RoutingTrace.from_ids(ids, 4, logits=logits).margins()[:, 0]
     assert margins[:3].tolist() == [2.0, -2.5, 1.0]
     assert math.isnan(margins[3])
@@ -84,14 +84,16 @@ def test_texts_by_index_and_by_label():
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"num_experts": 3}, ValueError, "got 4; is num_experts=3 right"),
+        ({"num_experts": 3}, ValueError, "got 3; is num_experts=3 right.*no_expert=3"),
+        ({"no_expert": 3}, ValueError, "no_expert must not be one of the ids 0 to 3"),
+        ({"no_expert": True}, TypeError, "no_expert must be an integer"),
         ({"num_experts": 10**9}, ValueError, "num_experts must be between 1 and 32767"),
         ({"ids": [[[-2]]]}, ValueError, "got -2"),
         ({"ids": [[[65536]]]}, ValueError, "got 65536"),  # 0 in int16
         ({"ids": [[0, 1]]}, ValueError, r"ids must have shape \[T, L, K\]"),
         ({"ids": [[[0.5]]]}, TypeError, "ids must have dtype"),
         ({"ids": [[[0], [0, 1]]]}, TypeError, "ids must be a rectangular"),
-        ({"ids": torch.zeros(1, 2000, 1).long()}, ValueError, "between 1 and 1024"),
+        ({"ids": torch.zeros(1, 2000, 1).long(), "layers": range(2000)}, ValueError, "between 1 and 1024"),
         ({"layers": [1, 1]}, ValueError, "layers must be distinct"),
         ({"layers": [1]}, ValueError, "layers must have shape"),
         ({"logits": torch.zeros(3, 2, 5)}, ValueError, "logits must have shape"),
@@ -126,3 +128,25 @@ def test_other_tensors_are_not_integers(which):
 def test_counts_that_numpy_summed_from_unsigned_ones():
     counts = np.full((2, 1, 3), 200, np.uint8).sum(axis=0, keepdims=True)  # uint64
     assert RoutingTrace.from_counts(counts).counts().tolist() == [[400, 400, 400]]
+
+
+@pytest.mark.parametrize("mark", [4, 999, -100])
+def test_another_id_means_no_expert_only_if_named(mark):
+    ids = [[[3, mark], [-1, 0]]]
+    assert RoutingTrace.from_ids(ids, 4, no_expert=mark).ids.tolist() == [[[3, -1], [-1, 0]]]
+    with pytest.raises(ValueError, match=f"no_expert={mark}"):
+        RoutingTrace.from_ids(ids, 4)
+
+
+def test_over_128_layers_may_be_tokens():
+    ids = torch.zeros(24, 500, 8).long()
+    with pytest.raises(ValueError, match=r"24 tokens in 500 layers.* 500 tokens in 24 layers"):
+        RoutingTrace.from_ids(ids, 4)
+    assert len(RoutingTrace.from_ids(ids, 4, layers=range(500)).layers) == 500
+
+
+def test_counts_may_be_floats_if_they_are_whole():
+    assert RoutingTrace.from_counts(torch.tensor([[[3.0, 0.0]]])).counts().tolist() == [[3, 0]]
+    for count in (2.5, math.nan, math.inf, 1e30):
+        with pytest.raises(ValueError, match="counts must be whole numbers"):
+            RoutingTrace.from_counts([[[1, count]]])

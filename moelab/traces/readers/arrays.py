@@ -1,4 +1,4 @@
-"""Plain ids [T,L,K] in `.npy` and `.npz` files. Each file is one text."""
+"""Plain ids [T,L,K] or [L,T,K] in `.npy` and `.npz` files. Each file is one text."""
 
 import math
 import zipfile
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from moelab.traces.fields import MAX_EXPERTS, chunks, layer_numbers
+from moelab.traces.fields import MAX_EXPERTS, check_token_axis, chunks, layer_numbers
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import as_int
 from moelab.traces.readers.ids import Ids
-from moelab.traces.readers.job import Job, check_expansion
+from moelab.traces.readers.job import Job, check_expansion, plain_name, size_of
 from moelab.traces.trace import RoutingTrace
 
 _ID_NAMES = ("ids", "routed_experts", "topk_ids")
@@ -22,32 +22,32 @@ _EXTRAS = ("num_experts", "layers", "step_ids", "token_ids")
 
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
     ids, numbers = Ids(job), set()
-    stems_differ = len({path.stem for path in paths}) == len(paths)
+    stems_differ = len({plain_name(path).stem for path in paths}) == len(paths)
     for path, file in job.each(paths):
         extras: dict[str, Any] = {}
         is_zip = file.read(2) == b"PK"
         file.seek(0)
         if is_zip:
-            with open_zip(file, path) as archive:
+            with open_zip(file) as archive:
                 extras = _add_npz(ids, archive)
         else:
-            add_npy(ids, file, path.stat().st_size)
+            add_npy(ids, file, size_of(file))
         numbers.add(layer_numbers(extras.pop("layers", None), ids.shape[0]))
         if len(numbers) > 1:
             raise ValueError("its layers differ from those of the files before it")
-        ids.end_text(path.stem if stems_differ else str(path), **extras)
+        ids.end_text(plain_name(path).stem if stems_differ else str(path), **extras)
     return ids.finish(numbers.pop())
 
 
-def open_zip(file: Any, path: Path) -> zipfile.ZipFile:
+def open_zip(file: Any) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(file)
     size = sum(entry.file_size for entry in archive.infolist())
     check_bytes(size)
-    check_expansion(path.stat().st_size, size)
+    check_expansion(size_of(file), size)
     return archive
 
 
-def add_npy(ids: Ids, file: Any, size: int) -> None:
+def add_npy(ids: Ids, file: Any, size: int, *, either_order: bool = True) -> None:
     """Add the ids in a `.npy` stream of `size` bytes."""
     shape, fortran, dtype = _header(file)
     if len(shape) == 2:
@@ -55,10 +55,19 @@ def add_npy(ids: Ids, file: Any, size: int) -> None:
             f"ids must have shape [T, L, K], got {list(shape)}. For one layer save ids[:, None]; "
             "loads [L, E] go to RoutingTrace.from_counts(loads[None])"
         )
-    ids.expect(shape)
-    if fortran:  # its rows are not contiguous, so it is read whole
+    if either_order and len(shape) == 3 and not ids.shape:  # the first array decides for all
+        depth, named = ids.job.hints["num_layers"], len(ids.job.layers or ()) == shape[1]
+        # A second axis shorter than num_layers may be the MoE layers alone.
+        ids.layers_first = depth == shape[0] < shape[1] and not named
+        if depth is None and not named:
+            check_token_axis(shape, "say which with num_layers=")
+    ids.expect((*shape[1::-1], *shape[2:]) if ids.layers_first else shape)
+    if fortran or ids.layers_first:  # its rows are not contiguous, so it is read whole
         _check_length(shape, dtype, size - file.tell())
-        ids.add(np.frombuffer(file.read(size - file.tell()), dtype).reshape(shape, order="F"))
+        array = np.frombuffer(file.read(size - file.tell()), dtype).reshape(
+            shape, order="F" if fortran else "C"
+        )
+        ids.add(array.swapaxes(0, 1) if ids.layers_first else array)
     else:
         add_raw(ids, file, size - file.tell(), shape, dtype)
 
@@ -88,7 +97,7 @@ def _add_npz(ids: Ids, archive: zipfile.ZipFile) -> dict[str, Any]:
     for name in ("prompt_routed_experts", names[0]) if names[0] == "routed_experts" else names:
         if name in entries:
             with archive.open(entries[name]) as file:
-                add_npy(ids, file, entries[name].file_size)
+                add_npy(ids, file, entries[name].file_size, either_order="layers" not in extras)
     return extras
 
 

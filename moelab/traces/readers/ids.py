@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from moelab.traces.fields import check_ids_shape, chunks, token_fields
+from moelab.traces.fields import check_ids_shape, chunks, narrow, token_fields
 from moelab.traces.format import MAX_IDS
 from moelab.traces.readers.job import NOT_CAPTURED, Job
 from moelab.traces.trace import RoutingTrace
@@ -24,7 +24,8 @@ class Ids:
         self.labels: list[str] = []
         self.lengths: list[int] = []
         self.extras: dict[str, list[Any]] = {"step_ids": [], "token_ids": []}
-        self.zero_filled = False  # whether the engine writes zeros for a dense layer
+        self.layers_first = False  # whether the files hold [L,T,K]
+        self.shaped_by_hints = False  # whether L and K came from the caller, not from the file
 
     @property
     def pending(self) -> int:
@@ -43,7 +44,7 @@ class Ids:
     def add(self, block: np.ndarray) -> None:
         self.expect(block.shape)
         for rows in chunks(block.shape):
-            self.buffer += narrow(self.job, block[rows]).data
+            self.buffer += checked(self.job, block[rows]).data
         self.count += len(block)
 
     def end_text(self, label: str, *, step_ids: Any = None, token_ids: Any = None) -> None:
@@ -79,14 +80,19 @@ class Ids:
         depth, top_k = self.shape
         numbers = range(depth) if numbers is None else numbers
         repeats = _repeats(ids)
+        if repeats and self.shaped_by_hints:
+            raise ValueError("its rows name an expert twice, which no top-k does: check top_k and num_layers")
         if repeats and not real_zeros:  # the other formats leave no doubt about their axes
-            check = "top_k and num_layers" if self.zero_filled else "that it holds ids [T,L,K], not counts"
-            job.notes.append(f"its rows name an expert twice, which no top-k does: check {check}")
+            job.notes.append("its rows name an expert twice: check that it holds ids [T,L,K], not counts")
         blanks = np.zeros(depth, np.int64) if top_k == 1 else _clear_blanks(ids, repeats)
         highest = np.max([ids[rows].max(axis=0) for rows in chunks(ids.shape)], axis=0)  # [L,K]
         used = highest.max(axis=1) >= 0
-        if top_k == 1 and not real_zeros and job.layers is None:
-            used = self._top_1_layers(highest[:, 0], numbers)
+        if top_k == 1 and not real_zeros and job.layers is None and not highest.all():
+            others = [number for number, top in zip(numbers, highest[:, 0], strict=True) if top > 0]
+            raise ValueError(
+                f"{'' if others else NOT_CAPTURED + ', or '}some layers hold only zeros, which at top-1 may "
+                f"be a dense layer or expert 0. Name the MoE layers with layers=; the others are {others}"
+            )
         if not used.any():
             raise ValueError(
                 f'{NOT_CAPTURED}: every id is 0 or "no expert", as in a buffer that the engine never filled'
@@ -123,42 +129,13 @@ class Ids:
         )
         return RoutingTrace(**fields)
 
-    def _top_1_layers(self, highest: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
-        """At top-1 nothing tells a dense layer from one that sent every token to expert 0."""
-        if highest.max() <= 0:
-            raise ValueError(
-                f'{NOT_CAPTURED}: every id is 0 or "no expert". If this top-1 model does use only expert 0, '
-                "name its MoE layers with layers="
-            )
-        if doubtful := [numbers[index] for index in np.flatnonzero(highest == 0).tolist()]:
-            self.job.notes.append(
-                f"layers {doubtful} hold only zeros, which at top-1 may be a dense layer or expert 0; they "
-                f"were {'dropped' if self.zero_filled else 'kept'}. Name the MoE layers with layers="
-            )
-        return highest > 0 if self.zero_filled else highest >= 0
 
-
-def narrow(job: Job, block: np.ndarray) -> np.ndarray:
-    """A checked int16 copy of some ids, with -1 for "no expert"."""
-    if block.dtype.kind not in "iu":
-        raise ValueError(f"ids must be integers, got {block.dtype}")
-    table = job.physical_to_logical
-    bound = job.need("num_experts")[0] if table is None else table.shape[1]
-    result = block.astype(np.int16, order="C")
-    low, high = int(block.min()), int(block.max())
-    if high >= bound:
-        none = block == bound
-        if block.dtype.kind == "u":
-            none |= block == np.iinfo(block.dtype).max  # -1, cast to an unsigned type
-        result[none] = -1
-        high = int(block.max(initial=0, where=~none))
-    if low < -1 or high >= bound:
-        raise ValueError(
-            f"ids must be between 0 and {bound - 1}, or -1 or {bound} for no expert, got "
-            f"{low if low < -1 else high}; is num_experts={job.hints['num_experts']} right? "
-            "If they are physical slots, pass the server's map as physical_to_logical="
-        )
-    return result
+def checked(job: Job, block: np.ndarray) -> np.ndarray:
+    """An int16 copy of some ids, or slots, with -1 for "no expert"."""
+    if job.physical_to_logical is not None:
+        return narrow(block, job.physical_to_logical.shape[1], job.no_expert)
+    advice = ". If they are physical slots, pass the server's map as physical_to_logical="
+    return narrow(block, job.need("num_experts")[0], job.no_expert, advice)
 
 
 def to_logical(slots: np.ndarray, table: np.ndarray) -> np.ndarray:

@@ -1,16 +1,20 @@
 """What the readers share during one `load_trace`: the hints, the limits, the progress bar, the warnings."""
 
+import gzip
 import hashlib
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 from torch import Tensor
 
 from moelab.traces.fields import MAX_EXPERTS
-from moelab.traces.integers import as_int
+from moelab.traces.format import check_bytes
+from moelab.traces.integers import Integer, as_int
 
 _HINTS = {
     "num_experts": "the routed experts in a layer",
@@ -25,20 +29,38 @@ class Job:
     where: str  # what an error names
     bar: Any
     hints: dict[str, int | None]
+    no_expert: Integer | None = None
     layers: tuple[int, ...] | None = None
     physical_to_logical: Tensor | None = None
     notes: list[str] = field(default_factory=list)
     _ranks: dict[bytes, str] = field(default_factory=dict)
     copies: list[str] = field(default_factory=list)
+    scratch: ExitStack = field(default_factory=ExitStack)
+    _plain: dict[Path, Path] = field(default_factory=dict)
 
     def each(self, paths: Iterable[Path]) -> Iterator[tuple[Path, BinaryIO]]:
-        """Each file, opened. Reading it moves the bar, and an error meanwhile names it."""
+        """Each file, decompressed and opened. Reading it moves the bar, and an error meanwhile names it."""
         whole = self.where
         for path in paths:
             self.where = str(path)
-            with io.BufferedReader(_Counted(path, self.bar)) as file:
+            if path not in self._plain:
+                self._plain[path] = self._gunzip(path)
+            with io.BufferedReader(_Counted(self._plain[path], self.bar)) as file:
                 yield path, file
         self.where = whole
+
+    def _gunzip(self, path: Path) -> Path:
+        """A gzip file's content in a temporary file, which safetensors can map. Any other file as it is."""
+        with path.open("rb") as file:
+            if file.read(2) != b"\x1f\x8b":
+                return path
+        plain = Path(self.scratch.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)), "plain")
+        with gzip.open(path) as source, plain.open("wb") as target:
+            while size := target.write(source.read(1 << 20)):
+                self.bar.total += size
+                check_bytes(self.bar.total)
+                check_expansion(path.stat().st_size, target.tell())
+        return plain
 
     def need(self, *names: str) -> list[int]:
         missing = [f"{name}= ({_HINTS[name]})" for name in names if self.hints[name] is None]
@@ -79,8 +101,13 @@ class Job:
                 f"layers must be some of the file's {len(numbers)} layers ({numbers[0]} to {numbers[-1]}), "
                 f"or a number for each of them, got {self.layers}"
             )
-        advice = "; if it leaves out dense layers, number the others with layers="
-        self.states("num_layers", len(numbers), len(keep), max(numbers) + 1, advice=advice)
+        depth = self.hints["num_layers"]
+        if self.layers is None or len(keep) < len(numbers) or (depth or 0) <= max(numbers):
+            advice = (
+                "; if it leaves out dense layers, as under vLLM's compact_layers, or holds one pipeline "
+                "stage, give its layers the model's numbers with layers="
+            )
+            self.states("num_layers", len(numbers), len(keep), max(numbers) + 1, advice=advice)
         return keep, [numbers[index] for index in keep]
 
     def slot_table(self, keep: list[int], depth: int) -> Tensor:
@@ -92,6 +119,14 @@ class Job:
                 f"physical_to_logical must have a row for each of {len(keep)} MoE layers, got {len(table)}"
             )
         return table[keep] if len(table) == depth else table
+
+
+def plain_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def size_of(file: BinaryIO) -> int:
+    return Path(file.name).stat().st_size
 
 
 def expansion_limit(stored: int) -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from moelab.traces.readers import sglang, vllm
 from moelab.traces.readers.ids import Ids
-from moelab.traces.readers.job import NOT_CAPTURED, Job
+from moelab.traces.readers.job import NOT_CAPTURED, Job, plain_name
 from moelab.traces.readers.text import records
 from moelab.traces.trace import RoutingTrace
 
@@ -20,8 +20,9 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
                 response = response["response"].get("body") or response["response"]
             if not refusal and (error := response.get("error") or response.get("message")):
                 refusal = f". The server answered with an error: {error!r:.200}"
-            engine = sglang if response.get("meta_info") or response.get("sglext") else vllm
-            found += engine.add(ids, response, str(response.get("id") or f"{path.stem} {number}"))
+            parts = (response, *(response.get("choices") or ()))
+            engine = sglang if any(part.get("meta_info") or part.get("sglext") for part in parts) else vllm
+            found += engine.add(ids, response, str(response.get("id") or f"{plain_name(path).stem} {number}"))
             job.where = str(path)
     if not any(found):
         advice = refusal or (

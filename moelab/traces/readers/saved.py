@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from moelab.traces import format
-from moelab.traces.fields import MAX_EXPERTS, check_ids_shape, chunks, compact, token_fields
+from moelab.traces.fields import MAX_EXPERTS, as_tensor, check_ids_shape, chunks, compact, token_fields
 from moelab.traces.integers import as_int
 from moelab.traces.readers.job import Job
 from moelab.traces.trace import RoutingTrace
@@ -19,12 +19,13 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
         raise ValueError(f"there are {len(paths)} saved traces, such as {paths[0].name}: pass one of them")
     if job.layers is not None or job.physical_to_logical is not None:
         raise ValueError("layers and physical_to_logical are for an engine's files; this is a saved trace")
-    fields = format.read(paths[0])
+    (path,) = (Path(file.name) for _, file in job.each(paths))
+    fields = format.read(path)
     if ("ids" in fields) == ("step_counts" in fields):
         raise ValueError("it must hold either ids or step_counts")
     num_experts = as_int("num_experts", fields.pop("num_experts"), 1, MAX_EXPERTS)
     if "ids" in fields:
-        ids = _ids(job, paths[0], fields.pop("ids").shape, num_experts)
+        ids = _ids(job, path, fields.pop("ids").shape, num_experts)
         trace = RoutingTrace(**token_fields(ids, num_experts, **fields))
         job.states("top_k", ids.shape[2])
     else:
@@ -44,6 +45,6 @@ def _ids(job: Job, path: Path, shape: Any, num_experts: int) -> Tensor:
         # Mapped anew for each block, because mapped pages stay in memory until the file is closed.
         with safe_open(path, "pt") as file:
             block = file.get_tensor("ids")[rows]
-            ids[rows] = compact(block, num_experts)
+            ids[rows] = compact(as_tensor("ids", block, ("T", "L", "K")), num_experts)
             job.bar.update(block.nbytes)
     return ids

@@ -1,4 +1,4 @@
-"""SGLang's responses under `return_routed_experts`: raw ids with no shape. Each response is one text."""
+"""SGLang's responses under `return_routed_experts`: raw ids with no shape. Each choice is one text."""
 
 import io
 import zlib
@@ -17,24 +17,33 @@ _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 
 
 def add(ids: Ids, response: dict[str, Any], label: str) -> list[bool]:
-    """Add a response from `/generate` or from the OpenAI routes, and say whether it had routing."""
-    info = response.get("meta_info") or response["sglext"]
-    if not info.get("routed_experts"):
-        return [False]
-    if isinstance(info["routed_experts"], list):  # decoded before it was saved
-        ids.add(np.array(info["routed_experts"]))
-    else:
-        _add_encoded(ids, info, response.get("usage") or info)
-    ids.zero_filled = True
-    ids.end_text(str(info.get("id") or label))
-    return [True]
+    """Add a response from `/generate` or from the OpenAI routes, and say which choices had routing."""
+    choices = response.get("choices") or [response]
+    infos = [choice.get("meta_info") or {} for choice in choices]
+    if (shared := response.get("sglext") or response.get("meta_info") or {}).get("routed_experts"):
+        infos = [shared | (response.get("usage") or {})]
+        if len(choices) > 1:
+            infos = [shared]  # usage adds up all the choices
+            ids.job.notes.append(
+                f"{len(choices) - 1} of {len(choices)} choices are absent: sglext holds only the first "
+                "choice's routing. Set return_meta_info in a chat request to get them all"
+            )
+    for index, info in enumerate(infos):
+        if part := info.get("routed_experts"):
+            if isinstance(part, list):  # decoded before it was saved
+                ids.add(np.array(part))
+            else:
+                _add_encoded(ids, info)
+            ids.end_text(f"{label}/{index}" if len(choices) > 1 else str(shared.get("id") or label))
+    return [bool(info.get("routed_experts")) for info in infos]
 
 
-def _add_encoded(ids: Ids, info: dict[str, Any], usage: dict[str, Any]) -> None:
+def _add_encoded(ids: Ids, info: dict[str, Any]) -> None:
+    ids.shaped_by_hints = True
     _, depth, top_k = ids.job.need("num_experts", "num_layers", "top_k")
     data, size, dtype = _decode(info)
     rows, rest = divmod(size, depth * top_k * dtype.itemsize)
-    counts = {name: usage.get(name) for name in ("prompt_tokens", "completion_tokens")}
+    counts = {name: info.get(name) for name in ("prompt_tokens", "completion_tokens")}
     known = [as_int(name, count, 0) for name, count in counts.items() if count is not None]
     if rest or (len(known) == 2 and rows > sum(known)):
         raise ValueError(

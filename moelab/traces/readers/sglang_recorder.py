@@ -13,7 +13,7 @@ from moelab.traces.fields import MAX_EXPERTS, as_counts, as_tensor
 from moelab.traces.readers import counts
 from moelab.traces.readers.arrays import open_zip
 from moelab.traces.readers.ids import Ids, to_logical
-from moelab.traces.readers.job import Job, check_expansion
+from moelab.traces.readers.job import Job, check_expansion, size_of
 from moelab.traces.readers.text import records as json_records
 from moelab.traces.trace import RoutingTrace
 
@@ -23,7 +23,7 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
         raise ValueError("physical_to_logical was given, but SGLang's recorder files need none")
     ids, total, modes = Ids(job), dict[Any, Tensor](), set()
     for index, (path, file) in enumerate(job.each(paths)):
-        dump = _load(path, file)
+        dump = _load(file)
         if "logical_count" in dump:
             mode = "stat"
         elif dump["records"]:
@@ -48,10 +48,10 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
     return counts.finish(job, [total[step] for step in sorted(total)])
 
 
-def _load(path: Path, file: BinaryIO) -> dict[str, Any]:
+def _load(file: BinaryIO) -> dict[str, Any]:
     is_zip = file.read(2) == b"PK"
     if is_zip:
-        open_zip(file, path).close()
+        open_zip(file).close()
     file.seek(0)
     try:
         # --init-expert-location takes the same dict as JSON.
@@ -70,7 +70,7 @@ def _load(path: Path, file: BinaryIO) -> dict[str, Any]:
         )
     # A tensor with a stride of 0, or one that many records share, is larger than its bytes in the file.
     values = [value for part in (dump, *dump.get("records", ())) for value in part.values()]
-    check_expansion(path.stat().st_size, sum(value.nbytes for value in values if isinstance(value, Tensor)))
+    check_expansion(size_of(file), sum(value.nbytes for value in values if isinstance(value, Tensor)))
     return dump
 
 
@@ -84,7 +84,7 @@ def _json(file: BinaryIO) -> dict[str, Any]:
 def _stat(steps: Any) -> Tensor:
     if np.ndim(steps) == 2:  # summed over the steps
         steps = [steps] if isinstance(steps, list) else steps[None]
-    counts.check_size(as_tensor("logical_count", steps, ("steps", "L", "E")).shape)
+    counts.check_size(np.shape(steps))
     return as_counts("logical_count", steps, ("steps", "L", "E"))
 
 

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from moelab.traces.format import whole_as_int
+
 _PIECE = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their BOMs
 _FIELD = re.compile(r'"?(nrlre1:|k05VTVBZ)')  # how NeMo RL's string, and base64 of a .npy file, begin
@@ -18,9 +20,11 @@ def records(file: BinaryIO) -> Iterator[dict[str, Any]]:
 
     The text of a `routed_experts` field, saved by itself, becomes an object with that field.
     """
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(parse_float=whole_as_int)
     text, at, in_list, number = "", 0, False, 1
-    with io.TextIOWrapper(file, "utf-8-sig") as stream:
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    with io.TextIOWrapper(file, encoding) as stream:
         while True:
             at = _GAP.match(text, at).end()  # type: ignore[union-attr]  # it matches "" too
             if at == len(text):

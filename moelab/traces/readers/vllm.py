@@ -37,8 +37,7 @@ def _add_part(ids: Ids, part: Any) -> None:
         add_raw(ids, data, data.size, [int(size) for size in header.groups()[1:]], np.dtype(header[1]))
     else:
         data = Base64(part)
-        add_npy(ids, data, data.size)
-        ids.zero_filled = True
+        add_npy(ids, data, data.size, either_order=False)
 
 
 def _token_ids(response: dict[str, Any], choice: dict[str, Any], rows: int) -> list[int] | None:

@@ -1,3 +1,4 @@
+import gzip
 import os
 import random
 import subprocess
@@ -42,6 +43,25 @@ def test_truncation_is_refused_and_damage_never_escapes_unnamed(tmp_path, name):
             assert load_trace(path, **SHAPE).num_experts == E
         except (ValueError, OSError) as error:
             assert name in str(error)
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "a.safetensors"])
+def test_gzip_gives_the_plain_file_s_trace_and_leaves_nothing_behind(tmp_path, name, monkeypatch):
+    plain, packed = tmp_path / name, tmp_path / f"{name}.gz"
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    WRITERS.get(name, lambda path, ids: RoutingTrace.from_ids(ids, E).save(path))(plain, A)
+    packed.write_bytes(data := gzip.compress(plain.read_bytes()))
+    trace = load_trace(packed, **SHAPE)
+    assert np.array_equal(trace.counts(), count(A)) and trace.labels == load_trace(plain, **SHAPE).labels
+    for bad, cause in (
+        (data[:-9], "truncated"),
+        (data[:-8] + bytes(8), "damaged"),
+        (gzip.compress(b" " * (3 << 20)), "bomb"),
+    ):
+        packed.write_bytes(bad)
+        with pytest.raises(ValueError, match=f"{name}.gz: .*{cause}"):
+            load_trace(packed, **SHAPE)
+    assert set(tmp_path.iterdir()) == {plain, packed}
 
 
 @pytest.mark.parametrize("name", WRITERS)

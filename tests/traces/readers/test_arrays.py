@@ -17,7 +17,7 @@ def test_any_integer_layout_with_both_marks_for_no_expert(tmp_path, dtype, order
     ids[0, 1, 1], ids[1, 1, 0], ids[:, 2] = -1, E, -1
     expected[0, 0, 1] = expected[1, 0, 0] = -1
     np.save(tmp_path / "a.npy", ids.astype(dtype, order=order))
-    trace = load_trace(tmp_path / "a.npy", num_experts=E)
+    trace = load_trace(tmp_path / "a.npy", num_experts=E, no_expert=E)
     assert trace.layers == (1, 3, 4) and np.array_equal(trace.ids, expected)
 
 
@@ -34,8 +34,38 @@ def test_zeros_are_kept_where_they_may_be_real(tmp_path):
     with pytest.warns(UserWarning, match="name an expert twice.*not counts"):
         assert load_trace(tmp_path, num_experts=2).counts().tolist() == [[3, 1], [2, 2]]
     np.save(tmp_path / "a.npy", [[[0], [1]]])
-    with pytest.warns(UserWarning, match=r"layers \[0\] .* kept"):
-        assert load_trace(tmp_path, num_experts=2).layers == (0, 1)
+    with pytest.raises(ValueError, match=r"dense layer or expert 0.*layers="):
+        load_trace(tmp_path, num_experts=2)
+    assert load_trace(tmp_path, num_experts=2, layers=[0, 1]).counts().tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(("top", "dtype"), [(63, np.int64), (255, np.uint8)])
+def test_the_highest_id_is_not_the_number_of_experts(tmp_path, top, dtype):
+    np.save(tmp_path / "a.npy", np.arange(top + 1, dtype=dtype).reshape(-1, 1, 2))
+    with pytest.raises(ValueError, match=f"is num_experts={top} right.*no_expert={top}"):
+        load_trace(tmp_path, num_experts=top)
+    assert load_trace(tmp_path, num_experts=top, no_expert=top).ids[-1].tolist() == [[top - 1, -1]]
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("tokens", [500, 1500])
+def test_layers_may_come_first(tmp_path, tokens, order):
+    long, square = routes(tokens, 24, 8), routes(24, 24, 8, seed=1)
+    np.save(tmp_path / "a.npy", long.swapaxes(0, 1).copy(order))
+    np.savez(tmp_path / "b.npz", square.swapaxes(0, 1).copy(order))
+    assert np.array_equal(load_trace(tmp_path, num_experts=E, num_layers=24).ids, [*long, *square])
+    with pytest.raises(
+        ValueError, match=f"24 tokens in {tokens} layers.* {tokens} tokens in 24.*num_layers="
+    ):
+        load_trace(tmp_path, num_experts=E)
+
+
+def test_a_size_that_happens_to_match_does_not_swap_the_axes(tmp_path):
+    np.save(tmp_path / "a.npy", B)  # 4 tokens in the 3 MoE layers of 4
+    with pytest.raises(ValueError, match="layers="):
+        load_trace(tmp_path, num_experts=E, num_layers=4)
+    np.save(tmp_path / "a.npy", routes(2, 200))
+    assert load_trace(tmp_path, num_experts=E, num_layers=200).ids.shape == (2, 200, 2)
 
 
 def test_a_folder_s_files_are_texts_in_natural_order(tmp_path):

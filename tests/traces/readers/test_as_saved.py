@@ -1,5 +1,6 @@
 """Dumps as people save them: each gives the clean file's trace, or a message that names the cause."""
 
+import bz2
 import gzip
 import json
 import pickle
@@ -11,7 +12,7 @@ import torch
 
 from moelab import RoutingTrace, load_trace
 from moelab.traces.readers import text
-from tests.traces.readers.writers import E, b64, count, lines, npy, routes, sglang, vllm, with_dense
+from tests.traces.readers.writers import E, b64, count, lines, megatron, npy, routes, sglang, vllm, with_dense
 
 pytestmark = pytest.mark.filterwarnings("error")
 A, B = routes(), routes(4, seed=1)
@@ -29,11 +30,28 @@ def test_files_with_boms_joined_by_cat(path):
     assert np.array_equal(load_trace(path, num_experts=E).ids, BOTH)
 
 
-@pytest.mark.parametrize(("encoding", "cause"), [("utf-16", "save it as UTF-8"), ("cp1252", "'utf-8' codec")])
-def test_another_encoding_is_named(path, encoding, cause):
-    path.write_text(json.dumps(vllm(A) | {"note": "café"}, ensure_ascii=False), encoding)
-    with pytest.raises(ValueError, match=f"dümp.json.*{cause}"):
+def test_a_code_page_is_named(path):
+    path.write_text(json.dumps(vllm(A) | {"note": "café"}, ensure_ascii=False), "cp1252")
+    with pytest.raises(ValueError, match=r"dümp\.json.*'utf-8' codec"):
         load_trace(path, num_experts=E)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "records",
+    [
+        [vllm(A)],
+        [sglang(A, prompt_tokens=8.0)],
+        [{"routed_experts": (A / 1).tolist()}],
+        [{"logical_count": (count(A) / 1).tolist()}],
+        megatron(A / 1, layers=[0.0, 1.0, 2.0]),
+    ],
+    ids=["vllm", "sglang", "lists", "counts", "megatron"],
+)
+def test_any_unicode_and_whole_floats(path, records, encoding, pack):
+    path.write_bytes(pack("\r\n".join(json.dumps(r, ensure_ascii=False) for r in records).encode(encoding)))
+    assert np.array_equal(load_trace(path, **SHAPE).counts(), count(A))
 
 
 @pytest.mark.parametrize("piece", [1, 50, 1 << 20])
@@ -70,7 +88,7 @@ def test_sglang_s_counts_as_json(path, counts):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (gzip.compress(b"{}", mtime=0), "unpack it"),
+        (bz2.compress(b"{}"), "unpack it"),
         (pickle.dumps({}), "a pickle"),
         (b'data: {"choices": []}\n\ndata: [DONE]', '"stream": false'),
         (b"HTTP/1.1 200 OK\r\n\r\n{}", "HTTP headers"),
@@ -91,7 +109,7 @@ def test_a_common_mistake_is_named(path, data, cause):
         load_trace(path, num_experts=E)
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
 def test_a_packed_folder(tmp_path, kind):
     (tmp_path / "run").mkdir()
     lines(tmp_path / "run" / "a.json", [vllm(A)])

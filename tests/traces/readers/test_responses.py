@@ -84,8 +84,8 @@ def test_at_top_1_the_user_says_which_layers_of_zeros_are_dense(path):
     ids = routes(top_k=1)
     ids[:, 1] = 0
     lines(path, [vllm(with_dense(ids))])
-    with pytest.warns(UserWarning, match=r"layers \[0, 2, 3\] .* dropped.*layers="):
-        assert load_trace(path, num_experts=E).layers == (1, 4)
+    with pytest.raises(ValueError, match=r"layers=; the others are \[1, 4\]"):
+        load_trace(path, num_experts=E)
     assert np.array_equal(load_trace(path, num_experts=E, layers=[1, 3, 4]).ids, ids)
     with pytest.raises(ValueError, match=r"not captured.*layers="):
         load_trace(lines(path, [vllm(0 * ids)]), num_experts=E)
@@ -134,7 +134,7 @@ def test_sglang_wrong_hints_show(path):
     for layers in (3, 4):  # 3 divides the ids evenly, into more rows than there are tokens
         with pytest.raises(ValueError, match="counts dense layers too"):
             load_trace(path, **SHAPE | {"num_layers": layers})
-    with pytest.warns(UserWarning, match="name an expert twice"):
+    with pytest.raises(ValueError, match="name an expert twice"):
         load_trace(path, num_experts=E, num_layers=1, top_k=10)
 
 
@@ -156,3 +156,29 @@ def test_compressed_bombs_and_stumps(path):
     ):
         with pytest.raises(ValueError, match=message):
             load_trace(lines(path, [sglang(A, routed_experts=b64(data))]), **SHAPE)
+
+
+@pytest.mark.parametrize("layers", [(1, 2, 3), (0, 1, 2)], ids=["first dense", "last dense"])
+def test_vllm_s_compact_layers(path, layers):
+    lines(path, [vllm(A)])
+    with pytest.raises(ValueError, match=r"num_layers=4 .*compact_layers.* layers="):
+        load_trace(path, num_experts=E, num_layers=4)
+    trace = load_trace(path, num_experts=E, num_layers=4, layers=layers)
+    assert trace.layers == layers and np.array_equal(trace.ids, A)
+
+
+@pytest.mark.parametrize("extra", [{}, {"sglext": {"input_ids": [1]}}])
+def test_sglang_chat_with_meta_info_in_each_choice(path, extra):
+    choices = [{"meta_info": sglang(with_dense(ids))["meta_info"]} for ids in (A, B)]
+    usage = {"prompt_tokens": 8, "completion_tokens": 40}
+    trace = load_trace(lines(path, [{"id": "c", "choices": choices, "usage": usage} | extra]), **SHAPE)
+    assert trace.labels == ("c/0", "c/1") and np.array_equal(trace.ids, [*A, *B])
+
+
+def test_sglext_holds_only_the_first_choice(path):
+    first = {"routed_experts": sglang(with_dense(A))["meta_info"]["routed_experts"]}
+    usage = {"prompt_tokens": 8, "completion_tokens": 8}
+    lines(path, [{"choices": [{}] * 4, "sglext": first, "usage": usage}])
+    with pytest.warns(UserWarning, match="3 of 4 choices are absent") as caught:
+        assert np.array_equal(load_trace(path, **SHAPE).ids, A)
+    assert len(caught) == 1

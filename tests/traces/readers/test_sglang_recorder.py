@@ -100,6 +100,7 @@ def test_refusals(tmp_path):
         with pytest.raises(ValueError, match=rf"x\.pt: .*{message}"):
             load_trace(tmp_path / "x.pt")
     assert not (tmp_path / "ran").exists()
+    (tmp_path / "x.pt").unlink()
     with pytest.raises(ValueError, match="not captured"):
         load_trace(detail(tmp_path, 0, {1: 0 * slots(0)}, "per_token"))
     detail(tmp_path, 0, {1: slots(0)}, "per_pass")

@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 
@@ -71,3 +72,22 @@ def test_an_empty_meta_file_is_named(tmp_path):
     (tmp_path / "meta_info.json").write_text("")
     with pytest.raises(ValueError, match=r"meta_info\.json: it is not valid JSON"):
         load_trace(tmp_path)
+
+
+def test_a_folder_needs_every_rank_and_a_list_does_not(tmp_path):
+    counts = write(tmp_path, range(4))
+    (tmp_path / "rank2.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"no file for rank 2\..*a list"):
+        load_trace(tmp_path)
+    assert np.array_equal(load_trace([*tmp_path.glob("rank*")]).step_counts, counts[[0, 1, 3]].sum(axis=0))
+
+
+def test_a_folder_of_gzipped_files(tmp_path):
+    counts = write(tmp_path, [0, 1])
+    (tmp_path / "meta_info.json").write_text('{"num_experts": 12.0, "num_experts_per_token": 2}', "utf-16")
+    for path in [*tmp_path.iterdir()]:
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+    assert np.array_equal(load_trace(tmp_path).step_counts, counts.sum(axis=0))
+    with pytest.raises(ValueError, match="top_k=8 was given, but the file has 2"):
+        load_trace(tmp_path, top_k=8)
