@@ -153,6 +153,8 @@ def _route_kernel(
 
     if NORMALIZE:
         scores = _softmax(tl.where(place >= 0, _log_scores(z, SCORE), NEG_INF))
+    diverged = tl.max((value != value).to(tl.int32), axis=1)[:, None] > 0  # a NaN logit or bias
+    scores = tl.where(diverged, float("nan"), scores)
     chosen = inside & (place >= 0)
     tl.store(ids_ptr + token * K + place, tl.broadcast_to(expert, (ROWS, COLUMNS)), chosen)
     tl.store(weights_ptr + token * K + place, scores * scale, chosen)

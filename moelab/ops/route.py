@@ -37,15 +37,15 @@ def route(
         normalize: divide the chosen scores by their sum, exactly: in log space, with no epsilon.
         selection_bias: [E], added to the scores to choose the experts but not to weigh them.
         groups: split the experts into this many equal runs, each worth the sum of its two best scores.
-        top_groups: choose only within this many of the best groups. None keeps them all.
+        top_groups: choose only within this many of the best groups. It is required with `groups`.
         scale: multiplies the weights last.
         backend: "auto" (Triton on a GPU, else the reference), "reference" or "triton".
         batch_invariant: a token's bits do not depend on its batch. This costs the kernel nothing,
             and makes the reference take one token at a time.
 
     Returns:
-        Distinct int64 ids, best first, and their weights. Ties go to the lower id. NaN ranks below -inf,
-        and either has weight 0 if it is chosen. The weights have gradients on every backend.
+        Distinct int64 ids, best first, and their weights. Ties go to the lower id. A logit of -inf has
+        weight 0, and a NaN makes all its token's weights NaN. The weights have gradients on every backend.
     """
     check_tensor("logits", logits, ("T", "E"))
     experts = logits.shape[1]
@@ -80,6 +80,10 @@ def check_options(
         raise ValueError(
             f"groups must split the {experts} experts evenly, with at least 2 in each group "
             f"(a group is ranked by its two best scores), got {groups}"
+        )
+    if top_groups is None and groups > 1:
+        raise ValueError(
+            f"groups={groups} needs top_groups, the number of groups that a token may choose from"
         )
     if top_groups is not None:
         check_int("top_groups", top_groups, 1, groups)

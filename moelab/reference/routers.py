@@ -32,20 +32,20 @@ def route(
             kept = _in_best_groups(value, z, groups, top_groups or groups)
             ids = _rerank(ids, kept.float())
     ids = ids[:, :top_k].contiguous()
-    return Routing(ids, weigh(logits, ids, score, normalize, scale))
+    weights = weigh(logits, ids, score, normalize, scale)
+    return Routing(ids, weights if selection_bias is None else _spread_nan(selection_bias, weights))
 
 
 def weigh(logits: Tensor, ids: Tensor, score: str, normalize: bool, scale: float) -> Tensor:
     """The weights of the chosen experts. Dividing scores by their sum is a softmax of their logarithms."""
     z = _tame(_widen(logits))
-    if normalize:
-        return scale * _softmax(_log_scores(_pick(z, ids), score))
-    return scale * _pick(_scores(z, score), ids)
+    weights = _softmax(_log_scores(_pick(z, ids), score)) if normalize else _pick(_scores(z, score), ids)
+    return _spread_nan(logits, scale * weights)
 
 
 def probabilities(logits: Tensor, score: str) -> Tensor:
     """[T,E]: every expert's score divided by their sum."""
-    return _softmax(_log_scores(_tame(_widen(logits)), score))
+    return _spread_nan(logits, _softmax(_log_scores(_tame(_widen(logits)), score)))
 
 
 def sparse_mixer(logits: Tensor, top_k: int, *, epsilon: float = 0.01) -> Routing:
@@ -58,7 +58,7 @@ def sparse_mixer(logits: Tensor, top_k: int, *, epsilon: float = 0.01) -> Routin
         far = (best - z) / torch.maximum(z.abs(), best) > 2 * epsilon
         weights.append(_pick(_softmax(z.masked_fill(far, -inf)), chosen))
         z = z.masked_fill(chosen == torch.arange(z.shape[1], device=z.device), -inf)
-    return Routing(ids, torch.cat(weights, dim=1))
+    return Routing(ids, _spread_nan(logits, torch.cat(weights, dim=1)))
 
 
 def round_robin(logits: Tensor, top_k: int) -> Routing:
@@ -66,6 +66,11 @@ def round_robin(logits: Tensor, top_k: int) -> Routing:
     tokens, experts = logits.shape
     ids = torch.arange(tokens * top_k, device=logits.device).view(tokens, top_k) % experts
     return Routing(ids, torch.ones_like(ids, dtype=torch.promote_types(logits.dtype, torch.float32)))
+
+
+def _spread_nan(logits: Tensor, weights: Tensor) -> Tensor:
+    """A token with a NaN logit gets only NaN weights, so that a diverged router shows in the output."""
+    return weights.masked_fill(logits.isnan().any(dim=-1, keepdim=True), torch.nan)
 
 
 def _pick(values: Tensor, ids: Tensor) -> Tensor:

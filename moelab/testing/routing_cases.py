@@ -109,7 +109,13 @@ def _cases(judge: RoutingJudge) -> list[Case]:
         case("row strides", OPTIONAL, z.padded, "The logits are a slice of a wider tensor."),
         case("NaN rows", OPTIONAL, rows(*NANS), "Ids stay valid, and other rows right.", judge.contained),
         case("infinite rows", OPTIONAL, rows(*INFINITE), "Likewise for +inf, and all -inf.", judge.contained),
-        case("NaN order", CONVENTION, rows(*NANS, *INFINITE), "NaN ranks last and weighs 0.", judge.ranked),
+        case(
+            "NaN order",
+            CONVENTION,
+            rows(*NANS, *INFINITE),
+            "A NaN ranks last, and spoils its token.",
+            judge.ranked,
+        ),
         case("no tokens", OPTIONAL, lambda: [z.random(0)], "T=0."),
         case("any strides", OPTIONAL, z.strided, "Column-major, stepped, unaligned and broadcast."),
     ]

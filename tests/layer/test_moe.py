@@ -2,8 +2,10 @@
 
 import copy
 import importlib
+import warnings
 
 import pytest
+import safetensors.torch
 import torch
 from torch.testing import assert_close
 
@@ -225,3 +227,74 @@ def test_bad_inputs():
         layer(torch.zeros(4, H), routing=torch.zeros(4, K))
     with pytest.raises(ValueError, match=r"routing\.ids must have shape \[4, K\]"):
         layer(torch.zeros(4, H), routing=layer.router(torch.zeros(3, H)))
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_interleaved_rows_are_taken_as_gpt_oss_stores_them(backend, device):
+    block, state = their_block("gpt_oss")
+    state |= dict(gate_up=block.experts.gate_up_proj.mT, gate_up_bias=block.experts.gate_up_proj_bias)
+    layer = moelab.MoE(H, I, E, K, router="gpt_oss", interleaved=True, backend=backend, device=device)
+    layer.load_state_dict(state)
+    x = torch.randn(2, 5, H)
+    assert_near(layer(x.to(device)), block(x)[0])
+
+
+def test_an_interleaved_state_loads_only_into_an_interleaved_layer():
+    layer, x = moelab.MoE(H, I, E, K, interleaved=True), torch.randn(5, H)
+    state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
+    with pytest.raises(ValueError, match="interleaved=True"):
+        moelab.MoE(H, I, E, K).load_state_dict(state, strict=False)
+    twin = moelab.MoE(H, I, E, K, interleaved=True)
+    twin.load_state_dict(state)
+    assert torch.equal(twin(x), layer(x))
+
+
+@pytest.mark.parametrize("declared", ["num_experts", "out_features"])
+@pytest.mark.parametrize("experts", [E // 2, 2 * E])
+def test_a_router_of_another_size_is_refused(declared, experts):
+    router, layer = torch.nn.Module(), moelab.MoE(H, I, E, K)
+    setattr(router, declared, experts)
+    message = f"layer's {E} experts, and its {declared} is {experts}"
+    with pytest.raises(ValueError, match=message):
+        moelab.MoE(H, I, E, K, router=router)
+    with pytest.raises(ValueError, match=message):
+        layer.router = router
+    setattr(router, declared, E)
+    assert moelab.MoE(H, I, E, K, router=router).router is router
+
+
+@pytest.mark.filterwarnings("ignore:invalid value encountered:RuntimeWarning")
+@pytest.mark.parametrize("backend", ["reference", "triton", "dense"])
+@pytest.mark.parametrize("preset", ["mixtral", "olmoe", "deepseek_v3", "llama4", "phimoe"])
+def test_a_diverged_router_shows_in_the_output(preset, backend, device):
+    layer = moelab.MoE(H, I, E, K, router=preset, backend=backend, device=device)
+    x = torch.randn(5, H, device=device)
+    clean, logits = layer(x), layer.router.logits(x).detach()
+    logits[2, logits[2].argmin()] = torch.nan  # an expert that it would not have chosen
+    y = layer(x, layer.router.select(logits))
+    assert y[2].isnan().all()
+    assert_near(y[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+    layer.router.weight.data.fill_(torch.nan)
+    assert layer(x).isnan().all()
+
+
+def test_a_router_that_cannot_train_warns_once_and_names_one_that_can():
+    layer, x = moelab.MoE(H, I, E, 1), torch.randn(20, H)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with torch.no_grad():
+            layer(x)
+        layer.eval()(x)
+        named = moelab.MoE(H, I, E, 1, router="olmoe")
+        named(x).sum().backward()
+        assert not caught and named.router.weight.grad.any()
+        for _ in range(2):
+            layer.train()(x).sum().backward()
+    assert len(caught) == 1 and "router='olmoe'" in str(caught[0].message)
+    assert not layer.router.weight.grad.any()
+
+
+def test_a_compiled_router_that_cannot_train_warns_too():
+    torch.compiler.reset()
+    layer = torch.compile(moelab.MoE(H, I, E, 1), fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="gets no gradient"):
+        layer(torch.randn(20, H))

@@ -92,12 +92,13 @@ def test_preset_matches_transformers(preset, backend, device):
 
 def test_sparse_mixer_with_three_rounds_and_special_values():
     router = moelab.Router(H, 4, 3, preset="phimoe")
-    logits = torch.tensor([[5.0, 5, 1, 5], [nan, 2, -inf, inf], [0, 0, 0, 0]], requires_grad=True)
+    logits = torch.tensor([[5.0, 5, 1, 5], [-inf, 2, -inf, inf], [0, 0, 0, 0]], requires_grad=True)
     ids, weights = router.select(logits)
-    assert ids.tolist() == [[0, 1, 3], [3, 1, 2], [0, 1, 2]]
+    assert ids.tolist() == [[0, 1, 3], [3, 1, 0], [0, 1, 2]]
     assert_close(weights, torch.tensor([[1 / 3, 1 / 2, 1], [1, 1, 0], [1 / 4, 1 / 3, 1 / 2]]))
     weights.sum().backward()
     assert logits.grad.isfinite().all() and logits.grad[0, 0] != 0
+    assert router.select(torch.tensor([[nan, 2, 1, 0]])).weights.isnan().all()
 
 
 def test_round_robin():
@@ -142,7 +143,7 @@ def test_deepseek_groups_fit_the_experts(experts, top_k, options, expected):
     ],
 )
 def test_selection_bias_survives_a_cast(cast, device):
-    layer = moelab.MoE(H, 4, 2, 1, router="minimax_m2")
+    layer = moelab.MoE(H, 4, 2, 1, router="minimax_m2").eval()
     bias = torch.tensor([7.00, 7.01])
     layer.router.selection_bias.copy_(bias)
     cast(layer, device)

@@ -39,8 +39,8 @@ def test_gradients_with_masked_and_extreme_logits(preset, backend, normalize, de
     if router.selection_bias is not None:
         router.selection_bias.normal_(std=0.2)
     logits, grad = torch.randn(7, 8), torch.randn(7, 3)
-    logits[1, ::2], logits[1, 1] = -inf, nan
-    logits[2, 2:5], logits[2, 5:] = nan, -inf  # fewer than K are left
+    logits[1, ::2] = -inf
+    logits[2, 2:] = -inf  # fewer than K are left
     logits[3], logits[4] = -inf, nan
     logits[5] -= 200  # every score underflows in fp32
     logits[6] = 5 + logits[6] / 20  # close rivals

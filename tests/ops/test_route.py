@@ -120,7 +120,24 @@ def test_a_group_is_worth_its_two_best(route):
 def test_a_bias_that_is_not_finite(route):
     got = route([[0.0] * 4], 4, [nan, -inf, 0, inf])
     assert got.ids.tolist() == [[3, 2, 1, 0]]
-    assert_close(got.weights, torch.full((1, 4), 0.25))
+    assert got.weights.isnan().all()
+    assert_close(route([[0.0] * 4], 4, [1, -inf, 0, inf]).weights, torch.full((1, 4), 0.25))
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("grouped", [{}, dict(groups=3, top_groups=1, selection_bias=[0.1] * 9)])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_nan_logit_gives_its_token_nan_weights_and_spares_the_rest(
+    route, score, normalize, grouped, gradients
+):
+    logits, options = torch.randn(12, 9), dict(score=score, normalize=normalize, **grouped)
+    clean = route(logits, 2, **options)
+    logits[:9].fill_diagonal_(nan)
+    logits[9] = nan
+    ids, weights = route(logits.requires_grad_(gradients), 2, **options)
+    assert weights[:10].isnan().all() and ((ids >= 0) & (ids < 9)).all() and (ids[:, 0] != ids[:, 1]).all()
+    assert torch.equal(ids[10:], clean.ids[10:]) and torch.equal(weights[10:], clean.weights[10:])
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -130,7 +147,9 @@ def test_special_values_give_the_same_answer_on_both_backends(device, score):
     logits = pool[torch.randint(len(pool), (48, 9))]
     for options in ({}, dict(groups=3, top_groups=2), dict(selection_bias=torch.zeros(9, device=device))):
         got = moelab.route(logits, 5, score=score, backend="triton", **options)
-        assert_close(got, moelab.route(logits, 5, score=score, backend="reference", **options))
+        assert_close(
+            got, moelab.route(logits, 5, score=score, backend="reference", **options), equal_nan=True
+        )
         assert all(len(set(row)) == 5 for row in got.ids.tolist())
 
 
@@ -184,6 +203,7 @@ def test_opcheck(backend, device):
         (dict(selection_bias=torch.zeros(4, device="meta")), ValueError, "selection_bias must be on cpu"),
         (dict(groups=3), ValueError, "groups must split the 4 experts evenly"),
         (dict(groups=4, top_groups=2, selection_bias=torch.zeros(4)), ValueError, "at least 2 in each group"),
+        (dict(groups=2), ValueError, "groups=2 needs top_groups"),
         (dict(groups=2, top_groups=3), ValueError, "top_groups must be between 1 and 2"),
         (dict(groups=2, top_groups=1, top_k=3), ValueError, "top_k must be at most the 2 experts"),
         (dict(backend="dense"), ValueError, "backend must be one of"),

@@ -4,7 +4,6 @@ from math import inf, nan
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 import moelab
 from moelab.testing import check_routing
@@ -64,5 +63,4 @@ def test_the_oracle_by_hand(score, bias):
     assert route([[-120] * 4], 4).weights.tolist() == [[0.25] * 4]
     for normalize in (False, True):
         weights = route([[nan] * 4, [nan, -inf, 1, nan], [nan, 2, 1, 0]], normalize=normalize).weights
-        assert not weights[0].any() and not weights[1, 1:].any()
-        assert_close(weights[2], route([[-inf, 2, 1, 0]], normalize=normalize).weights[0])
+        assert weights.isnan().all()
