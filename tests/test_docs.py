@@ -1,5 +1,6 @@
 import inspect
 import json
+import math
 import re
 import textwrap
 import tomllib
@@ -172,3 +173,11 @@ def test_the_quantisation_page_s_examples_run():
 def test_the_sampling_page_s_examples_run():
     scope = run_examples("sampling.md")
     assert 1 <= len(scope["new_tokens"]) <= 4 and (scope["new_tokens"] >= 0).all()
+
+
+def test_the_audit_page_s_recipe_does_not_pass_on_too_few_draws():
+    def cut_at_15(logits):
+        return moelab.sample(logits, min_p=math.exp(-15), check=False)
+
+    with pytest.raises(AssertionError, match="no flaw found, but not enough draws"):
+        run_examples("audit.md")["check_sampler"](cut_at_15, budget=1e7)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -123,7 +124,7 @@ class Judge:
         return False
 
     def call(self, fn: Any, inputs: dict[str, Any], meanwhile: Callable[[], object] = tuple) -> Outputs:
-        with self.guarded(), torch.set_grad_enabled("grad" in inputs):
+        with self.guarded(), _always_compiled(), torch.set_grad_enabled("grad" in inputs):
             got = self.evaluate(fn, inputs, meanwhile)
             return {name: t.detach().to("cpu", copy=True) for name, t in got.items()}
 
@@ -262,6 +263,14 @@ def _hinting(hint: str, fits: Callable[[Tensor], bool] = lambda wrong: True) -> 
         if isinstance(fault, Declined) or not fits(fault.got):
             raise
         raise Fault(f"{fault} {hint}", fault.got, fault.expected) from None
+
+
+def _always_compiled() -> Any:
+    """After eight compilations, `torch.compile` would run a function eagerly for the remaining cases."""
+    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and importing it would import Triton
+        return contextlib.nullcontext()
+    config: Any = torch.compiler.config
+    return config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
 
 
 @contextlib.contextmanager

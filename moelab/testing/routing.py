@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.checks import INTEGERS, check_flags
+from moelab.checks import FLOATS, INTEGERS, check_flags
 from moelab.ops.route import check_options
 from moelab.reference.routers import route, weigh
 from moelab.testing.judge import TOLERANCES, Fault, Judge, Outputs, Raised, differentiate, form, one_line
@@ -44,27 +44,30 @@ class RoutingJudge(Judge):
         result = fn(*(value for name, value in inputs.items() if name != "grad"))
         meanwhile()
         shape = (len(logits), inputs["top_k"])
-        parts = result if isinstance(result, tuple | list) else ()
-        parts = [t for t in parts if isinstance(t, Tensor) and t.shape == shape]
-        ids = next((t.long() for t in parts if t.dtype in INTEGERS), None)
-        floats = [t for t in reversed(parts) if t.is_floating_point()]
-        if ids is None or not floats:
+        integers, floats = _entries(result, shape, INTEGERS), _entries(result, shape, FLOATS)
+        if len(floats) > 1 and shape == logits.shape:  # at K = E, logits and scores look like weights
+            floats = [at for at in self._weight_entries(fn) if at in floats]
+        if not integers or not floats:
             raise Raised(
                 f"Returned {form(result)}, where ids and weights of shape {list(shape)} are expected."
             )
-        weights = floats[0] if len(floats) == 1 else self._likeliest(floats, logits, ids)
+        if len(floats) > 1:
+            raise Raised(
+                f"Entries {floats} of its result could each be the weights. Return only the one meant."
+            )
+        ids, weights = result[integers[0]].long(), result[floats[0]]
         got = {"ids": ids, "weights": weights}
         if "grad" in inputs:
             grad = inputs["grad"].gather(1, ids.clamp(0, logits.shape[1] - 1))
             got |= differentiate(weights, {"logits": logits}, grad)
         return got
 
-    @torch.no_grad()
-    def _likeliest(self, floats: list[Tensor], logits: Tensor, ids: Tensor) -> Tensor:
-        """The entry that is nearest to these ids' weights. When K = E, logits and scores have their shape."""
-        ids = ids.cpu().clamp(0, logits.shape[1] - 1)
-        right = weigh(logits.cpu().double(), ids, self.score, self.normalize, self.scale)
-        return min(floats, key=lambda t: float((t.cpu() - right).abs().nan_to_num(1, 1).sum()))
+    def _weight_entries(self, fn: Any) -> list[int]:
+        """Where the result has floats [T,K] when K < E."""
+        logits = torch.zeros(self.tokens, self.num_experts, dtype=self.dtype, device=self.device)
+        top_k = min(self.top_k, self.num_experts - 1)
+        bias = [logits[0].float()] if self.selection_bias else []
+        return _entries(fn(logits, top_k, *bias), (self.tokens, top_k), FLOATS)
 
     def verify(self, problem: Problem, got: Outputs) -> None:
         """Any order will do, and so will any choice that is best to within rounding."""
@@ -100,6 +103,7 @@ class RoutingJudge(Judge):
     def finite(self, fn: Any, problem: Problem) -> None:
         got = self.call(fn, problem.place(self.device))
         self._distinct(problem, got["ids"])
+        got["weights"][problem["logits"].isnan().any(dim=1)] = 0  # these should be NaN
         for name, t in got.items():
             _refuse(~t.isfinite().all(dim=1), f"got {name} {{}}", t)
 
@@ -165,6 +169,11 @@ class RoutingJudge(Judge):
         experts = problem.sizes["E"]
         _refuse(((ids < 0) | (ids >= experts)).any(dim=1), f"got ids {{}}, outside [0,{experts})", ids)
         _refuse((ids.sort().values.diff(dim=1) == 0).any(dim=1), "got an expert twice: {}", ids)
+
+
+def _entries(result: object, shape: tuple[int, int], dtypes: tuple[torch.dtype, ...]) -> list[int]:
+    parts = enumerate(result if isinstance(result, tuple | list) else ())
+    return [at for at, t in parts if isinstance(t, Tensor) and t.shape == shape and t.dtype in dtypes]
 
 
 def _refuse(wrong: Tensor, message: str, *tensors: Tensor) -> None:

@@ -98,7 +98,7 @@ ROUTERS = [
     (k.masks_what_it_took, {}, "NaN rows", "fail", "T=1, K=2, E=2; logits=[[nan, nan]]"),
     (k.masks_what_it_took, {}, "infinite rows", "fail", "T=1, K=2, E=2; logits=[[-inf, -inf]]"),
     (k.marks_nan_with_an_id_too_large, {}, "NaN rows", "fail", "T=1, K=1, E=1; logits=[[nan]]"),
-    (k.router, {}, "NaN order", "limit", "T=1, K=1, E=1; logits=[[nan]]"),
+    (k.router, {}, "NaN order", "limit", "T=1, K=1, E=2; logits=[[nan, "),
 ]
 
 

@@ -171,7 +171,7 @@ def test_a_wrong_signature_is_told_the_arguments():
         lambda weights, ids, logits: (weights, ids, logits),
         lambda weights, ids, logits: (logits, ids, weights),
         lambda weights, ids, logits: (weights, ids, logits.softmax(dim=1)),
-        lambda weights, ids, logits: (ids, weights, logits.gather(1, ids), torch.zeros_like(ids)),
+        lambda weights, ids, logits: (ids, weights, torch.zeros_like(ids)),
     ],
 )
 @pytest.mark.parametrize("factor", [1, 1.01])
@@ -366,3 +366,32 @@ def test_a_report_in_which_nothing_passed_is_false():
     assert not check_experts(k.sound, only=[]) and not check_experts(
         k.needs_a_token, **QUICK, only="no tokens"
     )
+
+
+def test_a_router_with_two_candidates_for_its_weights_is_asked_which():
+    def twice(logits, top_k):
+        ids, weights = moelab.route(logits, top_k)
+        return ids, 2 * weights, weights
+
+    report = check_routing(twice)
+    assert report.failed == ("plain",) and "Entries [1, 2]" in report["plain"].detail
+
+
+def test_scores_beside_the_weights_hide_no_fault_at_k_equal_to_e():
+    def with_scores(logits, top_k, factor):
+        ids, weights = moelab.route(logits, top_k)
+        scores = logits.softmax(dim=1).gather(1, ids) if top_k == logits.shape[1] else logits.softmax(dim=1)
+        return scores, ids, weights * (factor if top_k == logits.shape[1] else 1)
+
+    assert check_routing(lambda z, k: with_scores(z, k, 1), only="odd counts")
+    assert check_routing(lambda z, k: with_scores(z, k, 2), only="odd counts").failed == ("odd counts",)
+
+
+def test_a_compiled_function_is_checked_compiled_in_every_case():
+    def wrong_when_compiled(logits, top_k):
+        ids, weights = moelab.route(logits, top_k)
+        return ids, weights * 2 if torch.compiler.is_compiling() and len(logits) == 1024 else weights
+
+    torch.compiler.reset()
+    compiled = torch.compile(wrong_when_compiled, dynamic=False, backend="eager")
+    assert check_routing(compiled, only="tile edges").failed == ("tile edges",)
