@@ -40,7 +40,7 @@ def sample(
         seed: with one, rows are independent draws. With one per row, a row's token does not depend on its
             position or its batch. With None, `torch.manual_seed` governs.
         offset: which of the seed's draws to take. Advance it at each step, or the draw repeats.
-        check: raise for a row with NaN or +inf, with no finite logit, or with a bad entry in a parameter
+        check: raise for a row with NaN or +inf, with every token masked, or with a bad entry in a parameter
             tensor. If False, nothing waits for the device, and such a row gives -1.
         backend: "auto" (Triton on a GPU, else the reference), "reference" or "triton".
         return_logprobs: also return each token's log-probability after the filters: NaN beside a -1.
@@ -141,7 +141,7 @@ def _explain(logits: Tensor, row: int) -> str:
             return (
                 f"logits must be finite or -inf, and row {row} has {what} at token {int(found.nonzero()[0])}"
             )
-    return f"logits must have a finite entry in every row, and row {row} is all -inf"
+    return f"logits must have an unmasked token in every row, and row {row} is all -inf or finfo.min"
 
 
 def _wide(logits: Tensor) -> torch.dtype:

@@ -34,7 +34,8 @@ def sampling_probs(
     weights = weights * (weights >= m)
 
     weights = torch.where(t == 0, torch.arange(V, device=z.device) == first, weights)
-    usable = top.isfinite() & (t >= 0) & (t < inf) & (k >= 0) & (p > 0) & (p <= 1) & (m >= 0) & (m <= 1)
+    usable = (top > torch.finfo(logits.dtype).min) & (top < inf)  # the lowest number is a mask, as -inf is
+    usable &= (t >= 0) & (t < inf) & (k >= 0) & (p > 0) & (p <= 1) & (m >= 0) & (m <= 1)
     return weights / torch.where(usable, weights.sum(-1, keepdim=True), nan)
 
 

@@ -43,6 +43,17 @@ def test_an_unusable_row_is_named_or_gives_minus_one(V, filters, backend, device
 
 
 @backends
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("filters", [{}, {"top_p": 0.9}, {"temperature": 0}], ids=str)
+def test_a_row_masked_whole_with_the_lowest_number_is_unusable(dtype, filters, backend, device):
+    logits = torch.full((2, 50), torch.finfo(dtype).min, dtype=dtype, device=device)
+    logits[0, 7] = -30
+    assert moelab.sample(logits, check=False, backend=backend, **filters).tolist() == [7, -1]
+    with pytest.raises(ValueError, match=r"row 1 is all -inf or finfo\.min"):
+        moelab.sampling_probs(logits, backend=backend, **filters)
+
+
+@backends
 @pytest.mark.parametrize("function", [moelab.sample, moelab.sampling_probs])
 @pytest.mark.parametrize(
     ("row", "message"),

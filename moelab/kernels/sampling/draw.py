@@ -113,6 +113,7 @@ def _draw(
     logprobs: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
+    LOWEST: tl.constexpr,  # of the logits' dtype: a mask, as -inf is
     AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -140,7 +141,7 @@ def _draw(
     cut = tl.where(t == 0, top, cut)
     masses *= _weights(tops, top, scale, cut)
     total = tl.sum(masses)
-    usable = usable & (top < INF) & (total > 0)
+    usable = usable & (top > LOWEST) & (top < INF) & (total > 0)
     lengths = _lengths(masses, total)
     point = _point(uniform, tl.sum(lengths))
     if not AHEAD:
@@ -224,7 +225,7 @@ def _run(
         cuts = find_cuts(logits, temperature, **filters) if filters else None
         shared = (logits, logits.stride(0), V, blocks, pack(temperature), cuts, sums)
         _weigh_blocks[(B * blocks,)](*shared, block, **options)
-        sizes = (power_of_2(blocks), block)
+        sizes = (power_of_2(blocks), block, torch.finfo(logits.dtype).min)
         _draw[B, blocks if ahead else 1](*shared, *source, ids, logprobs, *sizes, ahead, **options)
         if probs is not None:
             _normalize[(B * blocks,)](*shared, ids, probs, block, **options)
