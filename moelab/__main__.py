@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moelab.extras import advice
+from moelab.traces.format import replacing
 
 PACKAGE = Path(__file__).parent
 MANUAL = ("notebooks/*.ipynb", "docs/**/*.*")
@@ -29,13 +30,12 @@ def copy_manual(source: Path, target: Path) -> tuple[list[Path], list[Path]]:
             continue
         content, path = (source / name).read_bytes(), target / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with path.open("xb") as file:
-                file.write(content)
+        if not os.path.lexists(path):
+            with replacing(path) as draft:
+                draft.write_bytes(content)
             written.append(name)
-        except FileExistsError:
-            if not path.is_file() or path.read_bytes() != content:
-                kept.append(name)
+        elif not path.is_file() or path.read_bytes() != content:
+            kept.append(name)
     return written, kept
 
 

@@ -54,3 +54,16 @@ def test_it_says_when_the_notebooks_could_not_run(tmp_path, monkeypatch, capsys)
     monkeypatch.setitem(command.sys.modules, "ipywidgets", None)
     command.main(["notebooks", str(tmp_path)])
     assert "'notebooks' extra: pip install jupyterlab" in capsys.readouterr().out
+
+
+def test_a_full_disk_leaves_no_half_file(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            command.copy_manual(ROOT, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    written, kept = command.copy_manual(ROOT, tmp_path)
+    assert FIRST in written and not kept and not list(tmp_path.rglob(".*"))
