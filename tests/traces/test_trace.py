@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import moelab
 from moelab import RoutingTrace
 
 IDS = [[[0, 1], [2, 3]], [[0, -1], [-1, 3]], [[1, 1], [2, 0]]]
@@ -150,3 +151,10 @@ def test_counts_may_be_floats_if_they_are_whole():
     for count in (2.5, math.nan, math.inf, 1e30):
         with pytest.raises(ValueError, match="counts must be whole numbers"):
             RoutingTrace.from_counts([[[1, count]]])
+
+
+def test_in_a_recording_id_e_is_no_expert():
+    layer, routing = moelab.MoE(8, 8, 4, 2), moelab.Routing(torch.tensor([[3, 4]]), torch.ones(1, 2))
+    with moelab.record(layer) as recording:
+        layer(torch.ones(1, 8), routing=routing)
+    assert recording.trace.ids.tolist() == [[[3, -1]]]
