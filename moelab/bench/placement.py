@@ -43,8 +43,7 @@ def synthetic_trace(steps: int, layers: int, experts: int) -> RoutingTrace:
 
 
 def _cell(traffic: str, fitted: RoutingTrace, scored: RoutingTrace, ranks: int, slots: int) -> Cell:
-    fit = fitted.steps(slice(0, None, 2), step_tokens=32)
-    held_out = scored.steps(slice(1, None, 2), step_tokens=32)
+    fit, held_out = fitted.steps(slice(0, None, 2)), scored.steps(slice(1, None, 2))
     entries = {"contiguous": {"score": Placement.contiguous(fit, ranks=ranks, slots=slots).score(held_out)}}
     for name, method in (("totals", "totals"), (OURS, "steps")):
         start = time.perf_counter()

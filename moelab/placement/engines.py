@@ -1,61 +1,92 @@
-"""A placement as the file that SGLang or TensorRT-LLM loads. docs/placement_files.md specifies both."""
+"""A placement as an engine's file. docs/placement.md specifies each."""
 
+import gzip
+import io
 import json
+import math
 import os
+import pickle
 import reprlib
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import yaml
 
 from moelab.checks import check_choice, check_int
-from moelab.placement.placement import MAX_SLOTS, Placement, check_slots, contiguous_row
+from moelab.placement.placement import MAX_SLOTS, File, Placement, check_nodes, check_slots, contiguous_row
 from moelab.traces.fields import MAX_LAYERS
 from moelab.traces.format import replacing
 from moelab.traces.integers import Integer, as_int
 
-ENGINES = ("sglang", "tensorrt-llm")
+ENGINES = ("sglang", "tensorrt-llm", "vllm")
 MAX_BYTES = 2 << 20  # 25 times DeepSeek-V3's file; PyYAML takes many seconds over this much
+TOO_LARGE = f"it is over a placement file's limit of {MAX_BYTES >> 20} MiB"
 MAP, SLOTS, ASSIGNMENTS = "physical_to_logical_map", "num_slots", "initial_global_assignments"
+UPDATES = "layer_updates_per_iter"
+DAMAGED = (json.JSONDecodeError, yaml.YAMLError, zipfile.BadZipFile, zlib.error)
 
-Rows = dict[int, list[int]]  # by the model's layer number
+Rows = dict[int, list[int]]  # by the file's layer number
 
 
-def save(placement: Placement, path: str | os.PathLike[str], engine: str, num_layers: Integer | None) -> None:
+def save(placement: Placement, path: File, engine: str, depth: Integer | None, nodes: Integer | None) -> None:
     _check_path(path)
     check_choice("engine", engine, ENGINES)
-    if engine == "sglang" and not os.fspath(path).endswith(".json"):
-        raise ValueError(f"path must end in .json, or SGLang will not open it, got {path}")
     rows = dict(zip(placement.layers, placement.table.tolist(), strict=True))
-    slots = placement.table.shape[1]
-    if engine == "sglang" or num_layers is not None:
-        fewest = max(rows) + 1
-        num_layers = as_int("num_layers", fewest if num_layers is None else num_layers, fewest, MAX_LAYERS)
-        default = _default_row(engine, placement.num_experts, slots, placement.ranks)
-        rows = {layer: rows.get(layer, default) for layer in range(num_layers)}
+    experts, slots, ranks = placement.num_experts, placement.table.shape[1], placement.ranks
+    if engine == "sglang" or depth is not None:
+        depth = as_int("num_layers", max(rows) + 1 if depth is None else depth, max(rows) + 1, MAX_LAYERS)
+        cyclic = [slot % experts for slot in range(slots)]
+        default = contiguous_row(experts, slots, ranks) if engine == "tensorrt-llm" else cyclic
+        rows = {layer: rows.get(layer, default) for layer in range(depth)}
 
-    # A list of integers prints as both JSON and YAML spell it. Each loader fails on a key it does not know.
+    # A list of integers prints as both JSON and YAML spell it. Their loaders fail on a key they do not know.
+    file = io.BytesIO()
     if engine == "sglang":
-        text = f'{{"{MAP}": [\n' + ",\n".join(f"  {row}" for row in rows.values()) + "\n]}\n"
-    else:
+        if not os.fspath(path).endswith(".json"):
+            raise ValueError(f"path must end in .json, or SGLang will not open it, got {path}")
+        _check_sglang_shares(placement, nodes)
+        file.write((f'{{"{MAP}": [\n' + ",\n".join(f"  {row}" for row in rows.values()) + "\n]}\n").encode())
+    elif engine == "tensorrt-llm":
         text = f"{ASSIGNMENTS}:\n" + "".join(f"  {layer}: {row}\n" for layer, row in rows.items())
-        text += f"layer_updates_per_iter: 0\n{SLOTS}: {slots}\n"  # last, so that a cut file is refused
-    if len(text) > MAX_BYTES:
-        raise ValueError(f"cannot save {path}: {_too_large()}")
+        file.write(f"{text}{UPDATES}: 0\n{SLOTS}: {slots}\n".encode())  # slots last, so a cut file is refused
+    else:
+        np.savez(file, phys2log=list(rows.values()), layer_ids=list(rows), world_size=ranks)
+    if len(file.getvalue()) > MAX_BYTES:
+        raise ValueError(f"cannot save {path}: {TOO_LARGE}")
     with replacing(path) as draft:
-        draft.write_bytes(text.encode())
+        draft.write_bytes(file.getvalue())
+
+
+def _check_sglang_shares(placement: Placement, nodes: Integer | None) -> None:
+    """SGLang sends to an expert's first replica on the sender's GPU, else on its node if that has only some,
+    else to any. So the shares are equal if no rank or node has several replicas without having them all.
+    """
+    ranks, replicas = placement.ranks, placement.replicas().numpy()
+    if nodes is None and ranks > 8 and replicas.max() > 2:
+        raise ValueError(f"SGLang's balance on {ranks} ranks depends on the machines: plan with nodes=")
+    nodes = check_nodes(ranks, nodes)
+    for layer, row, total in zip(placement.layers, placement.table.numpy(), replicas, strict=True):
+        for kind, parts in (("rank", ranks), ("node", nodes)):
+            most = np.max([np.bincount(own, minlength=len(total)) for own in row.reshape(parts, -1)], axis=0)
+            if len(uneven := np.flatnonzero((most > 1) & (most < total))):
+                raise ValueError(
+                    f"SGLang would not give this score: in layer {layer} one {kind} has several of expert "
+                    f"{uneven[0]}'s replicas, and SGLang favours the first. Plan afresh with nodes={nodes}"
+                )
 
 
 def load(
-    path: str | os.PathLike[str],
-    ranks: Integer | None,
-    num_experts: Integer | None,
-    layers: Sequence[int] | None,
+    path: File, ranks: Integer | None, experts: Integer | None, layers: Sequence[int] | None
 ) -> Placement:
     _check_path(path)
     ranks = None if ranks is None else as_int("ranks", ranks, 1, MAX_SLOTS)
-    experts = None if num_experts is None else as_int("num_experts", num_experts, 1, MAX_SLOTS)
+    experts = None if experts is None else as_int("num_experts", experts, 1, MAX_SLOTS)
     if not isinstance(layers, list | tuple | range | None):
         raise TypeError(f"layers must be a list of layer numbers, such as trace.layers, got {layers!r:.80}")
     if layers is not None:
@@ -63,44 +94,74 @@ def load(
         layers = [as_int("each of layers", layer, 0) for layer in layers]
     try:
         return _build(_parse(Path(path).expanduser()), ranks, experts, layers)
+    except KeyError as error:
+        raise ValueError(f"cannot load {path}: it lacks the key {error}") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def _default_row(engine: str, experts: int, slots: int, ranks: int) -> list[int]:
-    """What the engine does with a layer when it has no file."""
-    if engine == "sglang":
-        return [slot % experts for slot in range(slots)]
-    return contiguous_row(experts, slots, ranks)
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
 
 
-def _parse(path: Path) -> dict[Any, Any]:
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(_too_large())
+def _parse(path: Path) -> Any:
+    """The file as dicts, lists and numbers."""
+    _check_size(path.stat().st_size)
     if not path.is_file():
         raise ValueError("it is not a regular file")
-    content = None
+    data = path.read_bytes()
     try:
-        text = path.read_text("utf-8-sig")
-        if MAP in text and text.lstrip().startswith("{"):
-            content = json.loads(text)
-        elif SLOTS in text or ASSIGNMENTS in text:
-            content = yaml.safe_load(text)
+        if data.startswith(b"\x1f\x8b"):
+            _check_size(len(data := gzip.open(io.BytesIO(data)).read(MAX_BYTES + 1)))  # noqa: SIM115
+        if data.startswith(b"PK\x03\x04"):
+            return _arrays(io.BytesIO(data))
+        text = data.decode(json.detect_encoding(data))
+        if SLOTS in text or ASSIGNMENTS in text:
+            return yaml.load(text, _Yaml)
+        return json.loads(text, object_pairs_hook=_distinct) if text.lstrip().startswith("{") else None
     except UnicodeError:
-        raise ValueError("it is neither SGLang's JSON nor TensorRT-LLM's YAML in UTF-8") from None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ValueError("it is neither a .npz or .pt file, nor text in UTF-8 or UTF-16") from None
+    except pickle.UnpicklingError:
+        raise ValueError("it is damaged, or holds more than tensors and plain data") from None
+    except (*DAMAGED, EOFError, MemoryError, OSError, RuntimeError) as error:
         raise ValueError(f"it is truncated or damaged ({' '.join(str(error).split()):.200})") from None
-    if isinstance(content, dict) and content.keys() & {MAP, SLOTS, ASSIGNMENTS}:
-        return content
-    if "logical_count" in text:
-        raise ValueError("it holds SGLang's loads (logical_count), and no placement")
-    raise ValueError(f"it is neither SGLang's JSON, with {MAP}, nor TensorRT-LLM's YAML, with {SLOTS}")
 
 
-def _build(
-    content: dict[Any, Any], ranks: int | None, experts: int | None, layers: Sequence[int] | None
-) -> Placement:
-    rows = _rows(content)
+def _arrays(file: io.BytesIO) -> Any:
+    """NumPy and torch both write zip files."""
+    entries = zipfile.ZipFile(file).infolist()
+    _check_size(sum(entry.file_size for entry in entries))
+    file.seek(0)
+    if all(entry.filename.endswith(".npy") for entry in entries):
+        content = dict(np.load(file, allow_pickle=False))
+    elif not isinstance(content := torch.load(file, map_location="cpu", weights_only=True), dict):
+        return None
+    arrays = {key: value for key, value in content.items() if isinstance(value, np.ndarray | torch.Tensor)}
+    _check_size(sum(math.prod(max(size, 1) for size in array.shape) for array in arrays.values()))
+    return content | {key: array.tolist() for key, array in arrays.items()}
+
+
+def _distinct(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """JSON's and YAML's parsers would keep the last of two equal keys."""
+    content = {}
+    for key, value in pairs:
+        if key in content:
+            raise ValueError(f"it has the key {reprlib.repr(key)} twice")
+        content[key] = value
+    return content
+
+
+class _Yaml(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _distinct(self.construct_pairs(node, deep))
+
+
+def _build(content: Any, ranks: int | None, experts: int | None, layers: Sequence[int] | None) -> Placement:
+    rows, stated = _rows_and_ranks(content if isinstance(content, dict) else {})
+    ranks = ranks or stated
+    if stated not in (None, ranks):
+        raise ValueError(f"ranks={ranks} was given, but the file has {stated}")
     needed = {"ranks": ranks} if rows else {"ranks": ranks, "num_experts": experts, "layers": layers}
     if missing := [f"{name}=" for name, hint in needed.items() if hint is None]:
         lacks = "does not say how many ranks share its slots" if rows else "gives only the number of slots"
@@ -108,9 +169,13 @@ def _build(
     assert ranks is not None
     if not rows:
         assert experts is not None and layers is not None
-        check_slots(experts, ranks, content[SLOTS], repeats=True)
-        rows = dict.fromkeys(layers, _default_row("tensorrt-llm", experts, content[SLOTS], ranks))
+        _, slots = check_slots(experts, ranks, _integer(SLOTS, content[SLOTS]), repeats=True)
+        rows = dict.fromkeys(layers, contiguous_row(experts, slots, ranks))
     layers = list(rows) if layers is None else layers
+    if "layer_list" in content:
+        if len(layers) != len(rows):
+            raise ValueError(f"it counts MoE layers alone, so layers must name all {len(rows)} of them")
+        rows = dict(zip(sorted(layers), rows.values(), strict=True))
     if absent := [layer for layer in layers if layer not in rows]:
         raise ValueError(f"layers has {absent[0]}, and the file only {reprlib.repr(list(rows))}")
     table = [rows[layer] for layer in layers]
@@ -120,41 +185,66 @@ def _build(
     return Placement(table, ranks=ranks, num_experts=found, layers=layers)
 
 
-def _rows(content: dict[Any, Any]) -> Rows:
-    """Empty for TensorRT-LLM's online mode, whose file may leave the table out."""
-    key, kind = (MAP, list) if MAP in content else (ASSIGNMENTS, dict)
-    table, slots = content.get(key), None
-    if key == ASSIGNMENTS:
-        slots = as_int(SLOTS, _integer(SLOTS, content.get(SLOTS)), 1, MAX_SLOTS)
-        if table is None:
-            return {}
-    if not isinstance(table, kind) or not 1 <= len(table) <= MAX_LAYERS:
+def _rows_and_ranks(content: dict[Any, Any]) -> tuple[Rows, int | None]:
+    """No rows for TensorRT-LLM's online mode, whose file may leave the table out."""
+    if MAP in content:
+        _check_keys(content, MAP)
+        return _rows(enumerate(_table(content, MAP))), None
+    if content.keys() & {SLOTS, ASSIGNMENTS}:
+        standard = {key: value for key, value in content.items() if (key, value) != ("mode", "standard")}
+        _check_keys(standard, SLOTS, ASSIGNMENTS, UPDATES)
+        slots = as_int(SLOTS, _integer(SLOTS, content[SLOTS]), 1, MAX_SLOTS)
+        online = content.get(ASSIGNMENTS) is None
+        return {} if online else _rows(_table(content, ASSIGNMENTS, dict).items(), slots), None
+    if "phys2log" in content:
+        pairs = zip(_table(content, "layer_ids"), _table(content, "phys2log"), strict=True)
+        return _rows(pairs), _integer("world_size", content["world_size"])
+    if "layer_list" in content:
+        entries = _table(content, "layer_list")
+        held = [[device["device_expert"] for device in entry["device_list"]] for entry in entries]
+        if len({(len(devices), len(own)) for devices in held for own in devices}) != 1:
+            raise ValueError("every layer must have the same number of devices, each with as many experts")
+        rows = _rows((entry["layer_id"], [*chain(*own)]) for entry, own in zip(entries, held, strict=True))
+        if list(rows) != sorted(rows):
+            raise ValueError("layer_id must rise through layer_list, which vllm-ascend reads in order")
+        return rows, len(held[0])
+    if "logical_count" in content:
+        raise ValueError("it holds SGLang's loads (logical_count), and no placement")
+    found = f"its keys are {[*content]!r:.200}" if content else "it is empty, or starts with other text"
+    raise ValueError(f"it has neither SGLang's {MAP} nor {SLOTS}, phys2log or layer_list: {found}")
+
+
+def _check_keys(content: dict[Any, Any], *known: str) -> None:
+    if unknown := [key for key in content if key not in known]:
+        raise ValueError(f"it has the key {unknown[0]!r:.80}, and may have only {', '.join(known)}")
+
+
+def _table(content: dict[Any, Any], key: str, kind: Any = list) -> Any:
+    if not isinstance(table := content[key], kind) or not 1 <= len(table) <= MAX_LAYERS:
         raise ValueError(
             f"{key} must be a {kind.__name__} of 1 to {MAX_LAYERS} rows, got {reprlib.repr(table)}"
         )
-    rows = table if isinstance(table, dict) else dict(enumerate(table))
+    return table
+
+
+def _rows(pairs: Iterable[tuple[Any, Any]], slots: int | None = None) -> Rows:
+    rows = _distinct([(_integer("a layer's number", layer), row) for layer, row in pairs])
     for layer, row in rows.items():
-        _integer("a layer's number", layer)
         if not isinstance(row, list) or not 1 <= len(row) <= MAX_SLOTS:
             raise ValueError(f"layer {layer} must list 1 to {MAX_SLOTS} experts, got {reprlib.repr(row)}")
         if len(row) != (slots := slots or len(row)):
             raise ValueError(f"layer {layer} must have the file's {slots} slots, got {len(row)}")
-        for expert in row:
-            _integer(f"an expert of layer {layer}", expert)
+        rows[layer] = [_integer(f"an expert of layer {layer}", expert) for expert in row]
     return rows
 
 
 def _integer(name: str, value: Any) -> int:
     """Its error stays short: through aliases, a small YAML file can hold a vast value."""
-    if type(value) is not int or not 0 <= value < 2**31:
+    if type(value) not in (int, float) or not 0 <= value < 2**31 or value % 1:
         raise ValueError(f"{name} must be an integer from 0 to 2**31 - 1, got {reprlib.repr(value):.80}")
-    return value
+    return int(value)
 
 
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
-
-
-def _too_large() -> str:
-    return f"it is over a placement file's limit of {MAX_BYTES >> 20} MiB"
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(TOO_LARGE)

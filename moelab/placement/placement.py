@@ -1,7 +1,7 @@
 """`Placement`: the expert in each slot of each layer, and how evenly that spreads a trace's load."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from moelab.checks import INTEGERS
 from moelab.traces import RoutingTrace
 from moelab.traces.fields import as_tensor, layer_numbers
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.stats.counting import Steps, check_size
 from moelab.traces.table import plural
 from moelab.traces.trace import check_trace
 
 MAX_SLOTS = 4096
+File = str | os.PathLike[str]
 
 
 class Placement:
@@ -24,6 +26,8 @@ class Placement:
         table: [L,slots] integer, as a tensor, an array or lists. Each row holds every expert at least once.
         layers: the model's own number for each row; by default 0 to L-1.
     """
+
+    nodes: int | None = None  # the machines that it was planned for, if that is known
 
     def __init__(
         self, table: Any, *, ranks: Integer, num_experts: Integer, layers: Sequence[int] | None = None
@@ -56,22 +60,20 @@ class Placement:
 
     def rank_loads(self, trace: RoutingTrace, *, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,R] float64: the (token, expert) pairs that each rank gets, in the trace's layers."""
-        rows, counts = self._rows_for(trace), trace.counts_by_step(step_tokens=step_tokens)
-        replicas, loads = self.replicas(), []
-        for layer, row in enumerate(rows):
-            shares = (counts[:, layer].double() / replicas[row])[:, self.table[row]]
-            loads.append(shares.unflatten(1, (self.ranks, -1)).sum(dim=2))
-        return torch.stack(loads, dim=1)
+        steps = Steps(trace, step_tokens)
+        shape = {"steps": len(steps.numbers), "layers": len(trace.layers), "ranks": self.ranks}
+        check_size("take fewer steps with trace.steps(...)", **shape)
+        loads = torch.empty(*shape.values(), dtype=torch.float64)
+        for block, part in self._loads(trace, steps):
+            loads[block] = part
+        return loads
 
     def score(self, trace: RoutingTrace, *, step_tokens: Integer | None = None) -> float:
         """The busiest rank's load over the mean, averaged over steps and layers. 1 is perfect.
 
         Give it traffic that the placement was not fitted to. Steps without tokens are left out.
         """
-        loads = self.rank_loads(trace, step_tokens=step_tokens)
-        if not loads.any():
-            raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
-        return float((loads.amax(dim=2) / loads.mean(dim=2)).nanmean())
+        return float(self._scores(trace, step_tokens).nanmean())
 
     def moves_from(self, other: "Placement") -> Tensor:
         """[L] int64: the slots that must load another expert, to get here from `other`.
@@ -85,32 +87,54 @@ class Placement:
             raise ValueError(f"other must have the layers, slots and ranks of {self!r}, got {other!r}")
         return (self.table != other.table[[other.layers.index(layer) for layer in self.layers]]).sum(dim=1)
 
-    def save(self, path: str | os.PathLike[str], engine: str, *, num_layers: Integer | None = None) -> None:
-        """Write the file that "sglang" or "tensorrt-llm" loads. A failed save leaves an earlier file whole.
+    def save(
+        self, path: File, engine: str, *, num_layers: Integer | None = None, nodes: Integer | None = None
+    ) -> None:
+        """Write the file that "sglang", "tensorrt-llm" or "vllm" loads. A failed save leaves an earlier one.
 
         Layers below `num_layers` that the placement lacks get the engine's default. SGLang wants a row for
         every hidden layer, dense ones too, so there it defaults to the last MoE layer's number plus one.
+        A table is refused if SGLang would not give its `score` on `nodes` machines, by default the plan's.
         """
         from moelab.placement import engines  # it imports this module
 
-        engines.save(self, path, engine, num_layers)
+        engines.save(self, path, engine, num_layers, self.nodes if nodes is None else nodes)
 
     @staticmethod
     def load(
-        path: str | os.PathLike[str],
+        path: File,
         *,
         ranks: Integer | None = None,
         num_experts: Integer | None = None,
         layers: Sequence[int] | None = None,
     ) -> "Placement":
-        """Read SGLang's JSON or TensorRT-LLM's YAML, of up to 2 MiB. Neither states `ranks`, so pass it.
+        """Read a file of SGLang, TensorRT-LLM, vLLM or vllm-ascend. The first two need `ranks`.
 
-        `layers` picks rows, such as `trace.layers` to leave SGLang's dense ones out. A file that cannot be
-        opened raises OSError, and a bad one ValueError; both name it.
+        `layers` picks rows, such as `trace.layers` to leave SGLang's dense ones out. vllm-ascend counts MoE
+        layers alone, so there it names the rows. A file that cannot be opened raises OSError, and a bad one
+        or one over 2 MiB ValueError; both name it.
         """
         from moelab.placement import engines
 
         return engines.load(path, ranks, num_experts, layers)
+
+    def _scores(self, trace: RoutingTrace, step_tokens: Integer | None) -> Tensor:
+        """[steps,L]: the busiest rank over the mean, or NaN where there are no tokens."""
+        steps = Steps(trace, step_tokens)
+        scores = torch.empty(len(steps.numbers), len(trace.layers), dtype=torch.float64)
+        for block, loads in self._loads(trace, steps):
+            scores[block] = loads.amax(dim=2) / loads.mean(dim=2)
+        if scores.isnan().all():
+            raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
+        return scores
+
+    def _loads(self, trace: RoutingTrace, steps: Steps) -> Iterator[tuple[slice, Tensor]]:
+        """A few steps at a time, and their rank loads [n,L,R]."""
+        rows = self._rows_for(trace)
+        table, replicas = self.table[rows], self.replicas()[rows].double()
+        for block, counts in steps:
+            shares = (counts / replicas).gather(2, table.expand(len(counts), -1, -1))
+            yield block, shares.unflatten(2, (self.ranks, -1)).sum(dim=3)
 
     def _rows_for(self, trace: RoutingTrace) -> list[int]:
         if check_trace(trace).num_experts != self.num_experts:
@@ -134,6 +158,12 @@ class Placement:
 
 def contiguous_row(experts: int, slots: int, ranks: int) -> list[int]:
     return [(r * experts // ranks + slot) % experts for r in range(ranks) for slot in range(slots // ranks)]
+
+
+def check_nodes(ranks: int, nodes: Integer | None) -> int:
+    if ranks % (nodes := 1 if nodes is None else as_int("nodes", nodes)):
+        raise ValueError(f"nodes must divide the {ranks} ranks, got {nodes}")
+    return nodes
 
 
 def check_slots(

@@ -1,13 +1,15 @@
 """`plan_placement`: check the arguments, then plan each layer afresh or from its last placement."""
 
+import functools
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 from tqdm.auto import trange
 
 from moelab.checks import check_choice, check_number
 from moelab.placement import greedy
-from moelab.placement.placement import Placement, check_slots
+from moelab.placement.placement import Placement, check_nodes, check_slots
 from moelab.placement.samples import Samples
 from moelab.placement.search import Search, holdings
 from moelab.traces import RoutingTrace
@@ -25,7 +27,7 @@ def plan_placement(
     slots: Integer | None = None,
     step_tokens: Integer | None = None,
     method: str = "steps",
-    nodes: Integer = 1,
+    nodes: Integer | None = None,
     groups: Integer | None = None,
     previous: Placement | None = None,
     moves: Integer | None = None,
@@ -38,12 +40,13 @@ def plan_placement(
     Args:
         trace: the traffic to fit. Counts are enough, though ids give a better plan from few steps.
         slots: on all ranks together. By default `previous`'s, or else the fewest that hold every expert.
-        step_tokens: cuts a trace that has no steps of its own, as in `RoutingTrace.steps`.
+        step_tokens: cuts the tokens into steps of this size, as in `RoutingTrace.steps`.
         method: "steps" searches on each step's loads. "totals" is the engines' greedy method, on their sum.
-        nodes: machines, each with consecutive ranks. All of an expert's replicas stay in one.
+        nodes: machines, each with consecutive ranks. All of an expert's replicas stay in one, as SGLang
+            needs. Without it, the plan ranges over all ranks.
         groups: the router's groups of consecutive experts. Each stays in one node.
         previous: the placement that is running. Experts that stay on a rank keep their slots, and none
-            moves to another node.
+            moves to another node. A change is made only if it gains more than the steps' noise.
         moves: the most slots of each layer that may differ from `previous`'s.
         decay: a step counts this many times as much as the one after it. TensorRT-LLM takes 0.95.
     """
@@ -57,7 +60,8 @@ def plan_placement(
     check_number("decay", decay, 1e-9, 1)
     if slots > MAX_SEARCHED_SLOTS and (method == "steps" or previous):
         raise ValueError(f"slots must be at most {MAX_SEARCHED_SLOTS} for a search, got {slots}")
-    nodes, groups = _check_nodes(experts, ranks, slots, nodes, groups)
+    stated, nodes = nodes is not None, check_nodes(ranks, nodes)
+    groups = _check_groups(experts, ranks, slots, nodes, groups)
     if previous is None and moves is not None:
         raise ValueError("moves counts changes to a placement: pass that as previous")
     if previous is not None and (previous.ranks, previous.table.shape[1]) != (ranks, slots):
@@ -78,21 +82,27 @@ def plan_placement(
             rows.append(np.sort(_plan(load, steps, ranks, slots, nodes, groups), axis=1))
         else:
             steps = load[None] / max(load.sum(), 1e-300) if steps is None else steps
-            rows.append(_revise(before[layer].reshape(ranks, -1), load, steps, nodes, budget))
-    return Placement(
-        np.stack(rows).reshape(depth, slots), ranks=ranks, num_experts=experts, layers=trace.layers
+            judge = functools.partial(samples.worth_moving, layer)
+            rows.append(_revise(before[layer].reshape(ranks, -1), load, steps, nodes, budget, judge))
+    placement = Placement(
+        np.reshape(rows, (depth, -1)), ranks=ranks, num_experts=experts, layers=trace.layers
     )
+    placement.nodes = nodes if stated else None
+    return placement
 
 
 def _plan(
     load: np.ndarray, steps: np.ndarray | None, ranks: int, slots: int, nodes: int, groups: int
 ) -> np.ndarray:
     """Share the groups out among the nodes, fill each node greedily, and search from there."""
-    members = np.arange(len(load))[None]
+    members = [np.arange(len(load))]
     if nodes > 1:
-        by_group = None if steps is None else steps.reshape(len(steps), groups, -1).sum(axis=2)
-        homes = _plan(load.reshape(groups, -1).sum(axis=1), by_group, nodes, groups, 1, groups)
-        members = members.reshape(groups, -1)[homes].reshape(nodes, -1)
+        totals, by_group = load.reshape(groups, -1).sum(axis=1), members[0].reshape(groups, -1)
+        # Where the nodes do not divide the experts, some get one of the lightest as well.
+        extra, even = map(np.sort, np.split(np.argsort(totals, kind="stable"), [groups % nodes]))
+        shares = None if steps is None else steps.reshape(len(steps), groups, -1).sum(axis=2)[:, even]
+        homes = even[_plan(totals[even], shares, nodes, len(even), 1, len(even))]
+        members = [by_group[np.append(own, extra[n : n + 1])].ravel() for n, own in enumerate(homes)]
     parts = []
     for own in members:
         replicas = greedy.replicate(load[own], slots // nodes, ranks // nodes)
@@ -104,7 +114,9 @@ def _plan(
     return Search(steps, allowed, allowed, np.inf).improve(table, int(RESTARTS * min(64 / slots, 1) ** 2))
 
 
-def _revise(before: np.ndarray, load: np.ndarray, steps: np.ndarray, nodes: int, moves: float) -> np.ndarray:
+def _revise(
+    before: np.ndarray, load: np.ndarray, steps: np.ndarray, nodes: int, moves: float, judge: Callable
+) -> np.ndarray:
     loaded, allowed = holdings(before, len(load)), _within_nodes(before, len(load), nodes)
     table = before.copy()
     for rank, slot in np.ndindex(table.shape):
@@ -114,7 +126,9 @@ def _revise(before: np.ndarray, load: np.ndarray, steps: np.ndarray, nodes: int,
             table[rank, slot] = np.lexsort((-wanted, ~allowed[rank] | np.isinf(wanted)))[0]
     if (forced := int((table != before).sum())) > moves:
         raise ValueError(f"moves must be at least {forced}, to clear previous's replicas that share a rank")
-    table = Search(steps, allowed, loaded, moves).improve(table, restarts=0)
+    search = Search(steps, allowed, loaded, moves)
+    search.improve(table, restarts=0)
+    table = judge(loaded, [table, *search.visited])
 
     after = before.copy()
     for rank, row in enumerate(after):
@@ -140,21 +154,15 @@ def _warn_if_split(table: np.ndarray, nodes: int, groups: int, kind: str) -> Non
         )
 
 
-def _check_nodes(
-    experts: int, ranks: int, slots: int, nodes: Integer, groups: Integer | None
-) -> tuple[int, int]:
-    nodes, groups = as_int("nodes", nodes), experts if groups is None else as_int("groups", groups)
+def _check_groups(experts: int, ranks: int, slots: int, nodes: int, groups: Integer | None) -> int:
+    groups = experts if groups is None else as_int("groups", groups)
     if experts % groups:
         raise ValueError(f"groups must divide the {experts} experts, got {groups}")
-    if ranks % nodes or groups % nodes:
-        kind = "experts" if groups == experts else "groups"
-        raise ValueError(
-            f"nodes must divide both the {ranks} ranks and the {groups} {kind}, got {nodes}: leave nodes out "
-            "to plan over all ranks, as EPLB's global policy does"
-        )
+    if groups % nodes and groups != experts:
+        raise ValueError(f"nodes must divide the {groups} groups, got {nodes}: leave groups out")
     if slots // ranks > experts // nodes:
         raise ValueError(
-            f"slots must be at most {ranks * experts // nodes} with {nodes} nodes, got {slots}: an expert's "
-            "replicas stay in one node, each on a rank of its own"
+            f"slots must be at most {ranks * (experts // nodes)} with {nodes} nodes, got {slots}: an "
+            "expert's replicas stay in one node, each on a rank of its own"
         )
-    return nodes, groups
+    return groups

@@ -8,8 +8,10 @@ comes from a step of its own. The blend follows Ledoit and Wolf's rule for shrin
 
 import numpy as np
 
+from moelab.placement.search import holdings
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
+from moelab.traces.stats.counting import Steps, one_layer
 from moelab.traces.trace import step_of_tokens
 
 DRAWN = 32  # tokens in a made-up step; its noise is scaled to the real steps' size
@@ -22,8 +24,10 @@ class Samples:
     """A step weighs `decay` times the one after it, and a large one more than a small one."""
 
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None, decay: float) -> None:
-        self.counts = trace.counts_by_step(step_tokens=step_tokens).numpy()
-        busy = self.counts.any(axis=(1, 2))
+        self.trace, self.step_tokens, steps = trace, step_tokens, Steps(trace, step_tokens)
+        busy = np.zeros(len(steps.numbers), dtype=bool)
+        for block, counts in steps:
+            busy[block] = counts.numpy().any(axis=(1, 2))
         if not busy.any():
             raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
         self.weights = busy * decay ** (busy.sum() - busy.cumsum())
@@ -38,17 +42,13 @@ class Samples:
 
     def totals(self, layer: int) -> np.ndarray:
         """[E]: the decayed load."""
-        return self.weights @ self.counts[:, layer]
+        return self.weights @ self._counts(layer)
 
     def steps(self, layer: int) -> np.ndarray:
         """[samples,E]: each expert's share of a step."""
-        counts = self.counts[:, layer]
-        weights = self.weights * _by_size(counts.sum(axis=1))
-        (kept,) = weights.nonzero()
+        kept, shares, weights, _ = self._real(layer)
         if not len(kept):
-            return np.zeros((1, counts.shape[1]))
-        shares = counts[kept] / counts[kept].sum(axis=1, keepdims=True)
-        weights = weights[kept] / weights[kept].sum()
+            return np.zeros((1, shares.shape[1]))
         mean, random = weights @ shares, np.random.default_rng(1)
         deviations = shares - mean
         rows = weights.cumsum().searchsorted((np.arange(self.number) + 0.5) / self.number)
@@ -63,6 +63,39 @@ class Samples:
             noise *= np.sqrt(DRAWN / self.tokens[kept[rows], None])
         blend = _shrinkage(deviations, weights, noise)
         return mean + np.sqrt(1 - blend) * real + np.sqrt(blend) * (noise - noise.mean(axis=0))
+
+    def worth_moving(self, layer: int, loaded: np.ndarray, tables: list[np.ndarray]) -> np.ndarray:
+        """Start at the first table, and take each later one whose gain in score is more than noise."""
+        _, shares, weights, pairs = self._real(layer)
+        ranks, experts = loaded.shape
+        # A few steps cannot show their own noise, so allow for what random draws do to the busiest rank.
+        chance = (2 + np.sqrt(2 * np.log(ranks))) * (weights**2 @ np.sqrt((ranks - 1) / pairs))
+        for table in tables:
+            holds = holdings(table, experts)
+            scores, moves = ranks * (shares @ (holds / holds.sum(0)).T).max(axis=1), (holds & ~loaded).sum()
+            if table is tables[0]:
+                best, best_scores, best_moves = table, scores, moves
+            gain, more = weights @ (best_scores - scores), moves - best_moves
+            error = np.sqrt(weights**2 @ (best_scores - scores - gain) ** 2) / max(
+                1 - weights @ weights, 1e-3
+            )
+            # Each move was fitted to these steps, so more moves must gain more standard errors.
+            if gain > (max(chance, (2 + np.sqrt(more)) * error) if more > 0 else 0):
+                best, best_scores, best_moves = table, scores, moves
+        return best
+
+    def _counts(self, layer: int) -> np.ndarray:
+        """[steps,E]. One layer at a time, since all of them can take gigabytes."""
+        trace = one_layer(self.trace, self.trace.layers[layer])
+        return trace.counts_by_step(step_tokens=self.step_tokens)[:, 0].numpy()
+
+    def _real(self, layer: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The steps that count: their indices, experts' shares, weights and numbers of pairs."""
+        counts = self._counts(layer)
+        pairs = counts.sum(axis=1)
+        weights = self.weights * _by_size(pairs)
+        (kept,) = weights.nonzero()
+        return kept, counts[kept] / pairs[kept, None], weights[kept] / weights.sum(), pairs[kept]
 
 
 def _by_size(sizes: np.ndarray) -> np.ndarray:

@@ -38,6 +38,7 @@ class Search:
     def __init__(self, steps: np.ndarray, allowed: np.ndarray, loaded: np.ndarray, moves: float) -> None:
         self.steps = np.ascontiguousarray(steps.T)  # [E,S], since experts are picked out all the time
         self.allowed, self.price, self.moves = allowed, (~loaded).astype(np.int64), moves
+        self.visited: list[np.ndarray] = []  # the table after each step of each descent
 
     def improve(self, table: np.ndarray, restarts: int) -> np.ndarray:
         """A table whose true maximum is no higher, on average over the steps.
@@ -69,9 +70,17 @@ class Search:
 
     def _descend(self, table: np.ndarray) -> State:
         state = self._state(table)
-        while better := self._swap(state) or self._replicate(state):
+        while better := self._step(state):
             state = better
+            self.visited.append(state.table)
         return state
+
+    def _step(self, state: State) -> State | None:
+        if not self.price[self.allowed].any():
+            return self._swap(state) or self._replicate(state)
+        # Where moves cost, take the better kind: swaps around the wrong replicas are wasted.
+        options = filter(None, (self._swap(state), self._replicate(state)))
+        return min(options, key=lambda option: option.cost, default=None)
 
     def _swap(self, state: State) -> State | None:
         """Make the best swaps. Ratings bound the cost from above, and add over distinct ranks."""

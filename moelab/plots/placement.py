@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
-from torch import Tensor
 
 from moelab.placement import Placement
 from moelab.plots.style import (
@@ -20,7 +19,8 @@ from moelab.plots.style import (
 from moelab.plots.traces import relative_load
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.traces.trace import layer_index
+from moelab.traces.stats.counting import one_layer
+from moelab.traces.trace import check_trace
 
 
 def plot_placement(
@@ -37,10 +37,10 @@ def plot_placement(
     With up to 16 ranks of up to 10 slots, each row is labelled with its experts, and a star marks one that
     has replicas.
     """
-    loads = _relative_loads("placement", placement, trace, step_tokens)
-    index = layer_index(trace.layers, layer)
-    layer = trace.layers[index]
-    ax, loads = axes(ax, (7, 3.2)), loads[:, index]
+    trace = one_layer(check_trace(trace), layer)
+    (layer,), score = trace.layers, _checked("placement", placement).score(trace, step_tokens=step_tokens)
+    loads = relative_load(placement.rank_loads(trace, step_tokens=step_tokens)[:, 0])
+    ax = axes(ax, (7, 3.2))
     image = ax.imshow(loads.T.numpy(), cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", interpolation="nearest")
     if colorbar:
         label = "rank's load / mean"
@@ -55,7 +55,7 @@ def plot_placement(
         whole_ticks(ax.yaxis, 5)
         ax.set_ylabel("rank")
     label_x(ax, "step", range(len(loads)), 6)
-    ax.set_title(f"Layer {layer}: score {loads.amax(dim=1).nanmean():.2f}")
+    ax.set_title(f"Layer {layer}: score {score:.2f}")
     return ax
 
 
@@ -75,7 +75,7 @@ def plot_placement_scores(
     if not 1 <= len(placements) <= 8:
         raise ValueError(f"placements must hold 1 to 8 placements, got {len(placements)}")
     peaks = {
-        name: _relative_loads(f"placements[{name!r:.40}]", placement, trace, step_tokens).amax(dim=2)
+        name: _checked(f"placements[{name!r:.40}]", placement)._scores(trace, step_tokens)
         for name, placement in placements.items()
     }
     ax, lines = axes(ax, (8, 2.8)), []
@@ -90,11 +90,7 @@ def plot_placement_scores(
     return ax
 
 
-def _relative_loads(name: str, placement: Placement, trace: RoutingTrace, size: Integer | None) -> Tensor:
-    """[steps,L,R], and NaN in a step without tokens."""
+def _checked(name: str, placement: Placement) -> Placement:
     if not isinstance(placement, Placement):
         raise TypeError(f"{name} must be a moelab.Placement, got {type(placement).__name__}")
-    loads = placement.rank_loads(trace, step_tokens=size)
-    if not loads.any():
-        raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
-    return relative_load(loads)
+    return placement

@@ -1,7 +1,9 @@
+import functools
+
 import pytest
 import torch
 
-from moelab import Placement, RoutingTrace
+from moelab import Placement, RoutingTrace, plan_placement
 
 
 def test_a_score_by_hand():
@@ -14,10 +16,29 @@ def test_a_score_by_hand():
     assert repr(placement) == "Placement(2 layers, 3 experts in 4 slots on 2 ranks)"
 
 
-def test_a_trace_without_steps_is_cut():
+def test_step_tokens_cuts_any_trace_of_tokens():
     placement, ids = Placement([[0, 1]], ranks=2, num_experts=2), [[[0]], [[0]], [[1]], [[1]]]
     assert [placement.score(RoutingTrace.from_ids(ids, 2), step_tokens=size) for size in (2, 4)] == [2, 1]
-    assert placement.score(RoutingTrace.from_ids(ids, 2, step_ids=[0, 9, 0, 9]), step_tokens=2) == 1
+    stepped = RoutingTrace.from_ids(ids, 2, step_ids=[0, 9, 0, 9])
+    assert (placement.score(stepped), placement.score(stepped, step_tokens=2)) == (1, 2)
+    counts = RoutingTrace.from_counts([[[1, 1]]])
+    for call in (placement.score, placement.rank_loads, functools.partial(plan_placement, ranks=2)):
+        with pytest.raises(ValueError, match="step_tokens must be None"):
+            call(counts, step_tokens=2)
+
+
+def test_more_steps_than_can_be_counted_at_once(monkeypatch):
+    ids = torch.randint(8, (300, 6, 2), generator=torch.Generator().manual_seed(0))
+    trace = RoutingTrace.from_ids(ids, 8, step_ids=torch.arange(300))
+    placement = plan_placement(trace, ranks=2, slots=10, method="totals")
+    shares = (trace.counts_by_step() / placement.replicas()).gather(2, placement.table.expand(300, -1, -1))
+    expected = shares.view(300, 6, 2, 5).sum(dim=3).double()
+    monkeypatch.setattr("moelab.traces.trace.MAX_STEP_COUNTS", 300 * 9)  # one layer's
+    monkeypatch.setattr("moelab.traces.stats.counting.CHUNK", 1000)
+    assert torch.equal(placement.rank_loads(trace), expected)
+    assert placement.score(trace) == pytest.approx(expected.amax(dim=2).mean().item())
+    assert plan_placement(trace, ranks=2, slots=10, method="totals") == placement
+    assert plan_placement(trace, ranks=2).score(trace) < 1.6
 
 
 def test_the_default_is_tensorrt_llm_s():

@@ -148,7 +148,8 @@ def test_groups_and_replicas_stay_in_one_node(granite, method, few_restarts):
     fit, held_out = granite
     options = {"ranks": 8, "slots": 40, "nodes": 2, "groups": 8, "method": method}
     placement = plan_placement(fit, **options)
-    later = plan_placement(held_out, **options, previous=placement, moves=10)
+    shifted = RoutingTrace.from_ids(31 - held_out.ids, 32)
+    later = plan_placement(shifted, **options, previous=placement, moves=10)
     assert later.moves_from(placement).sum() > 0
     for first, second in torch.cat([placement.table, later.table]).view(-1, 2, 20) // 4:
         assert len(first.unique()) == 4 and not torch.isin(first, second).any()
@@ -193,6 +194,30 @@ def test_a_budget_of_moves_is_kept_and_well_spent(granite):
 
 
 @pytest.mark.parametrize("method", ["steps", "totals"])
+@pytest.mark.parametrize("steps", [1, 20, 200])
+def test_steady_traffic_moves_nothing_and_a_shift_moves_little(method, steps):
+    rng, zipf = np.random.default_rng(0), 1 / np.arange(1, 257)
+
+    def traffic():
+        return RoutingTrace.from_counts(rng.multinomial(32768, zipf / zipf.sum(), (steps, 1)))
+
+    running = plan_placement(traffic(), ranks=32, slots=288, method=method)
+    steady = plan_placement(traffic(), ranks=32, previous=running, method=method)
+    assert steady.moves_from(running) <= (0 if method == "steps" else 2)  # greedy leaves a little to gain
+    zipf[[3, 30]] = zipf[[30, 3]]
+    revised = plan_placement(traffic(), ranks=32, previous=running, method=method)
+    assert revised.score(traffic()) < 1.25 < 1.8 < running.score(traffic())
+    assert revised.moves_from(running) < 30
+
+
+@pytest.mark.parametrize("method", ["steps", "totals"])
+def test_nodes_need_not_divide_the_experts(method, few_restarts):
+    placement = plan_placement(counts([9, 1, 7, 3, 5, 2, 8, 4]), ranks=6, slots=12, nodes=3, method=method)
+    assert sorted(len(node.unique()) for node in placement.table.view(3, 4)) == [2, 3, 3]
+    assert_no_repeats(placement)
+
+
+@pytest.mark.parametrize("method", ["steps", "totals"])
 def test_decay_follows_the_latest_traffic(method):
     trace = counts(*[[90, 5, 5]] * 50, *[[5, 5, 90]] * 10, *[[0, 0, 0]] * 2000)  # idle steps age nothing
 
@@ -220,8 +245,8 @@ def test_another_planner_s_repeats_are_cleared_within_the_budget():
         ({"method": "eplb"}, "method must be one of"),
         ({"decay": 0}, "decay must"),
         ({"decay": float("nan")}, "decay must"),
-        ({"nodes": 3}, "nodes must divide.*leave nodes out"),
-        ({"nodes": 4, "groups": 2}, "2 groups"),
+        ({"nodes": 3}, "nodes must divide the 4 ranks"),
+        ({"nodes": 4, "groups": 2}, "2 groups.*leave groups out"),
         ({"groups": 3}, "groups must divide"),
         ({"nodes": 4, "slots": 12}, "at most 8 with 4 nodes"),
         ({"moves": 2}, "pass that as previous"),

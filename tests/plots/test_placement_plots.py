@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from moelab import Placement, RoutingTrace
 
@@ -49,3 +50,14 @@ def test_bad_arguments():
         plots.plot_placement_scores({}, TRACE)
     with pytest.raises(ValueError, match="some tokens"):
         plots.plot_placement(PLAN, TRACE.steps(slice(0)), 4)
+
+
+def test_no_plot_or_score_holds_every_step_s_counts(ax):
+    """All of them would take 31 MB. The largest tensor is a block's counts, or one layer's loads."""
+    trace = RoutingTrace.from_ids(torch.zeros(500, 30, 1, dtype=torch.int64), 256)
+    placement = Placement.contiguous(trace, ranks=32)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        assert placement.score(trace, step_tokens=1) == 32
+        plots.plot_placement(placement, trace, 3, step_tokens=1, ax=ax)
+        plots.plot_placement_scores({"a": placement}, trace, step_tokens=1, ax=ax)
+    assert 0 < max(event.self_cpu_memory_usage for event in run.events()) < 10e6

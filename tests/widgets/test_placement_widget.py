@@ -43,5 +43,7 @@ def test_settings_that_cannot_be_planned_are_out_of_reach(experts, spare):
 def test_a_trace_it_cannot_show():
     with pytest.raises(ValueError, match="smaller step_tokens"):
         widgets.explore_placement(RoutingTrace.from_ids([[[0]]] * 40, 2))
+    with pytest.raises(ValueError, match="step_tokens must be None"):
+        widgets.explore_placement(RoutingTrace.from_counts([[[1, 1]]] * 4), step_tokens=8)
     with pytest.raises(ValueError, match="at most 512 experts"):
         widgets.explore_placement(RoutingTrace.from_ids([[[0]]] * 64, 2000))
