@@ -178,7 +178,7 @@ class MoE(nn.Module):
             batch_invariant=self.batch_invariant,
             max_tokens=self.max_tokens,
         )
-        return self._add_shared(tokens, y).reshape(x.shape)
+        return shape_as(self._add_shared(tokens, y), x)
 
     def _route(self, x: Tensor, routing: Routing | None) -> tuple[Tensor, Routing]:
         leading = x.shape[:-1] if isinstance(x, Tensor) else ()
@@ -231,6 +231,11 @@ class MoE(nn.Module):
         names = ["shared_width", "backend", "activation", "weight_input", "interleaved"]
         names += ["batch_invariant", "max_tokens"]
         return ", ".join([sizes, *(f"{name}={value!r}" for name in names if (value := getattr(self, name)))])
+
+
+def shape_as(y: Tensor, x: Tensor) -> Tensor:
+    """In training never a view: after `y += x`, a view loses the hook that FSDP has put on it."""
+    return y.reshape(x.shape).clone() if y.requires_grad else y.reshape(x.shape)
 
 
 def check_version(saved: int, known: int) -> None:

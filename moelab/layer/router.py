@@ -41,6 +41,7 @@ class Router(nn.Module):
 
     selection_bias: Tensor | None
     _warned = False
+    _uncast: tuple[Tensor, Tensor] | None = None  # that buffer, and a second tensor on its memory
 
     def __init__(
         self,
@@ -99,7 +100,8 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(num_experts)) if bias else None
         buffer = self.weight.new_empty(num_experts, dtype=torch.float32) if selects else None
-        self.register_buffer("selection_bias", buffer)
+        self.register_buffer("selection_bias", None)
+        self.selection_bias = buffer
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -147,7 +149,7 @@ class Router(nn.Module):
             self.top_k,
             score=self.score,
             normalize=self.normalize,
-            selection_bias=self.selection_bias,
+            selection_bias=self._exact_bias(),
             groups=self.groups,
             top_groups=self.top_groups,
             scale=self.scale,
@@ -164,14 +166,33 @@ class Router(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Every cast and move comes through here. In bf16, biases of 7.00 and 7.01 would tie.
-        before = self.selection_bias
+        before = self._exact_bias()
         super()._apply(fn, recurse)
         after = self.selection_bias
-        if before is not None and after is not None and after.dtype != torch.float32:
-            self.selection_bias = before.to(after.device, torch.float32)
+        if before is not None and after is not None:
+            self.selection_bias = after if after.dtype == torch.float32 else before.float().to(after.device)
         return self
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "selection_bias":
+            self._uncast = None if value is None else (value, value.detach())
+
+    def _exact_bias(self) -> Tensor | None:
+        """`selection_bias`, after undoing FSDP's `buffer_dtype`, which replaces a buffer's `.data`."""
+        bias, kept = self.selection_bias, self._uncast
+        if bias is not None and kept and bias.dtype != kept[1].dtype and bias is kept[0]:
+            if not torch.equal(kept[1].to(bias), bias):  # it was moved, and then overwritten
+                raise RuntimeError("selection_bias has been rounded: set FSDP's buffer_dtype to None")
+            bias.data = kept[1].to(bias.device)
+        return bias
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._exact_bias()
+        super()._save_to_state_dict(*args, **kwargs)
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._exact_bias()
         super()._load_from_state_dict(*args, **kwargs)
         if self.selection_bias is not None:  # assign=True adopts the checkpoint's dtype
             self.selection_bias = self.selection_bias.float()
