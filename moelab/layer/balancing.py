@@ -90,7 +90,8 @@ def update_bias(
         rate: the size of the step.
         mask: 0 at padding. With a list of routings, a list as long.
         group: add up the loads of this process group's ranks, all of which must call, so that their biases
-            stay equal. None uses this rank's alone; `torch.distributed.group.WORLD` is every rank.
+            stay equal. None uses this rank's alone; `torch.distributed.group.WORLD` is every rank. A
+            sharded layer refuses to run once its ranks' biases differ.
     """
     if selection_bias is None:
         raise TypeError(

@@ -6,6 +6,7 @@ backward. Every rank builds the same nodes, whatever it holds, so all run the sa
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,19 @@ class Call(NamedTuple):
     name: str = ""  # the same on all ranks
     same_loss: bool = False  # compare the ranks' gradients of the output
     why_not: Callable[[], str | None] = lambda: None  # is asked when the backward pass starts
+
+
+@dataclasses.dataclass
+class Mean:
+    """How far a sharded layer's gradients are averaged over the ranks' losses."""
+
+    divisor: int = 1  # of each gradient that reaches the experts
+    copies: bool = False  # `data_parallel` spans several copies of the layer
+    pending: bool = False  # a gradient has come since `average_gradients`
+
+    def hook(self, grad: Tensor) -> Tensor:
+        self.pending = True
+        return grad / self.divisor if self.divisor > 1 else grad
 
 
 class Tie(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch import Tensor
 from moelab.checks import check_flags, check_int
 from moelab.experts.slots import SlotMap
 from moelab.layer import MoE, Router
+from moelab.layer.moe import shape_as
 from moelab.layout import MAX_RANKS
 from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_timeout
@@ -80,7 +81,7 @@ def simulate(
     plan.choose(layer, top_k)
     slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
     ys = plan.run(layer, work, counts, slots, Call() if any(own.needing_grad() for own in work) else None)
-    outputs = [y.reshape(x.shape) for x, y in zip(inputs, ys, strict=True)]
+    outputs = [shape_as(y, x) for x, y in zip(inputs, ys, strict=True)]
     return Simulation(outputs, mode, plan.comm, plan.reason, plan.exchange)
 
 
@@ -109,8 +110,9 @@ def shard(
         max_tokens: the most tokens that a rank sends at a time, which sizes the workspace. More go in chunks.
         fp8_combine: with "one_sided", results travel back as unscaled e4m3.
         timeout: the seconds that a rank waits for its peers, before it raises an error that names them.
-        check: compare a sample of the ranks' weights, and in modes TEP and TTP of their tokens and those
-            tokens' gradient; and as in `AllToAll`. On a GPU, the last two make the host wait.
+        check: compare a sample of the ranks' weights; at each call, of their router and shared expert, and
+            in modes TEP and TTP of their tokens and those tokens' gradient; and as in `AllToAll`. On a GPU,
+            these make the host wait.
     """
     check_timeout(timeout)
     peers = Processes(group, timeout)
@@ -120,7 +122,7 @@ def shard(
         row = () if placement is None else check_row_for(layer, placement, mode, peers.size)
     options = f"{mode=}, {comm=}, max_tokens={max_tokens}, {fp8_combine=}"
     sizes = (layer.hidden, layer.width, layer.num_experts, layer.top_k, layer.shared_width)
-    peers.agree(f"sizes {sizes}, {layer.activation}, {layer._kind}, {options}")
+    peers.agree(f"sizes {sizes}, {layer.activation}, {layer.interleaved=}, {layer._kind}, {options}")
     peers.agree(describe_row(row))
     if isinstance(layer.router, Router):
         peers.agree(repr(layer.router))

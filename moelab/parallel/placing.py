@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from moelab.layer import MoE
 from moelab.layout import split
 from moelab.parallel.modes import MODES
+from moelab.parallel.optimizers import adopt
 from moelab.parallel.processes import Processes
 from moelab.parallel.virtual import add
 from moelab.placement import Placement
@@ -130,6 +131,8 @@ def slot_states(parts: dict[str, nn.Parameter], optimizer: Optimizer | None) -> 
     """What must move with the experts, beside their weights."""
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+    if optimizer is not None:
+        adopt(optimizer)
     states = {}
     for name, part in parts.items():
         for key, value in {GRAD: part.grad, **(optimizer.state.get(part, {}) if optimizer else {})}.items():

@@ -17,28 +17,34 @@ from moelab.parallel.sharded import ShardedMoE
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
-    """`DistributedDataParallel(model, **options)`, which leaves every sharded layer's experts alone.
+    """`DistributedDataParallel(model, **options)`, which leaves every sharded layer's experts on their ranks.
 
+    From now on, a backward pass gives the experts the gradient of the mean of their group's losses.
     All processes call it. Unless `process_group` is given, it makes a group of them all for its own use: on
     a layer's group, its all-reduces could come before the layer's transfers on one rank and after on another.
     """
-    sharded = _sharded_parameters(model)
+    sharded = {p for layer in _layers(model) for p in layer._parts.values()}
     ignored = {name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded}
     for path, module in model.named_modules(remove_duplicate=False):  # DDP also spells names this way
         ignored |= {f"{path}.{name}" for name, p in module.named_parameters(recurse=False) if p in sharded}
-    packed = {t for layer in model.modules() if isinstance(layer, ShardedMoE) for t in layer._packed.values()}
+    packed = {t for layer in _layers(model) for t in layer._packed.values()}
     ignored |= {name for name, t in model.named_buffers(remove_duplicate=False) if t in packed}
     ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(ignored))
     if options.get("process_group") is None and options.get("device_mesh") is None:
         options["process_group"] = dist.new_group()
-    return DistributedDataParallel(model, **options)
+    wrapped = DistributedDataParallel(model, **options)
+    everyone = set(dist.get_process_group_ranks(wrapped.process_group))
+    for layer in _layers(model):
+        _take_the_mean(layer)
+        layer._mean.copies = bool(everyone - set(dist.get_process_group_ranks(layer._peers.group)))
+    return wrapped
 
 
 def average_gradients(model: nn.Module, copies: Any = None) -> Tensor:
     """Make the sharded experts' gradients those of the mean loss, as `data_parallel` does for the rest.
 
-    Every process calls it, once between the last backward pass and the optimiser's step.
+    Every process calls it, between the last backward pass and the optimiser's step. Twice equals once.
 
     Args:
         model: a sharded layer, or any module that holds some.
@@ -47,19 +53,30 @@ def average_gradients(model: nn.Module, copies: Any = None) -> Tensor:
     Returns:
         The 2-norm of the whole model's gradients, as one process would have them.
     """
-    sharded = _sharded_parameters(model)
-    norms = [_average(layer, copies) for layer in model.modules() if isinstance(layer, ShardedMoE)]
+    sharded = {p for layer in _layers(model) for p in layer._parts.values()}
+    norms = [_average(layer, copies) for layer in _layers(model)]
     others = [p.grad for p in model.parameters() if p not in sharded and p.grad is not None]
+    others = [g.norm().full_tensor() if hasattr(g, "device_mesh") else g for g in others]  # FSDP's are cut up
     return get_total_norm([*norms, *others])
 
 
-def _sharded_parameters(model: nn.Module) -> set[nn.Parameter]:
+def _layers(model: nn.Module) -> list[ShardedMoE]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     layers = [layer for layer in model.modules() if isinstance(layer, ShardedMoE)]
     if not layers:
         raise ValueError(f"model must hold a layer from shard(), and this {type(model).__name__} has none")
-    return {p for layer in layers for p in layer._parts.values()}
+    return layers
+
+
+@torch.no_grad()
+def _take_the_mean(layer: ShardedMoE) -> None:
+    """The backward pass adds up the ranks' own losses. Divide the gradients so far, and all that follow."""
+    if MODES[layer.mode].own_tokens and layer._mean.divisor == 1:
+        layer._mean.divisor = layer._peers.size
+        for part in layer._parts.values():
+            if part.grad is not None:
+                part.grad /= layer._peers.size
 
 
 @torch.no_grad()
@@ -81,10 +98,11 @@ def _average(layer: ShardedMoE, group: Any) -> Tensor:
     counts, own = Counter(row), by_rank(row, peers.size)[me]
     replicas = like.new_tensor([counts[expert] for expert in own] or 1, dtype=wide)
     squares = like.new_zeros(1, dtype=wide)
+    _take_the_mean(layer)
+    layer._mean.pending = False
     for grad in grads.values():
-        # The backward pass has added up the ranks' losses, if they have their own.
-        grad /= number * (peers.size if MODES[layer.mode].own_tokens else 1)
         if copies:
+            grad /= number
             with copies.in_step():  # not an all-reduce, whose order of summation differs from slot to slot
                 rows = F.pad(grad.flatten(), (0, -grad.numel() % number)).view(number, -1)
                 (total,) = copies.all_gather(copies.reduce_scatter([rows]))

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moelab.experts.slots import SlotMap
-from moelab.layer.moe import MoE, check_version
-from moelab.parallel import modes
+from moelab.layer.moe import MoE, check_version, shape_as
+from moelab.parallel import modes, optimizers
 from moelab.parallel.all_to_all import AllToAll, check_counts
-from moelab.parallel.gradients import Call
+from moelab.parallel.gradients import Call, Mean
 from moelab.parallel.placing import Row, check_row_for, follow, move_experts, slot_states
 from moelab.parallel.plan import Plan, prepare_work
 from moelab.parallel.processes import Processes, fingerprint, name_ranks
@@ -25,7 +25,8 @@ from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
-STATE_VERSION = 1
+PER_RANK = (*PARTS, *(f"{name}.{tensor}" for name in PARTS[:2] for tensor in PER_MATRIX))  # state_dict keys
+STATE_VERSION = 2
 
 
 class ShardedMoE(MoE):
@@ -35,10 +36,23 @@ class ShardedMoE(MoE):
         super().__init__(**_arguments(layer), device="meta")
         own = modes.cut(layer._weights, plan.mode, plan.peers.held.start, plan.peers.size, row)
         _fill(self, own, layer, _trained(layer))
-        self.mode, self._plan, self._label, self._trained = plan.mode, plan, label, False
+        self.mode, self._plan, self._label, self._mean = plan.mode, plan, label, Mean()
         self._slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
         self._placed, self._captured = describe_row(row), False
         self._ddp: weakref.ref[nn.Module] | None = None  # the last one that was found harmless
+        self._replaced = weakref.WeakValueDictionary({id(p): p for p in layer._weights if torch.is_tensor(p)})
+        self.register_state_dict_post_hook(_label_parts)
+        optimizers.watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        optimizers.watch(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `fully_shard` sets a DTensor, and the older FSDP a piece of its flat parameter.
+        if name in PARTS and torch.is_tensor(value) and (type(value) is not nn.Parameter or value.ndim < 2):
+            raise TypeError(f"{name} must be a plain Parameter: FSDP must ignore a sharded layer's experts")
+        super().__setattr__(name, value)
 
     def _check_matrices(self, name: str, shape: torch.Size) -> None:
         """A rank's part has sizes of its own."""
@@ -68,6 +82,14 @@ class ShardedMoE(MoE):
     def placement(self) -> Tensor | None:
         """[slots] int64: a copy of the row in force, for all ranks. None if the layer was given none."""
         return torch.tensor(self._row, device="cpu") if self._slots else None
+
+    @property
+    def _part_label(self) -> str:
+        """Which part of the layer this rank holds, as a key of a checkpoint."""
+        label = f"rank {self._peers.held.start} of {self._peers.size} in {self.mode[1:]}"
+        label += ", interleaved" * self.interleaved
+        moved = self._row not in ((), tuple(range(self.num_experts)))
+        return f"{label}, placement {self._placed.split()[-1]}" if moved else label
 
     @property
     def _parts(self) -> dict[str, nn.Parameter]:
@@ -100,23 +122,20 @@ class ShardedMoE(MoE):
             if moved[0] is not tensors[0]:
                 for (name, part), new in zip(parts.items(), moved, strict=False):
                     setattr(self, name, nn.Parameter(new, part.requires_grad))
+                    part.grad, self._replaced[id(part)] = None, part
                 follow(parts, self._parts, dict(zip(states, moved[len(parts) :], strict=False)), optimizer)
                 for ((owner, name), t), new in zip(
                     packed.items(), moved[len(parts) + len(states) :], strict=True
                 ):
                     setattr(owner, name, new.view(t.dtype))
         self._placed = describe_row(row)
-        if self._trained and optimizer is None and any(p.requires_grad for p in parts.values()):
-            warnings.warn(
-                "this layer has been trained, and an optimiser that place() is not given does not follow its "
-                "experts: pass optimizer=, or make a new one",
-                stacklevel=2,
-            )
         if self._slots and len(row) == len(old):
             self._slots.update(row)
-            return
-        self._slots = SlotMap(row, self.num_experts, self.down.device)
-        if self._captured:
+        else:
+            self._slots = SlotMap(row, self.num_experts, self.down.device)
+        if optimizer is not None:
+            optimizers.adopt(optimizer, up_to_date=True)
+        if self._captured and len(row) != len(old):
             self._captured = False
             warnings.warn(
                 "capture this layer's CUDA graphs again: they last only from one placement to another with "
@@ -164,6 +183,7 @@ class ShardedMoE(MoE):
     def _forward(self, x: Tensor, routing: Routing | None, tokens_per_rank: Sequence[int] | None) -> Tensor:
         peers, same_tokens = self._peers, not modes.MODES[self.mode].own_tokens
         self._check_ddp()
+        capturing = isinstance(x, Tensor) and x.is_cuda and torch.cuda.is_current_stream_capturing()
         if tokens_per_rank is None:
             with peers.before_roll_call():
                 work = prepare_work(self, x, routing, self._weights)
@@ -175,7 +195,13 @@ class ShardedMoE(MoE):
                 which = fingerprint(work.x, ids.long(), shares.float()) if self._plan.check else "unchecked"
                 setting += f", {len(work.x)} tokens {which} (mode {self.mode} needs the same on all)"
             own = [len(work.x), torch.is_grad_enabled(), bool(work.needing_grad())]
-            counts, enabled, needed = zip(*peers.agree(setting, own), strict=True)
+            replicated = self._replicated() if self._plan.check and not capturing else "unchecked"
+            counts, enabled, needed, theirs = zip(*peers.agree(setting, [*own, replicated]), strict=True)
+            if drifted := [rank for rank, other in enumerate(theirs) if other != theirs[0]]:
+                raise RuntimeError(
+                    f"the router or shared expert of {name_ranks(drifted)} has drifted from rank 0's: pass "
+                    "group= to update_bias, and train under moelab.parallel.data_parallel"
+                )
         else:
             counts, me = check_counts(tokens_per_rank, peers.size), peers.held.start
             if same_tokens and len(set(counts)) > 1:
@@ -188,12 +214,21 @@ class ShardedMoE(MoE):
                     )
             enabled, needed = (), (bool(work.needing_grad()),)
         self._plan.choose(self, work.routing.ids.shape[1])
-        self._captured |= x.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._captured |= capturing
         peers.link.calls += 1
         call = None
         if any(needed) and torch.is_grad_enabled():  # another rank's gradients may pass through this one
             call = self._call(enabled, same_tokens and self._plan.check and tokens_per_rank is None)
-        return self._plan.run(self, [work], counts, self._slots, call)[0].reshape(x.shape)
+            for part in self._parts.values():  # here, since `place`, a move or a copy makes new ones
+                if part.requires_grad and "mean_hook" not in vars(part):
+                    vars(part)["mean_hook"] = part.register_hook(self._mean.hook)
+        return shape_as(self._plan.run(self, [work], counts, self._slots, call)[0], x)
+
+    def _replicated(self) -> str:
+        """A checksum of what all ranks must keep equal, but for what FSDP has cut up."""
+        matrices = (*self.router.parameters(), self.shared_gate_up, self.shared_down)
+        whole = [t for t in matrices if type(t) is nn.Parameter and t.ndim > 1]
+        return fingerprint(*whole, *(t for key, t in self.router.named_buffers() if key == "selection_bias"))
 
     def _check_ddp(self) -> None:
         """Refuse a call from a DDP that takes the different ranks' parts for copies of one."""
@@ -215,7 +250,6 @@ class ShardedMoE(MoE):
         placed = self._placed
 
         def why_not() -> str | None:
-            self._trained = True
             if off := [rank for rank, enabled in enumerate(grad_enabled) if not enabled]:
                 return f"the backward pass needs every rank, and {name_ranks(off)} ran with gradients off"
             if self._placed != placed:
@@ -225,31 +259,29 @@ class ShardedMoE(MoE):
         return Call(f"the group's call {self._peers.link.calls}, to {self._label}", same_loss, why_not)
 
     def get_extra_state(self) -> Tensor:
-        """The version, and what no shape would tell: the rank, the number of ranks and the row."""
-        return torch.tensor(
-            [STATE_VERSION, self._peers.held.start, self._peers.size, *self._row], device="cpu"
-        )
+        """The same on all ranks: the version, E, the number of ranks and the row."""
+        return torch.tensor([STATE_VERSION, self.num_experts, self._peers.size, *self._row], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """It was compared before anything was loaded."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        key, own = f"{prefix}_extra_state", self.get_extra_state()[:3].tolist()
-        saved = state[key].tolist() if key in state else own
+        key, rank, ranks = f"{prefix}_extra_state", self._peers.held.start, self._peers.size
+        saved = state[key].tolist() if key in state else [1, rank, ranks]
         check_version(saved[0], STATE_VERSION)
-        if saved[1:3] != own[1:]:
+        if saved[0] == 1 and saved[1:3] != [rank, ranks]:  # version 1 has the rank here, and no labels
             raise ValueError(
-                f"this state_dict is the part of rank {saved[1]} of {saved[2]}, and this is rank {own[1]} "
-                f"of {own[2]}: save one for each rank, or load the whole layer and then shard it"
+                f"this state_dict is the part of rank {saved[1]} of {saved[2]}, and this is rank {rank} "
+                f"of {ranks}: save one for each rank, or load the whole layer and then shard it"
             )
         row, in_order = tuple(saved[3:]), tuple(range(self.num_experts))
-        if (row or in_order) != (self._row or in_order) and any(
-            prefix + name in state or f"{prefix}{name}.values" in state for name in PARTS
-        ):
+        parts = [prefix + name for name in PER_RANK if prefix + name in state]
+        if parts and (row or in_order) != (self._row or in_order):
             mend = f"first place(state_dict[{key!r}][3:])" if row else "shard without one, and load it"
             raise ValueError(
                 f"this state_dict has {describe_row(row)}, and the layer has {self._placed}: {mend}"
             )
+        state.update({name: optimizers.unlabel(state[name], self._part_label) for name in parts})
         super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
@@ -258,9 +290,14 @@ class ShardedMoE(MoE):
         return f"{super().extra_repr()}, {place}, mode={self.mode!r}, comm={self.comm!r}"
 
 
+def _label_parts(layer: ShardedMoE, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for key in state.keys() & {prefix + name for name in PER_RANK}:
+        state[key] = {layer._part_label: state[key]}
+
+
 def _arguments(layer: MoE) -> dict[str, Any]:
-    sizes = ("hidden", "width", "num_experts", "top_k", "shared_width")
-    options = ("router", "backend", "activation", "weight_input", "batch_invariant", "max_tokens")
+    sizes = ("hidden", "width", "num_experts", "top_k", "shared_width", "max_tokens")
+    options = ("router", "backend", "activation", "weight_input", "batch_invariant", "interleaved")
     return {name: getattr(layer, name) for name in (*sizes, *options)}
 
 

@@ -33,7 +33,7 @@ def check_sliceable(weights: ExpertWeights, mode: str, ranks: int) -> None:
             f"mode {mode} shares out the layer's width, {width},{blocks} which is too few for {ranks} ranks"
         )
     height = FORMATS[weights.gate_up.format].height if isinstance(weights.gate_up, Quantized) else 1
-    if weights.gated and width % height:
+    if weights.gated and not weights.interleaved and width % height:
         raise ValueError(
             f"mode {mode} needs a width that is a multiple of {height} in {weights.gate_up.format}, "
             f"got {width}: one block holds both gate and up rows"
@@ -51,10 +51,13 @@ def entries(share: range, size: int) -> range:
 
 def along_width(weights: ExpertWeights, move: Move) -> ExpertWeights:
     """With `move` done to every tensor that runs along the width; to the gate and the up rows alike."""
-    sides = 1 + weights.gated
+    sides = 2 if weights.gated and not weights.interleaved else 1  # runs of rows
 
     def rows(t: Tensor, size: int) -> Tensor:
-        return move(t.unflatten(1, (sides, -1)), size).flatten(1, 2)
+        if not weights.interleaved:
+            return move(t.unflatten(1, (sides, -1)), size).flatten(1, 2)
+        # One of I is a pair of rows, so a block of `size` rows covers half as many.
+        return move(t.unflatten(1, (1, -1, 1 if size > 1 else 2)), cdiv(size, 2)).flatten(1, 3)
 
     gate_up, down = weights.gate_up, weights.down
     if isinstance(gate_up, Quantized):

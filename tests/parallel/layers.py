@@ -22,6 +22,7 @@ VARIANTS = [
     {"router": "llama4", "shared_width": 8},  # a row for each pair
     {"max_tokens": 5},
     {"router": "deepseek_v3"},  # a buffer in the router
+    {"router": "gpt_oss", "interleaved": True, "shared_width": 8},  # a slice of the width is a run of pairs
 ]
 
 

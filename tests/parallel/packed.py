@@ -9,9 +9,10 @@ from tests.parallel.layers import VALID, assert_same
 from tests.quantized.oracles import pack
 
 
-def quantized_layer(recipe, hidden=32, width=384, experts=3):
+def quantized_layer(recipe, hidden=32, width=384, experts=3, **options):
     """In float64, where the order of a sum hardly ever changes an activation's code."""
-    layer = moelab.MoE(hidden, width, experts, 2, bias=True, backend="reference", dtype=torch.float64)
+    options |= {"bias": True, "backend": "reference", "dtype": torch.float64}
+    layer = moelab.MoE(hidden, width, experts, 2, **options)
     torch.nn.init.normal_(layer.down_bias)
     layer.gate_up, layer.down = pack(layer.gate_up, recipe, 5.0), pack(layer.down, recipe, 2.0)
     return layer
@@ -24,8 +25,8 @@ def inputs_for(mode, counts):
 
 @torch.no_grad()
 def walk(rank, size):
-    for recipe in ("nvfp4+activations", "fp8_block"):
-        layer = quantized_layer(recipe)
+    for recipe, interleaved in (("nvfp4+activations", False), ("fp8_block", False), ("fp8_block", True)):
+        layer = quantized_layer(recipe, interleaved=interleaved)
         for mode, comm in VALID:
             sharded, x = shard(layer, mode=mode, comm=comm), inputs_for(mode, [5, 2])[rank]
             assert_same(sharded(x), layer(x))
@@ -34,6 +35,7 @@ def walk(rank, size):
                 assert_same(sharded(x), layer(x))
             sharded.load_state_dict(sharded.state_dict())
             whole = sharded.unshard()
+            assert_same(whole(x), layer(x))
             for name in ("gate_up", "down"):
                 assert torch.equal(getattr(whole, name).dequantize(), getattr(layer, name).dequantize())
 

@@ -73,7 +73,7 @@ def module(rank):
 
     torch.save(torch.nn.Sequential(sharded).state_dict(), file := io.BytesIO())
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert state["0._extra_state"].tolist() == [1, rank, 2, *map(int, first)]  # the stored format
+    assert state["0._extra_state"].tolist() == [2, 7, 2, *map(int, first)]  # the stored format
     fresh = make_layer(router="gpt_oss")
     for placement in (None, second):
         other = torch.nn.Sequential(shard(fresh, placement=placement))

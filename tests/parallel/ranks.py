@@ -1,7 +1,8 @@
 """What real ranks run for test_shard.py: `python -m tests.parallel.ranks FOLDER RANKS SCENARIO...`.
 
-Each scenario is a function here, with its arguments after colons, and has a gloo group of its own. Ranks are
-forked, so that torch is imported once. Each leaves its output and its exit status in FOLDER.
+Each scenario is a function here, or `module.function`, with its arguments after colons, and has a gloo group
+of its own. Ranks are forked, so that torch is imported once. Each leaves its output and its exit status in
+FOLDER.
 """
 
 import atexit
@@ -12,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+from operator import attrgetter
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +25,7 @@ import moelab
 from moelab.checks import why_not_triton
 from moelab.experts.backends import Reference
 from moelab.parallel import shard
-from tests.parallel import packed, placed, trained
+from tests.parallel import packed, placed, saved, trained, wrapped  # noqa: F401
 from tests.parallel.layers import PLACEABLE, VALID, VARIANTS, H, assert_same, make_inputs, make_layer
 
 LIFETIME = 150  # seconds, after which a rank is killed
@@ -50,6 +52,12 @@ def matrix(rank, size):
         for backend in kernels if size == 2 or comm == "one_sided" else ():  # the interpreter is slow
             layer = make_layer(backend, experts=size, top_k=2, bias=True)
             compare(shard(layer, mode=mode, comm=comm, max_tokens=4), layer, [1, 2, 0, 1][:size], rank)
+        layer, x = make_layer(), torch.randn(3, H)
+        routing = layer.router(x)
+        routing.weights[1] = torch.nan
+        y = shard(layer, mode=mode, comm=comm)(x, routing)
+        assert y[1].isnan().all()
+        assert_same(y[::2], layer(x[::2]))
     for mode, comm in PLACEABLE:
         placed.walk(rank, size, mode, comm)
     dist.destroy_process_group()
@@ -106,8 +114,8 @@ def module(rank, size):
         sharded.comm == "two_sided" and "on CPUs" in sharded.reason and f"rank {rank} of 2" in repr(sharded)
     )
     assert sharded.state_dict().keys() == {*layer.state_dict(), "_extra_state"}
-    assert sharded.state_dict()["_extra_state"].tolist() == [1, rank, 2]  # the stored format
-    for extra, message in (([1, 1 - rank, 2], f"part of rank {1 - rank} of 2"), ([2], "version 2.*upgrade")):
+    assert sharded.state_dict()["_extra_state"].tolist() == [2, 7, 2]  # the stored format
+    for extra, message in (([1, 1 - rank, 2], f"part of rank {1 - rank} of 2"), ([3], "version 3.*upgrade")):
         theirs = {**sharded.state_dict(), "down": sharded.down * 0, "_extra_state": torch.tensor(extra)}
         with pytest.raises(ValueError, match=message):
             sharded.load_state_dict(theirs)
@@ -255,7 +263,7 @@ def absent(rank, size):
 
 def main(folder, size, *scenarios):
     torch.set_num_threads(1)
-    if {"matrix", "module", "training"} & set(scenarios):
+    if {"matrix", "module", "training", "trained.averaging"} & set(scenarios):
         __import__("torch._dynamo")  # once, for all ranks
     gc.freeze()  # or each rank would copy the heap as it collects
     children = {}
@@ -268,7 +276,7 @@ def main(folder, size, *scenarios):
                 dist.init_process_group("gloo", store, rank=rank, world_size=int(size))
                 torch.manual_seed(0)
                 name, *args = scenario.split(":")
-                globals()[name](rank, int(size), *args)
+                attrgetter(name)(sys.modules[__name__])(rank, int(size), *args)
                 if rank > 0:
                     os._exit(0)
                 return  # to the interpreter's own exit, which is slow, and must neither hang nor crash

@@ -46,9 +46,16 @@ def test_tokens_travel_packed(recipe, size):
     assert sum(regions[name].nbytes for name in ("activations", "scales") if name in regions) == 2 * size
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_slices_of_interleaved_rows(recipe):
+    layer, x = quantized_layer(recipe, width=320, interleaved=True), inputs_for("TTP", [4, 4])
+    assert_same(simulate(layer, x, mode="TTP").outputs[1], layer(x[1]))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("runs", [2, 8])
-def test_a_slice_keeps_its_rows_global_scales(runs):
-    layer, x = quantized_layer("nvfp4", width=48), inputs_for("TTP", [4, 4])
+def test_a_slice_keeps_its_rows_global_scales(runs, interleaved):
+    layer, x = quantized_layer("nvfp4", width=48, interleaved=interleaved), inputs_for("TTP", [4, 4])
     w = layer.gate_up
     layer.gate_up = moelab.Quantized(
         "nvfp4", w.values, w.scales, global_scale=w.global_scale * torch.rand(3, runs)

@@ -35,6 +35,10 @@ def python(*args):
 
 def run(folder, size, scenarios, killed=None):
     python("-m", "tests.parallel.ranks", folder, size, *scenarios)
+    check(folder, size, scenarios, killed)
+
+
+def check(folder, size, scenarios, killed=None):
     failures = [
         f"{scenario}, rank {rank}, status {status}:\n{(folder / f'{scenario}.{rank}.log').read_text()}"
         for scenario in scenarios
@@ -74,7 +78,26 @@ def test_two_ranks(tmp_path):
 
 
 def test_four_ranks(tmp_path):
-    run(tmp_path, 4, ["matrix", "steps", "subgroups", "training", "mistakes"])
+    run(tmp_path, 4, ["matrix", "steps", "subgroups", "training", "trained.averaging", "mistakes"])
+
+
+SCENARIOS = [
+    *(f"trained.{name}" for name in ("averaging", "drift", "left_behind")),
+    *(f"saved.{name}" for name in ("layers", "optimizers", "other_shards", "version_1", "page")),
+    *(f"wrapped.{name}" for name in ("in_place", "fully_sharded", "older_fsdp", "sharded_layer")),
+]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """One launch for all the scenarios."""
+    python("-m", "tests.parallel.ranks", folder := tmp_path_factory.mktemp("ranks"), 2, *SCENARIOS)
+    return folder
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_sharded_training(finished, scenario):
+    check(finished, 2, [scenario])
 
 
 @pytest.mark.parametrize(("size", "kind"), [(4, "dies"), (3, "stalls")])

@@ -66,6 +66,19 @@ def test_no_rank_has_a_token(mode, comm, backend, device):
 
 
 @every_combination
+@pytest.mark.parametrize(("backend", "router"), [("reference", "llama4"), ("triton", "gpt_oss")])
+def test_nan_weights_spoil_their_own_token_only(mode, comm, backend, router, device):
+    layer = make_layer(backend, experts=3, top_k=2, router=router, device=device)
+    x = torch.randn(3, H, device=device)
+    routing = layer.router(x)
+    want = layer(x, routing)
+    routing.weights[1] = torch.nan
+    for y in simulate(layer, [x, x], mode=mode, comm=comm, routings=[routing] * 2).outputs:
+        assert y[1].isnan().all()
+        assert_same(y[::2], want[::2])
+
+
+@every_combination
 def test_one_rank_and_64(mode, comm, device):
     layer = make_layer(experts=64 if mode[1] == "E" else 3, width=64, device=device)
     compare(layer, mode, comm, [4])

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import re
 import time
 from functools import partial
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from moelab import MoE, Routing
+from moelab.layer.balancing import update_bias
 from moelab.parallel import average_gradients, data_parallel, modes, shard
 from moelab.weights import ExpertWeights
 from tests.parallel.layers import H, Lazy, Untracked, assert_same, draw_row, make_inputs, make_layer, poison
@@ -132,7 +134,7 @@ def gradients(rank, size, mode, comm):
 
 def recipe(rank, size, mode, comm, copies, group):
     """The page's own code, against one process with the whole batch. Some steps are clipped."""
-    exec(EXAMPLES[3], scope := {})
+    exec(EXAMPLES[-1], scope := {})
     layers = {"into": nn.Linear(H, H), "moe": make_layer(router="gpt_oss", shared_width=8)}
     layers["out"] = make_layer()
     whole = nn.Sequential(collections.OrderedDict(layers)).double()
@@ -163,8 +165,7 @@ def recipe(rank, size, mode, comm, copies, group):
     if mode.endswith("EP"):
         assert_replicas_equal(model.moe, "down")
         for slots in (8, 12):  # gradients move too
-            with pytest.warns(UserWarning, match="pass optimizer="):
-                model.moe.place(draw_row(slots))
+            model.moe.place(draw_row(slots))
     for of in (lambda p: p, lambda p: p.grad):
         want = own_part(whole.moe, model.moe, of)
         for name, p in model.moe.named_parameters():
@@ -187,6 +188,79 @@ def recipes(rank, size):
     mesh = init_device_mesh("cpu", (2, 2)).get_all_groups() if size == 4 else (None, None)
     for mode in modes.MODES:
         recipe(rank, size, mode, "one_sided" if (mode, size) == ("DEP", 4) else "auto", *mesh)
+
+
+def averaging(rank, size):
+    """No call of `average_gradients`, one and two, with and without DDP. Four ranks are two copies."""
+    copies, group = init_device_mesh("cpu", (2, 2)).get_all_groups() if size == 4 else (None, None)
+    for mode, wrap in itertools.product(modes.MODES, (data_parallel, lambda layer: layer)):
+        whole = make_layer(bias=True, dtype=torch.float64)
+        sharded = shard(copy.deepcopy(whole), group, mode=mode)
+        model, optimizer = wrap(sharded), torch.optim.SGD(sharded.parameters(), lr=0)
+        number, own = (size, rank) if mode[0] == "D" else (size // 2, rank // 2)
+        for x in torch.randn(2, number, 3, H).double():  # the second's gradients add to averaged ones
+            model(x[own]).square().mean().backward()
+            whole(x).square().mean().backward()
+            want = own_part(whole, sharded, lambda p: p.grad)
+            for calls in range(3):
+                if calls:
+                    average_gradients(model, copies)
+                elif model is sharded:
+                    continue
+                elif copies:
+                    with pytest.raises(RuntimeError, match=r"call moelab\.parallel\.average_gradients"):
+                        optimizer.step()
+                    continue
+                optimizer.step()
+                for name, part in sharded._parts.items():
+                    assert_same(part.grad, want[name], 1e-12)
+
+
+def drift(rank, size):
+    x = torch.randn(size, 20, H)[rank]
+    for mode in ("DEP", "DTP"):
+        sharded = shard(make_layer(router="glm4_moe", shared_width=4), mode=mode)
+        router = sharded.router
+        update_bias(router.selection_bias, router(x), group=dist.group.WORLD)
+        sharded(x)
+        for tensor in (router.selection_bias, router.weight, sharded.shared_down):
+            before = tensor.detach().clone()
+            if tensor is router.selection_bias:
+                update_bias(tensor, router(x))
+            else:
+                tensor.data += rank
+            with pytest.raises(RuntimeError, match="of rank 1 has drifted"):
+                sharded(x)
+            tensor.data.copy_(before)
+            sharded(x)
+
+
+def left_behind(rank, size):
+    """An optimiser that would train the wrong experts, or none, refuses to step."""
+    layer, x = make_layer(), torch.randn(3, H)
+
+    def step(optimizer):
+        optimizer.zero_grad()
+        sharded(x).sum().backward()
+        optimizer.step()
+
+    early, sharded = torch.optim.Adam(layer.parameters()), shard(layer, mode="TEP")
+    unused = torch.optim.Adam(sharded.parameters())
+    sharded.place(draw_row(12))
+    for optimizer in (early, unused):
+        with pytest.raises(RuntimeError, match=r"shard\(\) or place\(\) has replaced"):
+            step(optimizer)
+    adam, stateless = torch.optim.Adam(sharded.parameters()), torch.optim.SGD(sharded.parameters())
+    step(adam), step(stateless)
+    state, row = copy.deepcopy(adam.state_dict()), sharded.placement
+    sharded.place(row.flip(0))
+    step(stateless)
+    for call in (adam.step, partial(sharded.place, row, optimizer=adam)):
+        with pytest.raises(RuntimeError, match="pass optimizer="):
+            call()
+    sharded.place(row)
+    adam.load_state_dict(state)
+    step(adam)
 
 
 def round_trips(size):
