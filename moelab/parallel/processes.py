@@ -53,7 +53,7 @@ def fingerprint(*tensors: Tensor) -> str:
     for tensor in tensors:
         if tensor.numel() and not tensor.is_meta:
             sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1024 | 1]
-            checksum = zlib.crc32(repr(sample.tolist()).encode(), checksum)
+            checksum = zlib.crc32(sample.cpu().double().numpy().tobytes(), checksum)
     return f"#{checksum:08x}"
 
 
