@@ -147,7 +147,7 @@ def drop_over_capacity(
     if priority == "choice":
         order = order.view(-1, shape[-1]).T.flatten()
     elif priority == "weight":  # CUDA's sort reads sign bits: 0 - w has no -0, and NaN is replaced
-        order = (0 - routing.weights.detach().flatten()).nan_to_num(nan=inf).argsort(stable=True)
+        order = (0 - routing.weights.detach().flatten()).nan_to_num(nan=-inf).argsort(stable=True)
     queues, by_expert = ids[order].sort(stable=True)
     ahead = torch.arange(ids.shape[0], device=device) - torch.searchsorted(queues, queues)
 

@@ -63,6 +63,6 @@ class TileExplorer(Panel):
         if plan_grouped(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
             ax.set_xlabel("expert (the kernels skip the sort for so few tokens; this is what it would give)")
         # The scale fits the busiest expert of any layer in the tallest tiles, so only `tokens` changes it.
-        busiest = int(RoutingTrace.from_ids(batch, experts).counts().max())
+        busiest = int(RoutingTrace.from_ids(batch, experts, layers=range(batch.shape[1])).counts().max())
         tallest = max(TILE_ROWS)
         ax.set_ylim(0, max(1.15 * tallest * cdiv(busiest, tallest), ax.get_ylim()[1]))

@@ -218,7 +218,8 @@ def test_a_sparse_mixer_is_refused_unless_it_agrees(build):
 
 
 def test_a_router_with_more_choices_than_experts_is_refused():
-    layer, trace = moelab.MoE(8, 8, 4, 2, router=OwnRouter(8, 5)), RoutingTrace.from_ids([[[0, 1]]], 4)
+    router = torch.nn.Sequential(OwnRouter(8, 5))  # which declares no size
+    layer, trace = moelab.MoE(8, 8, 4, 2, router=router), RoutingTrace.from_ids([[[0, 1]]], 4)
     with pytest.raises(ValueError, match="5 choices for 4 experts"), moelab.replay(layer, trace):
         layer(torch.ones(1, 8))
 

@@ -155,7 +155,7 @@ def test_dropping_matches_a_queue(priority, device):
         capacity = math.ceil(Fraction(factor).limit_denominator(100) * int(mask.sum()) * K / E)
         pairs = [(t, k) for t in range(T) for k in range(K) if mask[t] and 0 <= ids[t, k] < E]
         if priority != "position":
-            rank = -weights.nan_to_num(-9) if priority == "weight" else torch.arange(K).expand(T, K)
+            rank = -weights.nan_to_num(9) if priority == "weight" else torch.arange(K).expand(T, K)
             pairs = [pair for _, pair in sorted((rank[pair].item(), pair) for pair in pairs)]
         stays, taken = torch.zeros(T, K, dtype=torch.bool), Counter()
         for pair in pairs:
