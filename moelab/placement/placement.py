@@ -1,7 +1,7 @@
 """`Placement`: the expert in each slot of each layer, and how evenly that spreads a trace's load."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from moelab.checks import INTEGERS
 from moelab.traces import RoutingTrace
 from moelab.traces.fields import as_tensor, layer_numbers
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.stats.counting import Steps, check_size
+from moelab.traces.stats.counting import Steps
 from moelab.traces.table import plural
 from moelab.traces.trace import check_trace
 
@@ -60,13 +60,8 @@ class Placement:
 
     def rank_loads(self, trace: RoutingTrace, *, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,R] float64: the (token, expert) pairs that each rank gets, in the trace's layers."""
-        steps = Steps(trace, step_tokens)
-        shape = {"steps": len(steps.numbers), "layers": len(trace.layers), "ranks": self.ranks}
-        check_size("take fewer steps with trace.steps(...)", **shape)
-        loads = torch.empty(*shape.values(), dtype=torch.float64)
-        for block, part in self._loads(trace, steps):
-            loads[block] = part
-        return loads
+        rows = self._rows_for(trace)
+        return Steps(trace, step_tokens).map(lambda counts: self._loads(rows, counts), ranks=self.ranks)[0]
 
     def score(self, trace: RoutingTrace, *, step_tokens: Integer | None = None) -> float:
         """The busiest rank's load over the mean, averaged over steps and layers. 1 is perfect.
@@ -120,21 +115,22 @@ class Placement:
 
     def _scores(self, trace: RoutingTrace, step_tokens: Integer | None) -> Tensor:
         """[steps,L]: the busiest rank over the mean, or NaN where there are no tokens."""
-        steps = Steps(trace, step_tokens)
-        scores = torch.empty(len(steps.numbers), len(trace.layers), dtype=torch.float64)
-        for block, loads in self._loads(trace, steps):
-            scores[block] = loads.amax(dim=2) / loads.mean(dim=2)
+        rows = self._rows_for(trace)
+
+        def score(counts: Tensor) -> Tensor:
+            loads = self._loads(rows, counts)
+            return loads.amax(dim=2) / loads.mean(dim=2)
+
+        (scores,) = Steps(trace, step_tokens).map(score)
         if scores.isnan().all():
             raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
         return scores
 
-    def _loads(self, trace: RoutingTrace, steps: Steps) -> Iterator[tuple[slice, Tensor]]:
-        """A few steps at a time, and their rank loads [n,L,R]."""
-        rows = self._rows_for(trace)
-        table, replicas = self.table[rows], self.replicas()[rows].double()
-        for block, counts in steps:
-            shares = (counts / replicas).gather(2, table.expand(len(counts), -1, -1))
-            yield block, shares.unflatten(2, (self.ranks, -1)).sum(dim=3)
+    def _loads(self, rows: list[int], counts: Tensor) -> Tensor:
+        """The rank loads [n,L,R] of `counts` [n,L,E], under these rows of the table."""
+        table = self.table[rows].expand(len(counts), -1, -1)
+        shares = (counts.double() / self.replicas()[rows]).gather(2, table)
+        return shares.unflatten(2, (self.ranks, -1)).sum(dim=3)
 
     def _rows_for(self, trace: RoutingTrace) -> list[int]:
         if check_trace(trace).num_experts != self.num_experts:

@@ -12,7 +12,7 @@ from moelab.placement.search import holdings
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
 from moelab.traces.stats.counting import Steps, one_layer
-from moelab.traces.trace import step_of_tokens
+from moelab.traces.trace import cut_into_steps
 
 DRAWN = 32  # tokens in a made-up step; its noise is scaled to the real steps' size
 # A step weighs its size to this power. At 0, the chance in small decode steps unbalances the large prefill
@@ -24,17 +24,16 @@ class Samples:
     """A step weighs `decay` times the one after it, and a large one more than a small one."""
 
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None, decay: float) -> None:
-        self.trace, self.step_tokens, steps = trace, step_tokens, Steps(trace, step_tokens)
-        busy = np.zeros(len(steps.numbers), dtype=bool)
-        for block, counts in steps:
-            busy[block] = counts.numpy().any(axis=(1, 2))
+        self.trace, self.step_tokens = trace, step_tokens
+        (pairs,) = Steps(trace, step_tokens).map(lambda counts: counts.sum(dim=2))
+        busy = pairs.numpy().any(axis=1)
         if not busy.any():
             raise ValueError(f"trace must have some tokens that went to an expert, got {trace!r}")
         self.weights = busy * decay ** (busy.sum() - busy.cumsum())
         self.number, self.random = 512 if trace.num_experts <= 128 else 1024, np.random.default_rng(0)
         self.drawn = None
         if trace.ids is not None:
-            step = step_of_tokens(len(trace.ids), trace.step_ids, step_tokens)[0].numpy()
+            step = cut_into_steps(trace, step_tokens)[1].numpy()
             self.tokens = np.bincount(step)
             chance = (self.weights * _by_size(self.tokens) / self.tokens)[step]
             picks = self.random.choice(len(step), (self.number, DRAWN), p=chance / chance.sum())

@@ -136,12 +136,11 @@ class RoutingTrace:
 
     def counts_by_step(self, *, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,E] int64. For `step_tokens`, see `steps`."""
-        check_step_tokens(self, step_tokens)
+        numbers, step = cut_into_steps(self, step_tokens)
         if self.step_counts is not None:
             return self.step_counts
         assert self.ids is not None
-        step, number = step_of_tokens(len(self.ids), self.step_ids, step_tokens)
-        depth, bins = len(self.layers), self.num_experts + 1
+        number, depth, bins = len(numbers), len(self.layers), self.num_experts + 1
         if number * depth * bins > MAX_STEP_COUNTS:
             raise ValueError(
                 f"{number:,} steps of {depth} layers and {self.num_experts} experts are over the limit of "
@@ -160,14 +159,11 @@ class RoutingTrace:
         """
         if not isinstance(which, slice) or (which.step or 1) < 0:
             raise TypeError(f"which must be a forward slice, such as slice(0, None, 2), got {which!r:.80}")
-        check_step_tokens(self, step_tokens)
+        numbers, step = cut_into_steps(self, step_tokens)
         if self.step_counts is not None:
             return replace(self, step_counts=self.step_counts[which])
-        assert self.ids is not None
-        step, number = step_of_tokens(len(self.ids), self.step_ids, step_tokens)
-        rows = torch.isin(step, torch.arange(number)[which]).nonzero()[:, 0]
-        own = self.step_ids is not None and step_tokens is None
-        return (self if own else replace(self, step_ids=step))._take(rows)
+        step_ids = numbers[step]
+        return replace(self, step_ids=step_ids)._take(torch.isin(step_ids, numbers[which]).nonzero()[:, 0])
 
     def _take(self, rows: Tensor) -> "RoutingTrace":
         names = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids")
@@ -257,16 +253,16 @@ def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
     return layers.index(number)
 
 
-def check_step_tokens(trace: RoutingTrace, step_tokens: Integer | None) -> None:
-    if trace.ids is None and step_tokens is not None:
-        raise ValueError(f"step_tokens must be None for {trace!r}, which has no tokens to cut into steps")
-
-
-def step_of_tokens(count: int, step_ids: Tensor | None, step_tokens: Integer | None) -> tuple[Tensor, int]:
-    """Each token's step, counted from 0, and the number of steps. `step_tokens` overrides `step_ids`."""
+def cut_into_steps(trace: RoutingTrace, step_tokens: Integer | None) -> tuple[Tensor, Tensor]:
+    """The steps' numbers, and each token's step as an index into them. `step_tokens` overrides `step_ids`."""
+    if trace.step_counts is not None:
+        if step_tokens is not None:
+            raise ValueError(f"step_tokens must be None for {trace!r}, which has no tokens to cut into steps")
+        return torch.arange(len(trace.step_counts)), torch.arange(0)
+    if trace.step_ids is not None and step_tokens is None:
+        return trace.step_ids.unique(return_inverse=True)
+    assert trace.ids is not None
+    count = len(trace.ids)
     size = max(32, -(-count // 512)) if step_tokens is None else as_int("step_tokens", step_tokens)
-    if step_ids is not None and step_tokens is None:
-        found, step = step_ids.unique(return_inverse=True)
-        return step, len(found)
     number = max(count // size, min(count, 1))
-    return (torch.arange(count) // size).clamp(max=number - 1), number
+    return torch.arange(number), (torch.arange(count) // size).clamp(max=number - 1)

@@ -1,7 +1,7 @@
 """The passes over a trace that the statistics share. None widens more than a chunk of it at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from moelab.traces.fields import add_counts
+from moelab.traces.fields import add_counts, chunks
 from moelab.traces.integers import Integer
-from moelab.traces.trace import RoutingTrace, check_step_tokens, check_trace, layer_index, step_of_tokens
+from moelab.traces.trace import RoutingTrace, check_trace, cut_into_steps, layer_index
 
 CHUNK = 1 << 19  # ids, or counts, worked on at a time
 MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
+_FEWER = "take fewer with trace.steps(...), or pass a larger step_tokens"
 
 
 def check_has_ids(trace: Any, task: str) -> None:
@@ -54,22 +55,26 @@ def totals(trace: RoutingTrace) -> Tensor:
 
 
 class Steps:
-    """Iterating gives a slice of the steps and their counts [n,L,E], so that all are never held at once."""
+    """A trace's steps. They are counted a few at a time, since all their counts can take gigabytes."""
 
     def __init__(self, trace: RoutingTrace, step_tokens: Integer | None) -> None:
-        check_step_tokens(check_trace(trace), step_tokens)
-        self._trace = trace
-        self._step, number = step_of_tokens(
-            0 if trace.ids is None else len(trace.ids), trace.step_ids, step_tokens
-        )
-        self.numbers = torch.arange(number if trace.step_counts is None else len(trace.step_counts))
-        if trace.step_ids is not None and step_tokens is None:
-            self.numbers[self._step] = trace.step_ids
+        self._trace = check_trace(trace)
+        self.numbers, self._step = cut_into_steps(trace, step_tokens)
 
-    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+    def map(self, *measures: Callable[[Tensor], Tensor], **last: int) -> list[Tensor]:
+        """Each measure of all steps. One takes counts [n,L,E] to [n,L], or to [n,L,size] as `last` names."""
+        number, depth = len(self.numbers), len(self._trace.layers)
+        check_size(_FEWER, steps=number, layers=depth, **last)
+        no_steps = torch.zeros(0, depth, self._trace.num_experts, dtype=torch.int64)
+        results = [measure(no_steps).new_empty(number, depth, *last.values()) for measure in measures]
+        for block, counts in self._blocks():
+            for result, measure in zip(results, measures, strict=True):
+                result[block] = measure(counts)
+        return results
+
+    def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
         trace, number = self._trace, len(self.numbers)
-        size = max(1, CHUNK // (len(trace.layers) * trace.num_experts))
-        blocks = [slice(start, min(start + size, number)) for start in range(0, number, size)]
+        blocks = chunks((number, len(trace.layers), trace.num_experts), CHUNK)
         if trace.step_counts is not None:
             yield from ((block, trace.step_counts[block]) for block in blocks)
             return

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moelab.checks import check_number
 from moelab.routing import expert_capacity
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.stats.counting import Steps, check_size
+from moelab.traces.stats.counting import Steps
 from moelab.traces.table import Columns, Table, long_form, plural
 from moelab.traces.trace import RoutingTrace
 
@@ -20,7 +19,6 @@ ENGINES = (
     "tensorrt_llm_imbalance_ratio",
     "megatron_imbalance_factor",
 )
-_FEWER = "take fewer with trace.steps(...), or pass a larger step_tokens"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,10 +49,7 @@ def load(trace: RoutingTrace, *, ranks: Integer | None = None, step_tokens: Inte
     """The pairs that each expert gets in each step and layer; or each of `ranks` equal runs of experts."""
     steps = Steps(trace, step_tokens)
     unit, units = _units(trace, ranks)
-    check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers), **{f"{unit}s": units})
-    loads = torch.zeros(len(steps.numbers), len(trace.layers), units, dtype=torch.int64)
-    for block, counts in steps:
-        loads[block] = _share_out(counts, units)
+    (loads,) = steps.map(lambda counts: _share_out(counts, units), **{f"{unit}s": units})
     return Load(steps.numbers, trace.layers, unit, loads)
 
 
@@ -129,11 +124,8 @@ def balance(
     """
     steps = Steps(trace, step_tokens)
     unit, units = _units(trace, ranks)
-    check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers))
-    most, mean = torch.zeros(2, len(steps.numbers), len(trace.layers), dtype=torch.float64)
-    for block, counts in steps:
-        most[block], mean[block] = _share_out(counts, units).amax(2), counts.sum(2).double() / units
-    return Balance(steps.numbers, trace.layers, unit, most, mean)
+    most, pairs = steps.map(lambda counts: _share_out(counts, units).amax(2), lambda counts: counts.sum(2))
+    return Balance(steps.numbers, trace.layers, unit, most.double(), pairs.double() / units)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,13 +160,16 @@ def drops(trace: RoutingTrace, capacity_factor: float = 1.0, *, step_tokens: Int
     """The pairs lost if, in each step, an expert takes at most ceil(even share * `capacity_factor`)."""
     check_number("capacity_factor", capacity_factor)
     steps, factor = Steps(trace, step_tokens), float(capacity_factor)
-    check_size(_FEWER, steps=len(steps.numbers), layers=len(trace.layers))
-    pairs, capacity, dropped = torch.zeros(3, len(steps.numbers), len(trace.layers), dtype=torch.int64)
-    for block, counts in steps:
-        pairs[block] = counts.sum(2)
-        capacity[block] = expert_capacity(pairs[block], trace.num_experts, factor)
-        dropped[block] = (counts - capacity[block, :, None]).clamp_(min=0).sum(2)
-    return Drops(steps.numbers, trace.layers, factor, pairs, capacity, dropped)
+
+    def capacity(counts: Tensor) -> Tensor:
+        return expert_capacity(counts.sum(2), trace.num_experts, factor)
+
+    def dropped(counts: Tensor) -> Tensor:
+        return (counts - capacity(counts)[..., None]).clamp_(min=0).sum(2)
+
+    return Drops(
+        steps.numbers, trace.layers, factor, *steps.map(lambda counts: counts.sum(2), capacity, dropped)
+    )
 
 
 def _units(trace: RoutingTrace, ranks: Integer | None) -> tuple[str, int]:
