@@ -113,7 +113,8 @@ def _parse(path: Path) -> Any:
     data = path.read_bytes()
     try:
         if data.startswith(b"\x1f\x8b"):
-            _check_size(len(data := gzip.open(io.BytesIO(data)).read(MAX_BYTES + 1)))  # noqa: SIM115
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+            _check_size(len(data))
         if data.startswith(b"PK\x03\x04"):
             return _arrays(io.BytesIO(data))
         text = data.decode(json.detect_encoding(data))

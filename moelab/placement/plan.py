@@ -1,8 +1,6 @@
 """`plan_placement`: check the arguments, then plan each layer afresh or from its last placement."""
 
-import functools
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 from tqdm.auto import trange
@@ -82,8 +80,9 @@ def plan_placement(
             rows.append(np.sort(_plan(load, steps, ranks, slots, nodes, groups), axis=1))
         else:
             steps = load[None] / max(load.sum(), 1e-300) if steps is None else steps
-            judge = functools.partial(samples.worth_moving, layer)
-            rows.append(_revise(before[layer].reshape(ranks, -1), load, steps, nodes, budget, judge))
+            old = before[layer].reshape(ranks, -1)
+            tables = _revisions(old, load, steps, nodes, budget)
+            rows.append(_keep_slots(old, samples.worth_moving(layer, old, tables)))
     placement = Placement(
         np.reshape(rows, (depth, -1)), ranks=ranks, num_experts=experts, layers=trace.layers
     )
@@ -114,9 +113,10 @@ def _plan(
     return Search(steps, allowed, allowed, np.inf).improve(table, int(RESTARTS * min(64 / slots, 1) ** 2))
 
 
-def _revise(
-    before: np.ndarray, load: np.ndarray, steps: np.ndarray, nodes: int, moves: float, judge: Callable
-) -> np.ndarray:
+def _revisions(
+    before: np.ndarray, load: np.ndarray, steps: np.ndarray, nodes: int, moves: float
+) -> list[np.ndarray]:
+    """The tables that a search from `before` passes through. The first has only the forced moves."""
     loaded, allowed = holdings(before, len(load)), _within_nodes(before, len(load), nodes)
     table = before.copy()
     for rank, slot in np.ndindex(table.shape):
@@ -128,8 +128,11 @@ def _revise(
         raise ValueError(f"moves must be at least {forced}, to clear previous's replicas that share a rank")
     search = Search(steps, allowed, loaded, moves)
     search.improve(table, restarts=0)
-    table = judge(loaded, [table, *search.visited])
+    return [table, *search.visited]
 
+
+def _keep_slots(before: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """`table`, with each expert that stays on its rank in the slot that it had."""
     after = before.copy()
     for rank, row in enumerate(after):
         stays = np.zeros(len(row), dtype=bool)

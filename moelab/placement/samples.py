@@ -63,10 +63,11 @@ class Samples:
         blend = _shrinkage(deviations, weights, noise)
         return mean + np.sqrt(1 - blend) * real + np.sqrt(blend) * (noise - noise.mean(axis=0))
 
-    def worth_moving(self, layer: int, loaded: np.ndarray, tables: list[np.ndarray]) -> np.ndarray:
+    def worth_moving(self, layer: int, before: np.ndarray, tables: list[np.ndarray]) -> np.ndarray:
         """Start at the first table, and take each later one whose gain in score is more than noise."""
         _, shares, weights, pairs = self._real(layer)
-        ranks, experts = loaded.shape
+        ranks, experts = len(before), self.trace.num_experts
+        loaded, correction = holdings(before, experts), max(1 - weights @ weights, 1e-3)
         # A few steps cannot show their own noise, so allow for what random draws do to the busiest rank.
         chance = (2 + np.sqrt(2 * np.log(ranks))) * (weights**2 @ np.sqrt((ranks - 1) / pairs))
         for table in tables:
@@ -75,9 +76,7 @@ class Samples:
             if table is tables[0]:
                 best, best_scores, best_moves = table, scores, moves
             gain, more = weights @ (best_scores - scores), moves - best_moves
-            error = np.sqrt(weights**2 @ (best_scores - scores - gain) ** 2) / max(
-                1 - weights @ weights, 1e-3
-            )
+            error = np.sqrt(weights**2 @ (best_scores - scores - gain) ** 2) / correction
             # Each move was fitted to these steps, so more moves must gain more standard errors.
             if gain > (max(chance, (2 + np.sqrt(more)) * error) if more > 0 else 0):
                 best, best_scores, best_moves = table, scores, moves

@@ -96,6 +96,14 @@ def as_counts(name: str, counts: Any, shape: tuple[int | str, ...]) -> Tensor:
     return counts
 
 
+def as_slot_map(name: str, table: Any) -> tuple[Tensor, int]:
+    """[L,slots], the expert in each slot, and the number of experts: each of them has a slot."""
+    table = as_counts(name, table, ("L", "slots"))
+    if not table.numel() or max(table.shape[1], int(table.max()) + 1) > MAX_EXPERTS:
+        raise ValueError(f"{name} must have between 1 and {MAX_EXPERTS} slots and experts")
+    return table, int(table.max()) + 1
+
+
 def check_ids_shape(shape: Sequence[int]) -> None:
     if len(shape) != 3 or shape[0] < 0:
         raise ValueError(f"ids must have shape [T, L, K], got {list(shape)}")

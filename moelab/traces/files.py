@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError
 from tqdm import tqdm
 
-from moelab.traces.fields import MAX_EXPERTS, as_counts, as_tensor, layer_numbers
+from moelab.traces.fields import as_slot_map, as_tensor, layer_numbers
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.readers.detect import files_of, natural, reader_of
@@ -66,7 +66,8 @@ def load_trace(
     if layers is not None:
         job.layers = layer_numbers(layers, len(as_tensor("layers", layers, ("L",))))
     if physical_to_logical is not None:
-        _set_map(job, physical_to_logical)
+        job.physical_to_logical, found = as_slot_map("physical_to_logical", physical_to_logical)
+        job.states("num_experts", found, source="physical_to_logical")
     try:
         with job.scratch:
             trace = _read(job, paths)
@@ -85,16 +86,6 @@ def load_trace(
     for note in dict.fromkeys(job.notes):
         warnings.warn(f"{job.where}: {note}", stacklevel=2)
     return trace
-
-
-def _set_map(job: Job, table: Any) -> None:
-    table = as_counts("physical_to_logical", table, ("L", "slots"))
-    if not table.numel() or max(table.shape[1], int(table.max()) + 1) > MAX_EXPERTS:
-        raise ValueError(f"physical_to_logical must have between 1 and {MAX_EXPERTS} slots and experts")
-    found, hint = int(table.max()) + 1, job.hints["num_experts"]  # every expert has a slot
-    if hint not in (None, found):
-        raise ValueError(f"num_experts={hint} was given, but physical_to_logical has {found}")
-    job.physical_to_logical, job.hints["num_experts"] = table, found
 
 
 def _read(job: Job, paths: list[Path]) -> RoutingTrace:

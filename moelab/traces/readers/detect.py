@@ -63,7 +63,8 @@ def files_of(path: Path) -> list[Path]:
     if twins := [file.name for file in found if plain_name(file) != file and plain_name(file).exists()]:
         raise ValueError(f"it holds {twins[0]} both compressed and not. {advice}")
     ranks = {int(match[1]) for file in found if (match := _RANK.search(file.name))}
-    if missing := sorted(set(range(min(max(ranks, default=0), len(ranks) + 8))) - ranks):
+    end = min(max(ranks, default=0), len(ranks) + 8)  # a name may hold any number, however large
+    if missing := [rank for rank in range(end) if rank not in ranks]:
         raise ValueError(f"it has no file for rank {', '.join(map(str, missing))}. {advice}")
     return found
 

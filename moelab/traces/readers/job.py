@@ -68,10 +68,10 @@ class Job:
             raise ValueError(f"it does not state its whole shape: pass {' and '.join(missing)} to load_trace")
         return [as_int(name, self.hints[name], 1, MAX_EXPERTS) for name in names]
 
-    def states(self, name: str, *values: int, advice: str = "") -> None:
-        """The file gives this size. A hint must be one of `values`."""
+    def states(self, name: str, *values: int, source: str = "the file", advice: str = "") -> None:
+        """`source` gives this size. A hint must be one of `values`."""
         if self.hints[name] not in (None, *values):
-            raise ValueError(f"{name}={self.hints[name]} was given, but the file has {values[0]}{advice}")
+            raise ValueError(f"{name}={self.hints[name]} was given, but {source} has {values[0]}{advice}")
         self.hints[name] = values[0]
 
     def is_copy(self, name: str, parts: Iterable[Any]) -> bool:

@@ -19,15 +19,17 @@ _ZLIB = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 def add(ids: Ids, response: dict[str, Any], label: str) -> list[bool]:
     """Add a response from `/generate` or from the OpenAI routes, and say which choices had routing."""
     choices = response.get("choices") or [response]
-    infos = [choice.get("meta_info") or {} for choice in choices]
-    if (shared := response.get("sglext") or response.get("meta_info") or {}).get("routed_experts"):
+    shared = response.get("sglext") or response.get("meta_info") or {}
+    if not shared.get("routed_experts"):
+        infos = [choice.get("meta_info") or {} for choice in choices]
+    elif len(choices) == 1:
         infos = [shared | (response.get("usage") or {})]
-        if len(choices) > 1:
-            infos = [shared]  # usage adds up all the choices
-            ids.job.notes.append(
-                f"{len(choices) - 1} of {len(choices)} choices are absent: sglext holds only the first "
-                "choice's routing. Set return_meta_info in a chat request to get them all"
-            )
+    else:
+        infos = [shared]  # usage adds up all the choices
+        ids.job.notes.append(
+            f"{len(choices) - 1} of {len(choices)} choices are absent: sglext holds only the first "
+            "choice's routing. Set return_meta_info in a chat request to get them all"
+        )
     for index, info in enumerate(infos):
         if part := info.get("routed_experts"):
             if isinstance(part, list):  # decoded before it was saved

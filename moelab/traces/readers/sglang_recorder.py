@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moelab.checks import check_int
-from moelab.traces.fields import MAX_EXPERTS, as_counts, as_tensor
+from moelab.traces.fields import as_counts, as_slot_map, as_tensor
 from moelab.traces.readers import counts
 from moelab.traces.readers.arrays import open_zip
 from moelab.traces.readers.ids import Ids, to_logical
@@ -89,10 +88,8 @@ def _stat(steps: Any) -> Tensor:
 
 
 def _table(job: Job, dump: dict[str, Any]) -> Tensor:
-    name = "last_physical_to_logical_map"
-    table = as_counts(name, dump[name], ("L", "slots"))
-    check_int("its number of experts", int(table.max()) + 1, 1, MAX_EXPERTS)
-    job.states("num_experts", int(table.max()) + 1)  # every expert has a slot
+    table, num_experts = as_slot_map("last_physical_to_logical_map", dump["last_physical_to_logical_map"])
+    job.states("num_experts", num_experts)
     return table
 
 
