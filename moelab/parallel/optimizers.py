@@ -29,10 +29,12 @@ def unlabel(value: Any, label: str) -> Any:
 
 
 def adopt(optimizer: Optimizer, *, up_to_date: bool = False) -> None:
-    """Note which part its state belongs to, and refuse if it has missed a `place`."""
+    """Record the label of each part that it trains. Unless `up_to_date`, refuse state under another."""
     held = {p for group in optimizer.param_groups for p in group["params"]}
     labels = {p: layer._part_label for layer in _layers for p in layer._parts.values() if p in held}
-    if labels and optimizer not in _labels:
+    if not labels:
+        return
+    if optimizer not in _labels:
         optimizer.register_state_dict_post_hook(_label_state)
         optimizer.register_load_state_dict_post_hook(functools.partial(adopt, up_to_date=True))
     for part, label in labels.items():
@@ -40,8 +42,7 @@ def adopt(optimizer: Optimizer, *, up_to_date: bool = False) -> None:
         if state and not up_to_date and _labels.get(optimizer, {}).get(part, label) != label:
             raise RuntimeError("place() moved this optimiser's experts: pass optimizer=, or make a new one")
         state.update({key: unlabel(value, label) for key, value in state.items()})
-    if labels:
-        _labels[optimizer] = labels
+    _labels[optimizer] = labels
 
 
 def _label_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -59,7 +60,8 @@ def _hook_every_step() -> None:
 def _before_step(optimizer: Optimizer) -> None:
     adopt(optimizer)
     held = [p for group in optimizer.param_groups for p in group["params"]]
-    idle, fsdp = {id(p) for p in held if p.grad is None}, any(hasattr(p, "device_mesh") for p in held)
+    idle = {id(p) for p in held if p.grad is None}
+    fsdp = any(hasattr(p, "device_mesh") for p in held)
     for layer in _layers:
         trained = {p for p in layer._parts.values() if p.grad is not None}
         if trained and idle.intersection(layer._replaced):

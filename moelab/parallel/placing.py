@@ -129,10 +129,10 @@ def add_replicas(peers: Processes, grad: Tensor, row: Sequence[int]) -> Tensor:
 
 def slot_states(parts: dict[str, nn.Parameter], optimizer: Optimizer | None) -> States:
     """What must move with the experts, beside their weights."""
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
     if optimizer is not None:
-        adopt(optimizer)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
+        adopt(optimizer)  # refuses one that missed an earlier `place`
     states = {}
     for name, part in parts.items():
         for key, value in {GRAD: part.grad, **(optimizer.state.get(part, {}) if optimizer else {})}.items():

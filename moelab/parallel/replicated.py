@@ -23,11 +23,12 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     All processes call it. Unless `process_group` is given, it makes a group of them all for its own use: on
     a layer's group, its all-reduces could come before the layer's transfers on one rank and after on another.
     """
-    sharded = {p for layer in _layers(model) for p in layer._parts.values()}
+    layers = _layers(model)
+    sharded = {p for layer in layers for p in layer._parts.values()}
     ignored = {name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded}
     for path, module in model.named_modules(remove_duplicate=False):  # DDP also spells names this way
         ignored |= {f"{path}.{name}" for name, p in module.named_parameters(recurse=False) if p in sharded}
-    packed = {t for layer in _layers(model) for t in layer._packed.values()}
+    packed = {t for layer in layers for t in layer._packed.values()}
     ignored |= {name for name, t in model.named_buffers(remove_duplicate=False) if t in packed}
     ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(ignored))
@@ -35,7 +36,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
         options["process_group"] = dist.new_group()
     wrapped = DistributedDataParallel(model, **options)
     everyone = set(dist.get_process_group_ranks(wrapped.process_group))
-    for layer in _layers(model):
+    for layer in layers:
         _take_the_mean(layer)
         layer._mean.copies = bool(everyone - set(dist.get_process_group_ranks(layer._peers.group)))
     return wrapped

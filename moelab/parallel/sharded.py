@@ -86,7 +86,7 @@ class ShardedMoE(MoE):
     @property
     def _part_label(self) -> str:
         """Which part of the layer this rank holds, as a key of a checkpoint."""
-        label = f"rank {self._peers.held.start} of {self._peers.size} in {self.mode[1:]}"
+        label = f"rank {self._peers.held.start} of {self._peers.size} in {self.mode[1:]}"  # EP or TP
         label += ", interleaved" * self.interleaved
         moved = self._row not in ((), tuple(range(self.num_experts)))
         return f"{label}, placement {self._placed.split()[-1]}" if moved else label
