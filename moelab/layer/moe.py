@@ -1,5 +1,6 @@
 """The layer: a router, the routed experts and an optional shared one."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -214,10 +215,11 @@ class MoE(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         check_version(metadata.get("version", 1), MoE._version)
-        if state.pop(f"{prefix}interleaved", None) is not None and not self.interleaved:
-            raise ValueError(
-                "this state_dict's gate and up rows alternate: build the MoE with interleaved=True"
-            )
+        marked = state.pop(f"{prefix}interleaved", None) is not None
+        if marked and not self.interleaved:
+            raise ValueError("this state_dict's gate and up rows alternate: pass interleaved=True to MoE")
+        if self.interleaved and not marked and "version" in metadata:  # the user may have reordered them
+            warnings.warn("this state_dict is from a layer that was not interleaved", stacklevel=2)
         for name in ("gate_up", "down"):
             if f"{prefix}{name}.values" in state and not isinstance(getattr(self, name), Quantized):
                 raise ValueError(

@@ -247,6 +247,8 @@ def test_an_interleaved_state_loads_only_into_an_interleaved_layer():
     twin = moelab.MoE(H, I, E, K, interleaved=True)
     twin.load_state_dict(state)
     assert torch.equal(twin(x), layer(x))
+    with pytest.warns(UserWarning, match="not interleaved"):
+        twin.load_state_dict(moelab.MoE(H, I, E, K).state_dict())
 
 
 @pytest.mark.parametrize("declared", ["num_experts", "out_features"])
