@@ -61,7 +61,7 @@ def _before_step(optimizer: Optimizer) -> None:
     adopt(optimizer)
     held = [p for group in optimizer.param_groups for p in group["params"]]
     idle = {id(p) for p in held if p.grad is None}
-    fsdp = any(hasattr(p, "device_mesh") for p in held)
+    cut = any(hasattr(p, "device_mesh") for p in held)
     for layer in _layers:
         trained = {p for p in layer._parts.values() if p.grad is not None}
         if trained and idle.intersection(layer._replaced):
@@ -69,5 +69,6 @@ def _before_step(optimizer: Optimizer) -> None:
                 "this optimiser holds experts that shard() or place() has replaced: make it after shard(), "
                 "and pass it to place()"
             )
+        fsdp = cut or hasattr(layer, "_is_fsdp_managed_module")
         if layer._mean.pending and (layer._mean.copies or fsdp) and trained.intersection(held):
             raise RuntimeError("call moelab.parallel.average_gradients before this optimiser's step")

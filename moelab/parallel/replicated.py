@@ -35,6 +35,10 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     if options.get("process_group") is None and options.get("device_mesh") is None:
         options["process_group"] = dist.new_group()
     wrapped = DistributedDataParallel(model, **options)
+    # After the first sync, a broadcast would hide biases that have drifted, by keeping only rank 0's.
+    biases = {getattr(layer.router, "selection_bias", None) for layer in layers}
+    wrapped.parameters_to_ignore |= {k for k, t in model.named_buffers(remove_duplicate=False) if t in biases}
+    wrapped._assign_modules_buffers()
     everyone = set(dist.get_process_group_ranks(wrapped.process_group))
     for layer in layers:
         _take_the_mean(layer)
@@ -92,8 +96,8 @@ def _average(layer: ShardedMoE, group: Any) -> Tensor:
     with peers.before_roll_call():
         copies = _copies(group, peers)
         if copies:
-            held = f"rank {me}'s part {fingerprint(*parts.values()) if layer._plan.check else 'unchecked'}"
-            copies.agree(f"{held} (copies must all hold the same) of {label}, {list(grads)}")
+            held = f"{fingerprint(*parts.values())} router {layer._replicated()}" if layer._plan.check else ""
+            copies.agree(f"rank {me}'s part {held} (copies must all hold the same) of {label}, {list(grads)}")
     number = copies.size if copies else 1
     peers.agree(f"{label}, in {number} copies")
     counts, own = Counter(row), by_rank(row, peers.size)[me]

@@ -144,3 +144,16 @@ def page(rank, size):
     second[0].module[1].place(scope["saved_row"](path, "1"), optimizer=second[1])
     scope["load"](*second, path)
     assert all(map(torch.equal, _step(*second, x), _step(*first, x)))
+
+
+def unlabelled_optimizer(rank, size):
+    """The page's `save`, straight after an optimiser has loaded state as 0.1.0 wrote it."""
+    exec(EXAMPLES[3], scope := {})
+    (first, second, third), x = (_start("DEP", None) for _ in range(3)), torch.randn(size, 9, H)[rank]
+    _step(*first, x)
+    second[0].load_state_dict(first[0].state_dict())
+    plain = {i: first[1].state[p] for i, p in enumerate(first[0].parameters())}
+    second[1].load_state_dict(copy.deepcopy(first[1].state_dict() | {"state": plain}))
+    scope["save"](*second, path := _folder("unlabelled"))
+    scope["load"](*third, path)
+    assert all(map(torch.equal, _step(*third, x), _step(*first, x)))

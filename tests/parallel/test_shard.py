@@ -82,8 +82,9 @@ def test_four_ranks(tmp_path):
 
 
 SCENARIOS = [
-    *(f"trained.{name}" for name in ("averaging", "drift", "left_behind")),
+    *(f"trained.{name}" for name in ("averaging", "drift", "drift_under_ddp", "left_behind")),
     *(f"saved.{name}" for name in ("layers", "optimizers", "other_shards", "version_1", "page")),
+    *("saved.unlabelled_optimizer", "wrapped.page", "wrapped.hooked_router"),
     *(f"wrapped.{name}" for name in ("in_place", "fully_sharded", "older_fsdp", "sharded_layer")),
 ]
 

@@ -134,7 +134,7 @@ def gradients(rank, size, mode, comm):
 
 def recipe(rank, size, mode, comm, copies, group):
     """The page's own code, against one process with the whole batch. Some steps are clipped."""
-    exec(EXAMPLES[-1], scope := {})
+    exec(EXAMPLES[4], scope := {})
     layers = {"into": nn.Linear(H, H), "moe": make_layer(router="gpt_oss", shared_width=8)}
     layers["out"] = make_layer()
     whole = nn.Sequential(collections.OrderedDict(layers)).double()
@@ -233,6 +233,23 @@ def drift(rank, size):
                 sharded(x)
             tensor.data.copy_(before)
             sharded(x)
+
+
+def drift_under_ddp(rank, size):
+    """DDP's first sync makes the biases equal. Its later ones must not hide a missing `group`."""
+    x, alone = torch.randn(size, 20, H)[rank], [dist.new_group([own]) for own in range(size)][rank]
+    for group, copies, message in ((None, None, "has drifted"), (alone, dist.group.WORLD, "copies must")):
+        sharded = shard(make_layer(router="glm4_moe"), group=group)
+        bias = sharded.router.selection_bias
+        bias += rank
+        wrapped = data_parallel(nn.Sequential(sharded))
+        for over in (dist.group.WORLD, None):
+            wrapped(x).sum().backward()
+            average_gradients(wrapped, copies)
+            update_bias(bias, sharded.router(x), group=over)
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            wrapped(x).sum().backward()
+            average_gradients(wrapped, copies)
 
 
 def left_behind(rank, size):

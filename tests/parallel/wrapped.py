@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 
-from moelab.layer.balancing import update_bias
+from moelab.layer.balancing import switch_loss, update_bias
 from moelab.parallel import average_gradients, shard
 from tests.parallel.layers import H, assert_same, make_layer
-from tests.parallel.trained import own_part
+from tests.parallel.trained import EXAMPLES, own_part
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 
@@ -105,9 +105,32 @@ def sharded_layer(rank, size):
     optimizer = torch.optim.SGD(layer.parameters(), lr=0)
     _residual(layer, x[rank]).backward()
     (_residual(whole, x) / size).backward()
-    with pytest.raises(RuntimeError, match="average_gradients"):
-        optimizer.step()
+    for each in (optimizer, torch.optim.SGD([layer.gate_up, layer.down], lr=0)):
+        with pytest.raises(RuntimeError, match="average_gradients"):
+            each.step()
     assert_same(average_gradients(layer), nn.utils.get_total_norm([p.grad for p in whole.parameters()]), 2e-5)
     optimizer.step()
     assert_same(layer.router.weight.grad.full_tensor(), whole.router.weight.grad, 2e-5)
     assert_same(layer.down.grad, own_part(whole, layer, lambda p: p.grad)["down"], 2e-5)
+
+
+def page(rank, size):
+    """The page's step, in bf16 and with clipping, against one rank's in fp32."""
+    exec(EXAMPLES[5], scope := {})
+    whole, (x, target) = make_layer(bias=True, shared_width=4), 30 * torch.randn(2, size, 9, H)
+    scope["wrap"](layer := shard(copy.deepcopy(whole)), [layer])
+    scope["step"](layer, torch.optim.AdamW(layer.parameters(), foreach=False), x[rank], target[rank])
+    nn.functional.mse_loss(whole(x), target).backward()
+    assert nn.utils.clip_grad_norm_(whole.parameters(), 1.0) > 2
+    assert_same(layer.shared_down.grad.full_tensor(), whole.shared_down.grad, 0.05)
+    assert_same(layer.down.grad, own_part(whole, layer, lambda p: p.grad)["down"], 0.05)
+
+
+def hooked_router(rank, size):
+    """A balancing loss on the logits that a hook took, as in training.md."""
+    whole, x, seen = make_layer(), torch.randn(9, H), {}
+    layer = fully_shard(copy.deepcopy(whole), mesh=init_device_mesh("cpu", (size,)))
+    for each in (layer, whole):
+        each.router.register_forward_hook(lambda r, args, out: seen.update({r: (r.logits(*args), out)}))
+        (each(x).square().mean() + switch_loss(*seen[each.router])).backward()
+    assert_same(layer.router.weight.grad.full_tensor(), whole.router.weight.grad, 2e-5)
