@@ -13,7 +13,7 @@ from moelab.traces.integers import Integer, as_int
 
 MAX_EXPERTS = 32767  # ids are int16
 MAX_LAYERS = 1024
-_USUAL_LAYERS = 128
+USUAL_LAYERS = 128
 MAX_STEP_COUNTS = 1 << 28
 _CHUNK = 1 << 20  # elements widened at a time, so that a long trace never needs an int64 copy
 
@@ -113,7 +113,7 @@ def check_ids_shape(shape: Sequence[int]) -> None:
 
 def check_token_axis(shape: Sequence[int], advice: str) -> None:
     """Refuse ids with so many layers that the layer axis probably holds the tokens."""
-    if shape[1] > _USUAL_LAYERS:
+    if shape[1] > USUAL_LAYERS:
         raise ValueError(
             f"ids of shape {list(shape)} are either {shape[0]} tokens in {shape[1]} layers, [T, L, K], or "
             f"{shape[1]} tokens in {shape[0]} layers, [L, T, K]: {advice}"

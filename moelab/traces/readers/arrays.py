@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from moelab.traces.fields import MAX_EXPERTS, check_token_axis, chunks, layer_numbers
+from moelab.traces.fields import MAX_EXPERTS, USUAL_LAYERS, check_token_axis, chunks, layer_numbers
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import as_int
-from moelab.traces.readers.ids import Ids
+from moelab.traces.readers.ids import Ids, checked
 from moelab.traces.readers.job import Job, check_expansion, plain_name, size_of
 from moelab.traces.trace import RoutingTrace
 
@@ -55,18 +55,18 @@ def add_npy(ids: Ids, file: Any, size: int, *, either_order: bool = True) -> Non
             f"ids must have shape [T, L, K], got {list(shape)}. For one layer save ids[:, None]; "
             "loads [L, E] go to RoutingTrace.from_counts(loads[None])"
         )
-    if either_order and len(shape) == 3 and not ids.shape:  # the first array decides for all
-        depth, named = ids.job.hints["num_layers"], len(ids.job.layers or ()) == shape[1]
+    depth, named = ids.job.hints["num_layers"], len(ids.job.layers or ()) or None
+    if decides := either_order and len(shape) == 3 and not ids.shape and named != shape[1]:  # for all files
         # A second axis shorter than num_layers may be the MoE layers alone.
-        ids.layers_first = depth == shape[0] < shape[1] and not named
-        if depth is None and not named:
+        ids.layers_first = shape[0] in (depth, named) and (depth or USUAL_LAYERS) < shape[1]
+        if depth is None and not ids.layers_first:
             check_token_axis(shape, "say which with num_layers=")
     ids.expect((*shape[1::-1], *shape[2:]) if ids.layers_first else shape)
     if fortran or ids.layers_first:  # its rows are not contiguous, so it is read whole
         _check_length(shape, dtype, size - file.tell())
-        array = np.frombuffer(file.read(size - file.tell()), dtype).reshape(
-            shape, order="F" if fortran else "C"
-        )
+        array = np.ndarray(shape, dtype, file.read(size - file.tell()), order="F" if fortran else "C")
+        if decides and shape[1] <= USUAL_LAYERS and not (checked(ids.job, array) > 0).any((0, 2)).all():
+            ids.layers_first, ids.shape = False, ()  # the second axis has a dense layer
         ids.add(array.swapaxes(0, 1) if ids.layers_first else array)
     else:
         add_raw(ids, file, size - file.tell(), shape, dtype)

@@ -29,6 +29,7 @@ _KINDS = (
     "a saved trace, vLLM or SGLang responses, an SGLang recorder file, TensorRT-LLM statistics, "
     "a Megatron router trace, .npy or .npz"
 )
+_SOME = "To load some of a folder's files, pass a list of their paths"
 _UNPACK = "it is an archive, or compressed by something other than gzip: unpack it first"
 # Files that are often taken for a dump, by their first bytes.
 _MISTAKES = {
@@ -57,15 +58,14 @@ def files_of(path: Path) -> list[Path]:
             break
     else:
         raise ValueError(f"the folder has no routing file ({_KINDS}); folders inside it are not searched")
-    advice = "To load some of a folder's files, pass a list of their paths"
     if others := [entry.name for entry in sorted({*entries} - {*found}) if _looks_like_data(entry)]:
-        raise ValueError(f"it also holds {', '.join(others):.300}, which would be left out. {advice}")
+        raise ValueError(f"it also holds {', '.join(others):.300}, which would be left out. {_SOME}")
     if twins := [file.name for file in found if plain_name(file) != file and plain_name(file).exists()]:
-        raise ValueError(f"it holds {twins[0]} both compressed and not. {advice}")
+        raise ValueError(f"it holds {twins[0]} both compressed and not. {_SOME}")
     ranks = {int(match[1]) for file in found if (match := _RANK.search(file.name))}
     end = min(max(ranks, default=0), len(ranks) + 8)  # a name may hold any number, however large
     if missing := [rank for rank in range(end) if rank not in ranks]:
-        raise ValueError(f"it has no file for rank {', '.join(map(str, missing))}. {advice}")
+        raise ValueError(f"it has no file for rank {', '.join(map(str, missing))}. {_SOME}")
     return found
 
 
@@ -117,7 +117,7 @@ def reader_of(file: BinaryIO) -> ModuleType | None:
     if {"logical_count", "physical_to_logical_map"} & first.keys():
         return sglang_recorder
     raise ValueError(
-        f"it has no routed_experts, top_indices or logical_count; its keys are {list(first)!r:.200}"
+        f"it has no routed_experts, top_indices or logical_count; its keys are {list(first)!r:.200}. {_SOME}"
     )
 
 

@@ -17,6 +17,7 @@ from moelab.traces.trace import RoutingTrace
 Step = dict[int, list[np.ndarray]]  # for each layer, the [tokens,K] ids of each call
 Rank = dict[int, Step]
 _STAGES = "Under pipeline parallelism, pass one stage's files, and the layers of all its chunks as layers="
+_DENSE = f"If the model's last layer is dense, name its MoE layers with layers=. {_STAGES}"
 
 
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
@@ -67,7 +68,7 @@ def _numbers(job: Job, layers: list[int], maybe_pipelined: bool) -> Sequence[int
     if len(job.layers or ()) == len(layers) or depth == layers[-1] + 1:
         return layers
     if depth is not None:
-        raise ValueError(f"num_layers={depth} was given, but its layers are {layers!r:.200}. {_STAGES}")
+        raise ValueError(f"num_layers={depth} was given, but its layers are {layers!r:.200}. {_DENSE}")
     if maybe_pipelined or layers[0] > 0:
         raise ValueError(
             f"its layers are {layers!r:.200}, but Megatron counts each pipeline chunk from 0 in training, "

@@ -60,6 +60,28 @@ def test_layers_may_come_first(tmp_path, tokens, order):
         load_trace(tmp_path, num_experts=E)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "num_layers", "layers"),
+    [(500, 27, range(3, 27)), (100, 27, range(3, 27)), (500, None, range(24)), (100, 24, None)],
+)
+def test_either_hint_shows_that_layers_come_first(tmp_path, tokens, num_layers, layers):
+    np.save(tmp_path / "a.npy", (ids := routes(tokens, 24, 8)).swapaxes(0, 1).copy())
+    trace = load_trace(tmp_path, num_experts=E, num_layers=num_layers, layers=layers)
+    assert np.array_equal(trace.ids, ids) and trace.layers == tuple(layers or range(24))
+
+
+@pytest.mark.parametrize("dense", [0, 255])
+@pytest.mark.parametrize("layers", [None, range(3, 61)])
+def test_dense_layers_show_the_axis_when_the_tokens_are_as_many_as_the_moe_layers(tmp_path, dense, layers):
+    ids = routes(258, 61, 8).astype(np.uint8)
+    ids[:, :3] = dense
+    for name, part in (("a.npy", ids[:58]), ("b.npy", ids[58:])):
+        np.save(tmp_path / name, part)
+    for path, tokens in ((tmp_path / "a.npy", 58), (tmp_path, 258)):
+        trace = load_trace(path, num_experts=E, num_layers=58, layers=layers)
+        assert np.array_equal(trace.ids, ids[:tokens, 3:]) and trace.layers == tuple(range(3, 61))
+
+
 def test_a_size_that_happens_to_match_does_not_swap_the_axes(tmp_path):
     np.save(tmp_path / "a.npy", B)  # 4 tokens in the 3 MoE layers of 4
     with pytest.raises(ValueError, match="layers="):

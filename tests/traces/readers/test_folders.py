@@ -53,3 +53,10 @@ def test_a_missing_rank_is_named(tmp_path, name):
         (tmp_path / name.format(rank)).touch()
     with pytest.raises(ValueError, match=r"no file for rank 0, 2\."):
         load_trace(tmp_path, num_experts=E)
+
+
+def test_a_config_beside_the_routing_is_named_with_the_way_out(tmp_path):
+    np.save(tmp_path / "a.npy", A)
+    (tmp_path / "config.json").write_text('{"num_experts": 8}')
+    with pytest.raises(ValueError, match=r"config\.json.*pass a list of their paths"):
+        load_trace(tmp_path, num_experts=E)

@@ -114,3 +114,17 @@ def test_mtp_layers_do_not_join_the_decoder_s(tmp_path):
 def test_bad_records(tmp_path, records, message):
     with pytest.raises(ValueError, match=rf"rank0\.jsonl{message}"):
         load(tmp_path, records)
+
+
+def test_a_dense_last_layer_needs_layers(tmp_path):
+    training, inference = (megatron(A[:, :2], layers=layers) for layers in ((0, 2), (1, 3)))
+    with pytest.raises(ValueError, match="last layer is dense, name its MoE layers with layers="):
+        load(tmp_path, training, num_layers=4)
+    for records in (training, inference):
+        assert load(tmp_path, records, num_layers=4, layers=[0, 2]).layers == (0, 2)
+
+
+def test_num_layers_counts_dense_layers_and_tells_training_from_inference(tmp_path):
+    records = megatron(A, layers=(1, 2, 3))
+    assert load(tmp_path, records, num_layers=4).layers == (1, 2, 3)
+    assert load(tmp_path, records, num_layers=3).layers == (0, 1, 2)
