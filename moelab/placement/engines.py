@@ -187,7 +187,7 @@ def _build(content: Any, ranks: int | None, experts: int | None, layers: Sequenc
 
 
 def _rows_and_ranks(content: dict[Any, Any]) -> tuple[Rows, int | None]:
-    """No rows for TensorRT-LLM's online mode, whose file may leave the table out."""
+    """No rows for TensorRT-LLM's online mode, whose file may leave the table out. JSON's keys are text."""
     if MAP in content:
         _check_keys(content, MAP)
         return _rows(enumerate(_table(content, MAP))), None
@@ -195,8 +195,8 @@ def _rows_and_ranks(content: dict[Any, Any]) -> tuple[Rows, int | None]:
         standard = {key: value for key, value in content.items() if (key, value) != ("mode", "standard")}
         _check_keys(standard, SLOTS, ASSIGNMENTS, UPDATES)
         slots = as_int(SLOTS, _integer(SLOTS, content[SLOTS]), 1, MAX_SLOTS)
-        online = content.get(ASSIGNMENTS) is None
-        return {} if online else _rows(_table(content, ASSIGNMENTS, dict).items(), slots), None
+        rows = {} if content.get(ASSIGNMENTS) is None else _table(content, ASSIGNMENTS, dict)
+        return _rows(((int(k) if str(k).isdecimal() else k, rows[k]) for k in rows), slots), None
     if "phys2log" in content:
         pairs = zip(_table(content, "layer_ids"), _table(content, "phys2log"), strict=True)
         return _rows(pairs), _integer("world_size", content["world_size"])

@@ -41,7 +41,7 @@ def plan_placement(
         step_tokens: cuts the tokens into steps of this size, as in `RoutingTrace.steps`.
         method: "steps" searches on each step's loads. "totals" is the engines' greedy method, on their sum.
         nodes: machines, each with consecutive ranks. All of an expert's replicas stay in one, as SGLang
-            needs. Without it, the plan ranges over all ranks.
+            needs. By default `previous`'s; with neither, the plan ranges over all ranks.
         groups: the router's groups of consecutive experts. Each stays in one node.
         previous: the placement that is running. Experts that stay on a rank keep their slots, and none
             moves to another node. A change is made only if it gains more than the steps' noise.
@@ -51,8 +51,9 @@ def plan_placement(
     experts = check_trace(trace).num_experts
     if previous is not None and not isinstance(previous, Placement):
         raise TypeError(f"previous must be a Placement, got {type(previous).__name__}")
-    if previous is not None and slots is None:
-        slots = previous.table.shape[1]
+    if previous is not None:
+        slots = previous.table.shape[1] if slots is None else slots
+        nodes = previous.nodes if nodes is None else nodes
     ranks, slots = check_slots(experts, ranks, slots)
     check_choice("method", method, ("steps", "totals"))
     check_number("decay", decay, 1e-9, 1)

@@ -339,3 +339,17 @@ def test_the_tensorrt_llm_recipe_names_a_backend_that_can_be_selected():
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     (options,) = re.findall(r"```yaml\n(# options.yaml.*?)```", text, re.DOTALL)
     assert yaml.safe_load(options)["moe_config"]["backend"] in ("CUTEDSL", "CUTLASS", "DEEPGEMM", "TRTLLM")
+
+
+def test_a_tensorrt_llm_config_saved_as_json(folder):
+    (folder / "plan.json").write_text(json.dumps(yaml.safe_load(YAML)))
+    loaded = Placement.load("plan.json", ranks=2)
+    assert loaded.layers == (1, 3) and loaded.table.tolist() == ROWS
+
+
+def test_a_revision_keeps_the_nodes_that_sglang_needs(folder):
+    trace, options = RoutingTrace.from_counts(torch.arange(1, 17)[None, None] ** 3), {"method": "totals"}
+    first = plan_placement(trace, ranks=16, slots=32, nodes=4, **options)
+    revised = plan_placement(trace, ranks=16, previous=first, **options)
+    revised.save("plan.json", "sglang")
+    assert revised.nodes == 4 and plan_placement(trace, ranks=16, previous=first, nodes=2).nodes == 2
