@@ -16,12 +16,11 @@ from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
 from moelab.layer import MoE, Router, balancing
-from moelab.ops.route import route
-from moelab.ops.sample import sample, sampling_probs
-from moelab.ops.speculate import verify_draft
+from moelab.layer.route import route
 from moelab.placement import Placement, plan_placement
 from moelab.quantized import Quantized, quantize
 from moelab.routing import Routing
+from moelab.sampling import sample, sampling_probs, verify_draft
 from moelab.traces import RoutingTrace, diff, example_drift, example_trace, load_trace, stats
 
 __version__ = "0.1.0"

@@ -5,19 +5,52 @@ import importlib.util
 import os
 import reprlib
 import sys
-from collections.abc import Callable, Collection
+import warnings
+from collections.abc import Callable, Collection, Hashable
 from math import inf
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from moelab._compat import constant_when_compiled, interpreting, transforming
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-Function = TypeVar("Function", bound=Callable[..., Any])
+BACKENDS = ("auto", "reference", "triton")
+MAX_SIGNATURES = 512
+Result = TypeVar("Result")
+
+
+def once_per_signature(
+    signature: Callable[..., Hashable], check: Callable[..., Result]
+) -> Callable[..., Result]:
+    """`check`, whose result is remembered for all arguments that have the same `signature`.
+
+    A signature holds no tensor. It is None for arguments that must be checked each time.
+    """
+    known: dict[Hashable, Result] = {}
+
+    def checked(*args: Any) -> Result:
+        if torch.compiler.is_compiling():
+            return check(*args)
+        try:
+            key = signature(*args)
+            return known[key]
+        except KeyError:
+            pass
+        except (AttributeError, TypeError, ValueError):  # `check` will say what is wrong
+            key = None
+        result = check(*args)
+        if len(known) >= MAX_SIGNATURES:
+            known.clear()
+        if key is not None:
+            known[key] = result
+        return result
+
+    return checked
 
 
 def check_tensor(
@@ -98,25 +131,6 @@ def check_fits(what: str, needed: int, device: torch.device) -> None:
         )
 
 
-def transforming() -> bool:
-    """Whether forward-mode differentiation or a `torch.func` transform is on. Neither sees into an op."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without its import of torch._dynamo and so of Triton."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@constant_when_compiled
-def interpreting() -> bool:
-    """Whether kernels run in Triton's interpreter. Triton settles that when it is first imported."""
-    if sys.modules.get("triton") is not None:
-        return type(sys.modules["triton"].language.sum).__name__ == "InterpretedFunction"
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 @functools.cache
 def _has_tensor_cores(device: torch.device) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
@@ -140,3 +154,30 @@ def why_not_triton(device: torch.device) -> str | None:
 def why_not_interpreted(dtype: torch.dtype) -> str | None:
     wrong = dtype == torch.bfloat16 and interpreting()
     return "Triton's interpreter computes bf16 wrongly; use fp32 or fp16 there" if wrong else None
+
+
+def use_kernel(backend: str, tensor: Tensor, task: str, obstacle: str | None = None) -> bool:
+    """The one choice between a kernel and its reference. `obstacle` is the caller's own reason against it.
+
+    A kernel that was named and cannot run raises. On a GPU, "auto" warns before it falls back.
+    """
+    if backend == "reference" or (backend == "auto" and not tensor.is_cuda):
+        return False
+    reason = why_not_kernel(tensor, obstacle)
+    if reason is not None and backend != "auto":
+        raise ValueError(f"backend {backend!r} cannot run this call: {reason}")
+    if reason is not None and not torch.compiler.is_compiling():
+        warnings.warn(f"moelab is {task} with its slow reference backend: {reason}", stacklevel=2)
+    return reason is None
+
+
+def why_not_kernel(tensor: Tensor, obstacle: str | None = None) -> str | None:
+    if tensor.dtype == torch.float64:
+        return "the kernels take fp32, fp16 and bf16, and not float64"
+    return why_not_triton(tensor.device) or obstacle
+
+
+def why_not_transformed() -> str | None:
+    if transforming():
+        return "the kernels have no forward-mode derivative or torch.func rule; use backend='reference'"
+    return None

@@ -1,9 +1,7 @@
 """What a router decides."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -26,18 +24,15 @@ def expert_capacity(pairs: Tensor, num_experts: int, factor: float) -> Tensor:
     return (scaled + num_experts - 1) // num_experts
 
 
-def chunks(cap: int | None, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    """Each tensor's part of the fewest near-equal chunks of at most `cap` tokens, the larger ones first."""
-    if cap is None or len(tensors[0]) <= cap:
+def chunks(cap: int | None, *tensors: Any, most: int | None = None) -> list[tuple[Any, ...]]:
+    """Each tensor's part of the fewest near-equal chunks of at most `cap` tokens, the larger ones first.
+
+    With `most`, the number of chunks is the one that so many tokens need.
+    """
+    most = tensors[0].shape[0] if most is None else most
+    if cap is None or most <= cap:
         return [tensors]
-    return list(zip(*(t.tensor_split(-(-len(t) // cap)) for t in tensors), strict=True))
-
-
-def in_chunks(
-    run: Callable[..., Tensor], x: Tensor, routing: Routing, cap: int | None, *more: Tensor
-) -> Tensor:
-    """`run(x, routing, *more)` on each of the `chunks`, joined."""
-    ys = [
-        run(rows, Routing(ids, shares), *rest) for rows, ids, shares, *rest in chunks(cap, x, *routing, *more)
-    ]
-    return ys[0] if len(ys) == 1 else torch.cat(ys)
+    number = -(-most // cap)
+    return list(
+        zip(*([None] * number if t is None else t.tensor_split(number) for t in tensors), strict=True)
+    )

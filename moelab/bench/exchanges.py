@@ -11,7 +11,7 @@ from moelab.bench import problems, timing
 from moelab.bench.indexing import Indexing
 from moelab.bench.problems import Shape
 from moelab.bench.tables import Cell
-from moelab.experts.communication import Batch
+from moelab.experts.scheduler import Batch
 from moelab.layout import WorkspaceLayout, split
 from moelab.parallel.all_to_all import AllToAll
 from moelab.parallel.strategies import Strategy

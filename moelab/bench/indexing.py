@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moelab.experts.communication import Batch
+from moelab.experts.scheduler import Batch
 from moelab.layout import split
 from moelab.routing import Routing
 

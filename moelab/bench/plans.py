@@ -28,10 +28,10 @@ from moelab.bench.training import training_suite
 from moelab.checks import check_choice, check_fits, check_int, why_not_triton
 from moelab.extras import advice
 from moelab.layout import MAX_RANKS, MAX_TOP_K
-from moelab.ops.parameters import MAX_VOCABULARY
 from moelab.parallel.processes import Processes
 from moelab.quantized.fields import check_width
 from moelab.quantized.formats import FORMATS
+from moelab.sampling.parameters import MAX_VOCABULARY
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 GPU_GRIDS = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moelab.bench.tables import OURS, UNSEEDED
-from moelab.ops.sample import sample
+from moelab.sampling import sample
 
 Sampler = Callable[[Tensor, float, int, float, int], Any]
 

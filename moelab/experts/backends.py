@@ -1,15 +1,16 @@
 """The backend contract, the built-in backends, and the choice among them."""
 
-import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moelab import checks
-from moelab.ops.experts import experts
-from moelab.ops.quantized import quantize_tokens, quantized_experts
+from moelab._compat import tracing, transforming
+from moelab.experts import op, quantized_op
+from moelab.quantized.matrices import NO_GRADIENTS
 from moelab.routing import Routing
-from moelab.weights import ExpertWeights
+from moelab.weights import ExpertWeights, needing_grad
 
 
 class Backend:
@@ -57,9 +58,9 @@ class Reference(Backend):
         self.batch_invariant = batch_invariant
 
     def quantize_input(self, x: Tensor, weights: ExpertWeights) -> tuple[Tensor, Tensor | None]:
-        if not weights.quantized:
+        if weights.dtype is None:  # not quantised
             return x, None
-        return quantize_tokens(x, weights.gate_up, kernel=self.method != "reference")
+        return quantized_op.quantize_tokens(x, weights.gate_up, kernel=self.method != "reference")
 
     def run_moe(
         self,
@@ -70,9 +71,24 @@ class Reference(Backend):
         *,
         out: Tensor | None = None,
     ) -> Tensor:
-        if weights.quantized:
-            return quantized_experts(x, scales, routing, weights, self.method, self.batch_invariant, out)
-        return experts(x, routing, weights, self.method, self.batch_invariant, out)
+        if out is not None and out.stride(1) != 1:
+            return out.copy_(self.run_moe(x, scales, routing, weights))
+        method, invariant = self.method, self.batch_invariant
+        if weights.dtype is not None:
+            return quantized_op.experts(x, scales, routing, weights, method, invariant, out)
+        if method == "reference" and (transforming() or not (x.is_meta or torch.compiler.is_compiling())):
+            y = op.run_reference(x, routing, weights, invariant)
+        elif (
+            method == "reference"
+            or tracing()
+            or (torch.is_grad_enabled() and needing_grad(x, routing, weights))
+        ):
+            y = op.experts(x, routing, weights, method, invariant)
+        else:
+            from moelab.kernels.experts.forward import forward
+
+            return forward(x, routing, weights, method == "dense", invariant, out)
+        return y if out is None else out.copy_(y)
 
 
 class Grouped(Reference):
@@ -81,13 +97,8 @@ class Grouped(Reference):
     method = "grouped"
 
     def can_implement(self, x: Tensor, weights: ExpertWeights) -> str | None:
-        if reason := checks.why_not_triton(x.device):
-            return reason
-        if checks.transforming():
-            return "the kernels have no forward-mode derivative or torch.func rule; use backend='reference'"
-        if x.dtype == torch.float64:
-            return "the kernels take fp32, fp16 and bf16, and x is float64"
-        return checks.why_not_interpreted(x.dtype)
+        obstacle = checks.why_not_transformed() or checks.why_not_interpreted(x.dtype)
+        return checks.why_not_kernel(x, obstacle)
 
     def supports_moe_output_in_alltoall_workspace(self) -> bool:
         return True
@@ -114,22 +125,46 @@ def choose_backend(
 ) -> Backend:
     """The backend that will run. One that was asked for and cannot do the job raises."""
     check_backend(backend)
-    if backend == "auto":
-        if x.is_cuda:
-            grouped = Grouped(batch_invariant)
-            reason = grouped.can_implement(x, weights)
-            if reason is None:
-                return grouped
-            if not torch.compiler.is_compiling():
-                warnings.warn(f"moelab is using its slow reference backend: {reason}", stacklevel=3)
-        return Reference(batch_invariant)
-    chosen = BACKENDS[backend](batch_invariant) if isinstance(backend, str) else backend
-    reason = chosen.can_implement(x, weights)
-    if reason is None and batch_invariant and not chosen.batch_invariant:
+    if isinstance(backend, str):
+        kernels = (Dense if backend == "dense" else Grouped)(batch_invariant)
+        usable = checks.use_kernel(backend, x, "running the experts", kernels.can_implement(x, weights))
+        return kernels if usable else Reference(batch_invariant)
+    reason = backend.can_implement(x, weights)
+    if reason is None and batch_invariant and not backend.batch_invariant:
         reason = (
             "batch_invariant=True was asked for, and its `batch_invariant` attribute does not promise that"
         )
     if reason is not None:
-        name = backend if isinstance(backend, str) else type(backend).__name__
-        raise ValueError(f"backend {name!r} cannot run this call: {reason}")
-    return chosen
+        raise ValueError(f"backend {type(backend).__name__!r} cannot run this call: {reason}")
+    return backend
+
+
+def refuse_backward(
+    backend: Backend, y: Tensor, x: Tensor, routing: Routing, weights: ExpertWeights
+) -> Tensor:
+    """`y`, which autograd does not track, with a backward pass that raises if an input needs a gradient."""
+    if not (inputs := needing_grad(x, routing, weights)) or not routing.ids.numel():
+        return y
+    return RefuseBackward.apply(
+        NO_GRADIENTS if weights.quantized else describe_untracked(backend), y, *inputs
+    )
+
+
+def describe_untracked(backend: Backend) -> str:
+    return (
+        f"backend {type(backend).__name__!r} has no gradients: its run_moe returned a tensor that autograd "
+        "does not track. Give it a backward, train with another backend, or run it under torch.no_grad()"
+    )
+
+
+class RefuseBackward(torch.autograd.Function):
+    """Work that autograd cannot see into would otherwise leave gradients missing, and say nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, reason: str, y: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.reason = reason
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError(ctx.reason)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moelab import checks, tiles
-from moelab.experts.run import check_routing
+from moelab import checks
+from moelab.experts.arguments import check_routing
+from moelab.kernels.device import H100
+from moelab.kernels.experts import tiles
 from moelab.reference.schedule import sort_by_expert
 from moelab.routing import Routing
 
@@ -35,8 +37,8 @@ def tile_schedule(
         checks.check_int(name, size)
     if tile_rows is None:
         tokens, top_k = routing.ids.shape
-        tile = tiles.plan_sorted(tiles.Shape(tokens, top_k, num_experts, hidden, width), tiles.H100).up
-        rows, low = tile.rows, tile.rows // 2 if tile.half else tile.rows
+        tile = tiles.sorted_tiling(tiles.Shape(tokens, top_k, num_experts, hidden, width), H100).up
+        rows, low = tile.block_m, tile.block_m // 2 if tile.half else tile.block_m
     else:
         checks.check_int("tile_rows", tile_rows)
         rows = low = tile_rows

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moelab.experts.run import check_routing
+from moelab.experts.arguments import check_routing
 from moelab.hf.experts import NAME, first_projection, weights_of
 from moelab.hf.hooks import Hooks
 from moelab.hf.taps import experts_inputs
@@ -32,7 +32,7 @@ class _Site(NamedTuple):
 
     @property
     def weights(self) -> ExpertWeights:
-        return self.module._weights if isinstance(self.module, MoE) else weights_of(self.module)
+        return self.module.expert_weights if isinstance(self.module, MoE) else weights_of(self.module)
 
 
 def quantize_experts(
@@ -175,6 +175,6 @@ def _gauge(site: _Site, amax: Tensor, hooks: Hooks) -> None:
         return x, routing
 
     if isinstance(site.module, MoE):
-        hooks.wrap(site.module, "_route", route)
+        hooks.wrap(site.module, "route_tokens", route)
     else:
         hooks.before(site.module, lambda *call: note(*experts_inputs(*call)), with_kwargs=True)

@@ -110,7 +110,7 @@ class _Player(Passes):
             _REPLAYING.add(layer)
             hooks.callback(_REPLAYING.discard, layer)
             if isinstance(layer, MoE):
-                hooks.wrap(layer, "_route", functools.partial(self._route, name))
+                hooks.wrap(layer, "route_tokens", functools.partial(self._route, name))
                 routers |= {each for each in layer.router.modules() if isinstance(each, Router)}
             else:
                 block = model.get_submodule(name.rpartition(".")[0])

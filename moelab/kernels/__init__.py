@@ -1,1 +1,1 @@
-"""Triton kernels, one idea a file. Importing any of them imports Triton."""
+"""Triton kernels, a folder a subject. All import Triton, except `device.py` and the two `tiles.py`."""

@@ -1,6 +1,12 @@
-"""What every launch needs to know about the card, and the hand-over from one kernel to the next."""
+"""How every kernel is launched.
+
+Triton's `kernel[grid](...)` binds its arguments, parses its options and checks its globals on every call,
+which takes the host longer than a small kernel takes the GPU. A `Launcher` does that once, and afterwards
+calls the compiled kernel directly.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,33 +14,56 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from moelab.checks import interpreting
-from moelab.tiles import INTERPRETER, Card
+from moelab import _compat
+from moelab.kernels.device import properties
+
+cached = functools.lru_cache(maxsize=512)  # for functions of sizes and options, never of tensors
+specialize = _compat.triton_specializer()
 
 
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return INTERPRETER
-    found: Any = torch.cuda.get_device_properties(device)
-    return Card(
-        10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
-    )
+class Launcher:
+    """A kernel on one device, with its last parameters and its compile options fixed by name.
 
-
-@functools.cache
-def launch_options(device: torch.device, chained: bool = True) -> dict[str, bool]:
-    """A chained kernel starts while the one before it drains (Hopper and later).
-
-    It must call `await_inputs` before it touches memory that earlier kernels use.
-    Fused multiply-adds are asked for because Triton's default depends on its version.
+    A call gives the grid and the other arguments. Triton compiles a variant for each combination of their
+    dtypes, their alignment, and which integers are 1 or multiples of 16. The call looks its variant up.
     """
-    on = chained and card_of(device).capability >= 90 and not interpreting()
-    return {"CHAINED": on, "launch_pdl": on, "enable_fp_fusion": True}
+
+    def __init__(self, kernel: Any, device: torch.device, pdl: bool = True, **fixed: Any) -> None:
+        names = kernel.arg_names
+        if "PDL" in names:
+            fixed["PDL"] = fixed["launch_pdl"] = pdl and has_pdl(device)
+        self.fixed = tuple(fixed.pop(name) for name in names[len(set(names) - set(fixed)) :])
+        self.options = {"enable_fp_fusion": True, **fixed}  # Triton's default depends on its version
+        self.kernel = kernel
+        self.gpu = None if _compat.interpreting() else device.index
+        self.variants: dict[Any, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+
+    def __call__(self, grid: int | tuple[int, int], *args: Any) -> None:
+        x, y = grid if isinstance(grid, tuple) else (grid, 1)
+        if self.gpu is None:
+            self.kernel[x, y](*args, *self.fixed, **self.options)
+        elif self.gpu != _compat.current_gpu():
+            with torch.cuda.device(self.gpu):
+                self(grid, *args)
+        elif variant := self.variants.get(key := specialize(args, False, True, True)):
+            run, handles = variant
+            run(x, y, 1, _compat.current_stream(self.gpu), *handles, *args, *self.fixed)
+        else:
+            compiled = self.kernel[x, y](*args, *self.fixed, **self.options)
+            self.variants[key] = _compat.triton_entry_point(compiled)
+
+
+bind = cached(Launcher)
+
+
+def has_pdl(device: torch.device) -> bool:
+    """Programmatic dependent launch, from Hopper on: a kernel starts while the one before it finishes."""
+    return properties(device).capability >= 90 and not _compat.interpreting()
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_wait(PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel. Memory that it uses must not be touched before this."""
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()

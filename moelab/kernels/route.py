@@ -2,16 +2,15 @@
 
 A program holds whole rows of logits in registers, in one warp up to 512 experts. It ranks integer keys, which
 gives NaN, infinities and ties one total order, by K rounds of argmax. Each chosen expert then writes its id
-and weight to its own place. The tile depends on E alone, so a token's bits do not depend on its batch.
+and weight at its rank. The tile depends on E alone, so a token's bits do not depend on its batch.
 """
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from moelab.routing import Routing
-from moelab.tiles import cdiv, power_of_2
+from moelab.kernels.device import next_power_of_2
+from moelab.kernels.launch import Launcher, cached
 
 NEG_INF = tl.constexpr(float("-inf"))
 FP32_MAX = tl.constexpr(3.4028234663852886e38)
@@ -33,21 +32,21 @@ def _key(value: tl.tensor, tiebreak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _places(key: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Each column's place among its row's COUNT largest allowed keys, or -1. Ties go to the left."""
+def _ranks(key: tl.tensor, allowed: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Each column's rank among its row's COUNT largest allowed keys, or -1. Ties go to the left."""
     out = tl.full(key.shape, OUT, tl.int64)
     key = tl.where(allowed, key, out)
     column = tl.arange(0, key.shape[1])[None, :]
-    place = tl.full(key.shape, -1, tl.int32)
+    rank = tl.full(key.shape, -1, tl.int32)
     for k in range(COUNT):
         best = column == tl.argmax(key, axis=1, tie_break_left=True)[:, None]
-        place = tl.where(best, k, place)
+        rank = tl.where(best, k, rank)
         key = tl.where(best, out, key)
-    return place
+    return rank
 
 
 @triton.jit
-def _tame(x: tl.tensor, real: tl.tensor) -> tl.tensor:
+def _finite(x: tl.tensor, real: tl.tensor) -> tl.tensor:
     """NaN and padding become -inf, and +inf the largest finite number."""
     return tl.where(real & (x == x), tl.minimum(x, FP32_MAX), NEG_INF)
 
@@ -93,19 +92,25 @@ def _scores(z: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _in_best_groups(
-    value: tl.tensor, z: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SPAN: tl.constexpr
+    value: tl.tensor, z: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr
 ) -> tl.tensor:
-    """Whether each column's group is kept. A group fills SPAN columns, with -inf as padding."""
-    ROWS: tl.constexpr = z.shape[0]
-    SLOTS: tl.constexpr = z.shape[1] // SPAN
-    value = tl.reshape(value, (ROWS, SLOTS, SPAN))
+    """Whether each column's group is kept. A group fills GROUP_SIZE columns, with -inf as padding."""
+    BLOCK_M: tl.constexpr = z.shape[0]
+    BLOCK_GROUPS: tl.constexpr = z.shape[1] // GROUP_SIZE
+    value = tl.reshape(value, (BLOCK_M, BLOCK_GROUPS, GROUP_SIZE))
     first = tl.max(value, axis=2)
     is_first = value == first[:, :, None]
     runner_up = tl.max(tl.where(is_first, NEG_INF, value), axis=2)
     second = tl.where(tl.sum(is_first.to(tl.int32), axis=2) > 1, first, runner_up)
-    key = _key(first + second, tl.max(tl.reshape(z, (ROWS, SLOTS, SPAN)), axis=2))
-    place = _places(key, tl.arange(0, SLOTS)[None, :] < GROUPS, TOP_GROUPS)
-    return tl.reshape(tl.broadcast_to(place[:, :, None], (ROWS, SLOTS, SPAN)), (ROWS, SLOTS * SPAN)) >= 0
+    key = _key(first + second, tl.max(tl.reshape(z, (BLOCK_M, BLOCK_GROUPS, GROUP_SIZE)), axis=2))
+    rank = _ranks(key, tl.arange(0, BLOCK_GROUPS)[None, :] < GROUPS, TOP_GROUPS)
+    return (
+        tl.reshape(
+            tl.broadcast_to(rank[:, :, None], (BLOCK_M, BLOCK_GROUPS, GROUP_SIZE)),
+            (BLOCK_M, BLOCK_GROUPS * GROUP_SIZE),
+        )
+        >= 0
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "token_stride"])
@@ -125,18 +130,18 @@ def _route_kernel(
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
-    SPAN: tl.constexpr,  # a group's size, rounded up to a power of two
-    COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # a group's size, rounded up to a power of two
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    group, member = column // SPAN, column % SPAN
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column = tl.arange(0, BLOCK_E)[None, :]
+    group, member = column // GROUP_SIZE, column % GROUP_SIZE
     expert = (group * (E // GROUPS) + member).to(tl.int64)
     real = (group < GROUPS) & (member < E // GROUPS)
-    inside = (token < tokens) & real
-    raw = tl.load(logits_ptr + token * token_stride + expert * expert_stride, inside, 0.0).to(tl.float32)
-    z = _tame(raw, real)
+    mask = (token < tokens) & real
+    raw = tl.load(logits_ptr + token * token_stride + expert * expert_stride, mask, 0.0).to(tl.float32)
+    z = _finite(raw, real)
 
     scores = _scores(z, SCORE)
     value = tl.where(raw == raw, scores, raw)
@@ -146,60 +151,31 @@ def _route_kernel(
         value += tl.load(bias_ptr + expert * bias_stride, real, 0.0).to(tl.float32)
         key = _key(value, raw)
     if TOP_GROUPS < GROUPS:
-        allowed = real & _in_best_groups(_tame(value, real), z, GROUPS, TOP_GROUPS, SPAN)
+        allowed = real & _in_best_groups(_finite(value, real), z, GROUPS, TOP_GROUPS, GROUP_SIZE)
     else:
         allowed = real
-    place = _places(key, allowed, K)
+    rank = _ranks(key, allowed, K)
 
     if NORMALIZE:
-        scores = _softmax(tl.where(place >= 0, _log_scores(z, SCORE), NEG_INF))
+        scores = _softmax(tl.where(rank >= 0, _log_scores(z, SCORE), NEG_INF))
     diverged = tl.max((value != value).to(tl.int32), axis=1)[:, None] > 0  # a NaN logit or bias
     scores = tl.where(diverged, float("nan"), scores)
-    chosen = inside & (place >= 0)
-    tl.store(ids_ptr + token * K + place, tl.broadcast_to(expert, (ROWS, COLUMNS)), chosen)
-    tl.store(weights_ptr + token * K + place, scores * scale, chosen)
+    chosen = mask & (rank >= 0)
+    tl.store(ids_ptr + token * K + rank, tl.broadcast_to(expert, (BLOCK_M, BLOCK_E)), chosen)
+    tl.store(weights_ptr + token * K + rank, scores * scale, chosen)
 
 
-def route(
-    logits: Tensor,
-    top_k: int,
-    *,
-    score: str = "softmax",
-    normalize: bool = True,
-    selection_bias: Tensor | None = None,
-    groups: int = 1,
-    top_groups: int | None = None,
-    scale: float = 1.0,
-) -> Routing:
-    """The arguments have been checked by `moelab.route`. The weights carry no gradient."""
-    tokens, experts = logits.shape
-    ids = logits.new_empty((tokens, top_k), dtype=torch.int64)
-    weights = logits.new_empty((tokens, top_k), dtype=torch.float32)
-    if tokens == 0:
-        return Routing(ids, weights)
-    span = power_of_2(experts // groups)
-    columns = span * power_of_2(groups)
-    rows = max(1, 256 // columns)
-    with torch.cuda.device_of(logits):
-        _route_kernel[(cdiv(tokens, rows),)](
-            logits,
-            selection_bias,
-            ids,
-            weights,
-            tokens,
-            *logits.stride(),
-            0 if selection_bias is None else selection_bias.stride(0),
-            float(scale),
-            E=experts,
-            K=top_k,
-            SCORE=score,
-            NORMALIZE=normalize,
-            GROUPS=groups,
-            TOP_GROUPS=top_groups or groups,
-            SPAN=span,
-            COLUMNS=columns,
-            ROWS=rows,
-            num_warps=max(1, columns // 512),
-            enable_fp_fusion=True,
-        )
-    return Routing(ids, weights)
+@cached
+def bind_route(
+    device: torch.device, experts: int, top_k: int, score: str, normalize: bool, groups: int, top_groups: int
+) -> tuple[Launcher, int]:
+    """The kernel, and the tokens that one program routes."""
+    group_size = next_power_of_2(experts // groups)
+    block_e = group_size * next_power_of_2(groups)
+    block_m = max(1, 256 // block_e)
+    launcher = Launcher(
+        _route_kernel, device, E=experts, K=top_k, SCORE=score, NORMALIZE=normalize, GROUPS=groups,
+        TOP_GROUPS=top_groups, GROUP_SIZE=group_size, BLOCK_E=block_e, BLOCK_M=block_m,
+        num_warps=max(1, block_e // 512),
+    )  # fmt: skip
+    return launcher, block_m

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_int, check_number, check_tensor
-from moelab.ops.route import SCORES
+from moelab.layer.route import SCORES
 from moelab.reference.routers import probabilities
 from moelab.routing import Routing, expert_capacity
 

@@ -135,22 +135,13 @@ class MoE(nn.Module):
         return self.router.top_k if isinstance(self.router, Router) else self._top_k
 
     @property
-    def _weights(self) -> ExpertWeights:
+    def expert_weights(self) -> ExpertWeights:
         biases = self.gate_up_bias, self.down_bias
         return ExpertWeights(self.gate_up, self.down, self.activation, *biases, self.interleaved)
 
-    @property
-    def _kind(self) -> str:
-        """How the experts are stored, which all ranks must agree on."""
-        kinds = (
-            f"{w.format} for {w.input_format}" if isinstance(w, Quantized) else str(w.dtype)
-            for w in (self.gate_up, self.down)
-        )
-        return f"{' and '.join(dict.fromkeys(kinds))} on {self.down.device.type}"
-
     def reset_parameters(self) -> None:
         """Draw the matrices as `nn.Linear` does and zero the biases. The router resets its own."""
-        if self._weights.quantized:
+        if self.expert_weights.quantized:
             raise RuntimeError(
                 "quantised experts cannot be drawn afresh: make a new layer, and quantise that"
             )
@@ -164,7 +155,7 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         """A given `routing` replaces the router's. It is [T,K] over x's flattened tokens, or [..., K]."""
-        tokens, routing = self._route(x, routing)
+        tokens, routing = self.route_tokens(x, routing)
         y = run_experts(
             tokens,
             routing,
@@ -179,9 +170,10 @@ class MoE(nn.Module):
             batch_invariant=self.batch_invariant,
             max_tokens=self.max_tokens,
         )
-        return shape_as(self._add_shared(tokens, y), x)
+        return shape_as(self.add_shared_expert(tokens, y), x)
 
-    def _route(self, x: Tensor, routing: Routing | None) -> tuple[Tensor, Routing]:
+    def route_tokens(self, x: Tensor, routing: Routing | None) -> tuple[Tensor, Routing]:
+        """x as [T,H], and its routing."""
         leading = x.shape[:-1] if isinstance(x, Tensor) else ()
         check_tensor("x", x, (*leading, self.hidden), device=self.down.device)
         tokens = x.reshape(-1, self.hidden)
@@ -193,7 +185,7 @@ class MoE(nn.Module):
             routing = Routing(_flatten(routing.ids, leading), _flatten(routing.weights, leading))
         return tokens, routing
 
-    def _add_shared(self, tokens: Tensor, y: Tensor) -> Tensor:
+    def add_shared_expert(self, tokens: Tensor, y: Tensor) -> Tensor:
         if self.shared_gate_up is None or self.shared_down is None:
             return y
         ids = tokens.new_zeros((tokens.shape[0], 1), dtype=torch.int64)

@@ -10,19 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moelab import reference
+from moelab._compat import constant_when_compiled, transforming
 from moelab.checks import (
+    BACKENDS,
     check_choice,
     check_dtype,
     check_flags,
     check_int,
     check_tensor,
-    constant_when_compiled,
-    transforming,
 )
+from moelab.layer.linear import invariant_linear
 from moelab.layer.presets import PRESETS
-from moelab.ops.backend import BACKENDS
-from moelab.ops.linear import invariant_linear
-from moelab.ops.route import check_options, route
+from moelab.layer.route import check_options, route
 from moelab.routing import Routing
 
 

@@ -16,7 +16,7 @@ from moelab.numerics.arguments import Gaps, as_gaps
 from moelab.numerics.audit_probes import SHORT, Probe, make_probes
 from moelab.numerics.audit_report import FAIL, PASS, SKIPPED, UNSURE, AuditReport, Check
 from moelab.numerics.audit_stats import LEVEL
-from moelab.ops.parameters import MAX_VOCABULARY
+from moelab.sampling.parameters import MAX_VOCABULARY
 
 BUDGETS = {"cpu": 5.5e8, "cuda": 1e11}
 _PER_CALL, _MOST_ROWS = {"cpu": 2**20, "cuda": 2**26}, 2**15  # logits and rows in a batch, by default

@@ -10,7 +10,7 @@ from moelab.checks import check_choice, check_int, check_number, check_tensor
 from moelab.numerics import counting
 from moelab.numerics.arguments import Gaps, as_gaps
 from moelab.numerics.exhibits import EXHIBITS, FAST_MATH, Race, RunningSum, exhibit
-from moelab.ops.parameters import MAX_VOCABULARY
+from moelab.sampling.parameters import MAX_VOCABULARY
 
 OURS = "moelab"
 MAX_GAPS, MAX_GAP, MAX_ROWS = 1024, 100, 256

@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from moelab import checks
-from moelab.experts.communication import Batch
-from moelab.experts.run import check_routing
-from moelab.layout import MAX_RANKS, Region, Row, WorkspaceLayout, split
-from moelab.ops.backend import use_kernel
+from moelab._compat import interpreting
+from moelab.experts.arguments import check_routing
+from moelab.experts.scheduler import Batch
+from moelab.layout import MAX_RANKS, Region, Row, Step, WorkspaceLayout, split
 from moelab.parallel.processes import Processes, name_ranks
 from moelab.parallel.virtual import Virtual
 from moelab.reference import all_to_all as reference
 from moelab.routing import Routing
-from moelab.step import Step
 
 PAYLOADS = (*checks.FLOATS, *checks.INTEGERS, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 
@@ -70,7 +69,8 @@ class AllToAll:
         like = torch.empty(0, dtype=layout.dtype, device=device)
         obstacle = checks.why_not_interpreted(layout.dtype)
         self._phases: Any = reference
-        if use_kernel(backend, "the layout's dtype", like, "exchanging tokens", obstacle):
+        checks.check_choice("backend", backend, checks.BACKENDS)
+        if checks.use_kernel(backend, like, "exchanging tokens", obstacle):
             from moelab.kernels import all_to_all as kernels
 
             self._phases = kernels
@@ -208,7 +208,7 @@ class AllToAll:
     def _why_not_fp8(self) -> str | None:
         if self._phases is reference:
             return None
-        if checks.interpreting():
+        if interpreting():
             return "Triton's interpreter casts to it wrongly"
         return "they need sm_89 or later" if torch.cuda.get_device_capability(self.device) < (8, 9) else None
 
@@ -221,8 +221,7 @@ class AllToAll:
         return len(self.held) < self.layout.ranks
 
     def _run(self, phase: str, *args: Any) -> None:
-        with torch.cuda.device_of(self._addresses):
-            getattr(self._phases, phase)(*args)
+        getattr(self._phases, phase)(*args)
         if self.watch is not None:
             self.watch(phase)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moelab.experts.communication import Batch, Combine, Communication
+from moelab.experts.scheduler import Batch, Combine
 from moelab.parallel.placing import add_replicas
 from moelab.parallel.processes import Processes, fingerprint
 from moelab.parallel.strategies import Move, Strategy, copy_taken
@@ -70,7 +70,7 @@ class Tie(torch.autograd.Function):
         return None, None, None, *found, *[None] * (ctx.inputs - len(found))
 
 
-class Tape(Communication):
+class Tape:
     """One call's strategy, with gradients. `untracked` is the error for a backend that has none."""
 
     def __init__(self, strategy: Strategy, call: Call, x: Tensor, untracked: str) -> None:
@@ -79,15 +79,8 @@ class Tape(Communication):
         self.anchor = x.new_empty(0).requires_grad_()  # for a rank on which nothing else needs a gradient
         self.parts: list[Tensor] = []
         self.chunks, self.refusal = 0, ""  # why there will be no backward pass
-
-    def chunk_tokens(self, max_rows: int | None) -> int | None:
-        return self.strategy.chunk_tokens(max_rows)
-
-    def all_slots(self, own: int) -> int:
-        return self.strategy.all_slots(own)
-
-    def first_replicas(self) -> Sequence[int]:
-        return self.strategy.first_replicas()
+        self.chunk_tokens, self.all_slots = strategy.chunk_tokens, strategy.all_slots
+        self.first_replicas = strategy.first_replicas
 
     def begin(self, shards: list[ExpertWeights], row: Sequence[int]) -> list[ExpertWeights]:
         """The weights to run on. Through them, each of an expert's replicas gets the sum of all."""

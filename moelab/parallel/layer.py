@@ -67,7 +67,7 @@ def simulate(
     given: Sequence[Routing | None] = [None] * ranks if routings is None else routings
     if not isinstance(given, list | tuple) or isinstance(given, Routing) or len(given) != ranks:
         raise ValueError(f"routings must be a list with one Routing for each of the {ranks} ranks")
-    parts = [modes.cut(layer._weights, mode, rank, ranks, row) for rank in range(ranks)]
+    parts = [modes.cut(layer.expert_weights, mode, rank, ranks, row) for rank in range(ranks)]
     work = [prepare_work(layer, *own) for own in zip(inputs, given, parts, strict=True)]
     top_k = work[0].routing.ids.shape[1]
     for rank, own in enumerate(work):
@@ -122,7 +122,9 @@ def shard(
         row = () if placement is None else check_row_for(layer, placement, mode, peers.size)
     options = f"{mode=}, {comm=}, max_tokens={max_tokens}, {fp8_combine=}"
     sizes = (layer.hidden, layer.width, layer.num_experts, layer.top_k, layer.shared_width)
-    peers.agree(f"sizes {sizes}, {layer.activation}, {layer.interleaved=}, {layer._kind}, {options}")
+    peers.agree(
+        f"sizes {sizes}, {layer.activation}, {layer.interleaved=}, {layer.expert_weights.storage}, {options}"
+    )
     peers.agree(describe_row(row))
     if isinstance(layer.router, Router):
         peers.agree(repr(layer.router))

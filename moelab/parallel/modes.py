@@ -43,7 +43,7 @@ def check_mode(mode: str, comm: str) -> None:
 
 def check_divisible(layer: MoE, mode: str, ranks: int) -> None:
     if not MODES[mode].own_experts:
-        widths.check_sliceable(layer._weights, mode, ranks)
+        widths.check_sliceable(layer.expert_weights, mode, ranks)
     elif (size := layer.num_experts) < ranks:
         raise ValueError(
             f"mode {mode} shares out the layer's num_experts, {size}, which is too few for {ranks} ranks"

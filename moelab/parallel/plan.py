@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from moelab import checks
+from moelab._compat import transforming
 from moelab.experts import Backend, scheduler
-from moelab.experts.backends import choose_backend
-from moelab.experts.run import prepare
+from moelab.experts.backends import describe_untracked
+from moelab.experts.scheduler import prepare
 from moelab.experts.slots import SlotMap
 from moelab.layer import MoE
 from moelab.layout import MAX_RANKS, MAX_TOP_K
-from moelab.ops.experts import needing_grad
 from moelab.parallel import modes, strategies
 from moelab.parallel.all_to_all import AllToAll
 from moelab.parallel.gradients import Call, Tape
 from moelab.parallel.processes import Processes
 from moelab.parallel.virtual import Virtual
 from moelab.routing import Routing
-from moelab.weights import ExpertWeights
+from moelab.weights import ExpertWeights, needing_grad
 
 
 class Work(NamedTuple):
@@ -39,12 +39,13 @@ class Work(NamedTuple):
 
 
 def prepare_work(layer: MoE, x: Tensor, routing: Routing | None, weights: ExpertWeights) -> Work:
-    if checks.transforming():
+    if transforming():
         raise ValueError("a parallel layer has no forward-mode derivative or torch.func rule")
-    tokens, routing = layer._route(x, routing)
-    x, weights = prepare(tokens, routing, weights)
+    tokens, routing = layer.route_tokens(x, routing)
+    options = layer.backend, layer.batch_invariant, layer.weight_input, layer.max_tokens
+    x, weights, backend = prepare(tokens, routing, weights, *options)
     checks.check_int("the routing's K", routing.ids.shape[1])
-    return Work(tokens, x, routing, weights, choose_backend(layer.backend, x, weights, layer.batch_invariant))
+    return Work(tokens, x, routing, weights, backend)
 
 
 @dataclasses.dataclass
@@ -104,7 +105,7 @@ class Plan:
         """[T,H] for each held rank, by the strategy that `choose` came to. Gradients need a `call`."""
         strategy = self._strategy(layer, work[0].x.dtype, len(slots.row) if slots else layer.num_experts)
         backend = work[0].backend
-        tape = call and Tape(strategy, call, work[0].x, scheduler.describe_untracked(backend))
+        tape = call and Tape(strategy, call, work[0].x, describe_untracked(backend))
         with self.peers.in_step(), torch.set_grad_enabled(tape is not None):
             inputs = [(own.x, _portable(own, layer.num_experts)) for own in work]
             shards = [own.weights for own in work]
@@ -116,7 +117,7 @@ class Plan:
         self.exchange = strategy.latest if isinstance(strategy, strategies.OneSided) else None
         if tape:
             ys = tape.end(ys, [t for own in work for t in own.needing_grad()])
-        return [layer._add_shared(own.tokens, y) for own, y in zip(work, ys, strict=True)]
+        return [layer.add_shared_expert(own.tokens, y) for own, y in zip(work, ys, strict=True)]
 
     def _strategy(self, layer: MoE, dtype: torch.dtype, slots: int) -> strategies.Strategy:
         common = self.peers, modes.slots_of(slots, self.mode, self.peers.size), self.max_tokens

@@ -73,7 +73,7 @@ def record_exchange(
     """
     if not isinstance(layer, MoE):
         raise TypeError(f"layer must be a moelab.MoE, got {type(layer).__name__}")
-    if layer._weights.quantized:
+    if layer.expert_weights.quantized:
         raise ValueError("layer must not be quantised: for its packed payloads, see simulate(...).all_to_all")
     check_int("the layer's top_k", layer.top_k, 1, MOST)
     _check_step("inputs", inputs, layer)
@@ -97,10 +97,10 @@ def record_exchange(
         kept.clear()
         keep("before")
         counts = [len(own) for own in step]
-        x, routing = layer._route(torch.cat(list(step)), None)
+        x, routing = layer.route_tokens(torch.cat(list(step)), None)
         for rank, batch in enumerate(exchange.dispatch(x, routing, counts)):
             assert batch.out is not None
-            part = modes.cut(layer._weights, "DEP", rank, len(counts))._asdict()
+            part = modes.cut(layer.expert_weights, "DEP", rank, len(counts))._asdict()
             del part["dtype"]
             # Made local, the ids of other ranks' experts fall outside the range, and so mean "no expert".
             local = Routing(batch.routing.ids - exchange.experts[rank].start, batch.routing.weights)

@@ -87,7 +87,7 @@ def _take_the_mean(layer: ShardedMoE) -> None:
 @torch.no_grad()
 def _average(layer: ShardedMoE, group: Any) -> Tensor:
     """Average its parts' gradients in place, over its ranks' batches and their copies'. Gives their norm."""
-    if layer._weights.quantized:
+    if layer.expert_weights.quantized:
         return torch.zeros((), device=layer.down.device)
     peers, parts, row = layer._peers, layer._parts, layer._row
     label = f"the gradients of {layer._label}, {layer._placed}"

@@ -34,13 +34,15 @@ class ShardedMoE(MoE):
 
     def __init__(self, layer: MoE, plan: Plan, label: str, row: Sequence[int]) -> None:
         super().__init__(**_arguments(layer), device="meta")
-        own = modes.cut(layer._weights, plan.mode, plan.peers.held.start, plan.peers.size, row)
+        own = modes.cut(layer.expert_weights, plan.mode, plan.peers.held.start, plan.peers.size, row)
         _fill(self, own, layer, _trained(layer))
         self.mode, self._plan, self._label, self._mean = plan.mode, plan, label, Mean()
         self._slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
         self._placed, self._captured = describe_row(row), False
         self._ddp: weakref.ref[nn.Module] | None = None  # the last one that was found harmless
-        self._replaced = weakref.WeakValueDictionary({id(p): p for p in layer._weights if torch.is_tensor(p)})
+        self._replaced = weakref.WeakValueDictionary(
+            {id(p): p for p in layer.expert_weights if torch.is_tensor(p)}
+        )
         self.register_state_dict_post_hook(_label_parts)
         optimizers.watch(self)
 
@@ -114,7 +116,7 @@ class ShardedMoE(MoE):
             if self.down.device.type == "meta":
                 raise ValueError("a layer on the meta device has no experts to move: use shard(placement=)")
             states = slot_states(parts, optimizer)
-        kind = f"{self._kind}, with {[*map(' '.join, states)]}"
+        kind = f"{self.expert_weights.storage}, with {[*map(' '.join, states)]}"
         peers.agree(f"{describe_row(row)} to follow {self._placed} in {self._label}, {kind}")
         with peers.in_step(), torch.inference_mode(False), torch.no_grad():
             tensors = [*parts.values(), *states.values(), *(t.view(torch.uint8) for t in packed.values())]
@@ -150,9 +152,13 @@ class ShardedMoE(MoE):
         A tensor is frozen if it is on every rank that holds a part of it.
         """
         peers = self._peers
-        trained = peers.agree(f"the whole of {self._label}, {self._placed}, {self._kind}", _trained(self))
+        trained = peers.agree(
+            f"the whole of {self._label}, {self._placed}, {self.expert_weights.storage}", _trained(self)
+        )
         with peers.in_step():
-            weights = modes.join(self._weights, self, self.mode, peers.size, self._row, peers.all_gather)
+            weights = modes.join(
+                self.expert_weights, self, self.mode, peers.size, self._row, peers.all_gather
+            )
         whole = MoE(**_arguments(self), device="meta")
         _fill(whole, weights, self, {name for names in trained for name in names})
         return whole
@@ -160,12 +166,12 @@ class ShardedMoE(MoE):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw the whole layer and keep this rank's part, so give all ranks one seed."""
-        if self._weights.quantized:
+        if self.expert_weights.quantized:
             super().reset_parameters()  # which refuses
         if not self.down.is_meta:
             bias, peers = self.gate_up_bias is not None, self._peers
             whole = MoE(**_arguments(self), bias=bias, device=self.down.device, dtype=self.down.dtype)
-            own = modes.cut(whole._weights, self.mode, peers.held.start, peers.size, self._row)
+            own = modes.cut(whole.expert_weights, self.mode, peers.held.start, peers.size, self._row)
             for name, parameter in self.named_parameters(recurse=False):
                 parameter.copy_(getattr(own if name in PARTS else whole, name))
 
@@ -186,7 +192,7 @@ class ShardedMoE(MoE):
         capturing = isinstance(x, Tensor) and x.is_cuda and torch.cuda.is_current_stream_capturing()
         if tokens_per_rank is None:
             with peers.before_roll_call():
-                work = prepare_work(self, x, routing, self._weights)
+                work = prepare_work(self, x, routing, self.expert_weights)
             kind = f"{work.x.dtype} on {x.device.type}, K {work.routing.ids.shape[1]}"
             setting = f"{self._label}, {kind}, weight_input {self.weight_input}, chunks of {self.max_tokens}"
             setting += f", {self._placed}"
@@ -207,7 +213,7 @@ class ShardedMoE(MoE):
             if same_tokens and len(set(counts)) > 1:
                 raise ValueError(f"tokens_per_rank must be all equal in mode {self.mode}, got {list(counts)}")
             with peers.in_step():  # the others are going ahead, whatever this rank finds
-                work = prepare_work(self, x, routing, self._weights)
+                work = prepare_work(self, x, routing, self.expert_weights)
                 if counts[me] != len(work.x):
                     raise ValueError(
                         f"tokens_per_rank[{me}] must be this rank's {len(work.x)} tokens, got {counts[me]}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moelab.experts.communication import Batch, Combine, Communication
+from moelab.experts.scheduler import Batch, Combine
 from moelab.layout import ALIGNMENT, WorkspaceLayout
 from moelab.parallel.all_to_all import AllToAll
 from moelab.parallel.processes import Processes
@@ -31,7 +31,7 @@ Trip = tuple[list[Batch], Combine, Backward]
 
 
 @dataclasses.dataclass
-class Strategy(Communication):
+class Strategy:
     peers: Virtual | Processes
     experts: list[range]  # each rank's; under a placement, its slots
     max_tokens: int  # a rank, in one exchange
@@ -42,7 +42,7 @@ class Strategy(Communication):
             self.max_tokens if max_rows is None else min(self.max_tokens, max(max_rows // self.peers.size, 1))
         )
 
-    def all_slots(self, own: int) -> int:
+    def all_slots(self) -> int:
         return self.experts[-1].stop
 
     def first_replicas(self) -> Sequence[int]:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from moelab.kernels.device import cdiv
 from moelab.layout import split
 from moelab.quantized import Quantized
 from moelab.quantized.formats import FORMATS
 from moelab.quantized.matrices import assemble, by_bytes
-from moelab.tiles import cdiv
 from moelab.weights import ExpertWeights
 
 Move = Callable[[Tensor, int], Tensor]  # of a tensor whose axis 2 runs along I, with so many of I to an entry

@@ -8,7 +8,7 @@ from matplotlib.collections import PolyCollection
 from torch import Tensor
 
 from moelab.checks import check_int
-from moelab.experts.run import check_routing
+from moelab.experts.arguments import check_routing
 from moelab.plots.style import axes, expert_colors, text_color, whole_ticks
 from moelab.plots.traces import draw_loads, relative_load
 from moelab.routing import Routing

@@ -11,8 +11,8 @@ from matplotlib.textpath import text_to_path
 from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_tensor
-from moelab.ops.sample import sampling_probs
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, drawable
+from moelab.sampling import sampling_probs
 
 _BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave room for a legend
 _LABEL_SIZE, _LABEL_WIDTH, _LONGEST = 9, 112, 32  # in points, points and characters

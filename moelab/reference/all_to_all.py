@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moelab.layout import split
-from moelab.step import Step
+from moelab.layout import Step, split
 
 FP8 = torch.float8_e4m3fn
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_flags, check_int
 from moelab.experts import Backend, run_experts
-from moelab.experts.backends import BACKENDS
-from moelab.experts.scheduler import describe_untracked
+from moelab.experts.backends import BACKENDS, describe_untracked
 from moelab.quantized import quantize
 from moelab.reference import sum_experts
 from moelab.routing import Routing

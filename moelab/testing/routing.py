@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import FLOATS, INTEGERS, check_flags
-from moelab.ops.route import check_options
+from moelab.layer.route import check_options
 from moelab.reference.routers import route, weigh
 from moelab.testing.judge import TOLERANCES, Fault, Judge, Outputs, Raised, differentiate, form, one_line
 from moelab.testing.problem import Move, Problem, show, without

@@ -5,11 +5,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from moelab.kernels.device import cdiv
 from moelab.layer import Router
 from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot_routing
 from moelab.plots.traces import relative_load
 from moelab.routing import Routing
-from moelab.tiles import cdiv
 from moelab.traces import RoutingTrace
 from moelab.widgets.controls import (
     Panel,

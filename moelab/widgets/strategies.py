@@ -10,10 +10,9 @@ from torch import Tensor
 
 from moelab.checks import check_int, check_tensor
 from moelab.numerics.example import example_logits
-from moelab.ops.sample import sample, sampling_probs
-from moelab.ops.speculate import verify_draft
 from moelab.plots import strategies
 from moelab.plots.style import axes
+from moelab.sampling import sample, sampling_probs, verify_draft
 from moelab.widgets.controls import Panel, connect, float_slider, row, steps
 from moelab.widgets.figure import FigureImage
 from moelab.widgets.text import printable

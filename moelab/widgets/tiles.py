@@ -5,9 +5,10 @@ import torch
 from matplotlib.figure import Figure
 
 from moelab.experts import tile_schedule
+from moelab.kernels.device import H100, cdiv
+from moelab.kernels.experts.tiles import Shape, grouped_tiling
 from moelab.plots.schedule import plot_schedule
 from moelab.routing import Routing
-from moelab.tiles import H100, Shape, cdiv, plan_grouped
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import as_int
 from moelab.traces.trace import ids_of
@@ -60,7 +61,7 @@ class TileExplorer(Panel):
             routing, num_experts=experts, hidden=hidden, width=width, tile_rows=self.tile_rows.value or None
         )
         ax = plot_schedule(schedule, num_experts=experts, ax=figure.add_axes((0.08, 0.14, 0.91, 0.77)))
-        if plan_grouped(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
+        if grouped_tiling(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
             ax.set_xlabel("expert (the kernels skip the sort for so few tokens; this is what it would give)")
         # The scale fits the busiest expert of any layer in the tallest tiles, so only `tokens` changes it.
         busiest = int(RoutingTrace.from_ids(batch, experts, layers=range(batch.shape[1])).counts().max())

@@ -51,10 +51,10 @@ def test_one_gradient_alone(backend, args, name):
 
 @kernels
 def test_frozen_inputs_cost_no_launches(backend, args, grad, monkeypatch):
-    from triton.runtime.jit import KernelInterface
+    from moelab.kernels.launch import Launcher
 
-    launches, launch = [], KernelInterface.__getitem__
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *a: launches.append(a) or launch(*a))
+    launches, launch = [], Launcher.__call__
+    monkeypatch.setattr(Launcher, "__call__", lambda *a: launches.append(a) or launch(*a))
 
     def count(*names):
         given, leaves = with_leaves(args, names)

@@ -5,7 +5,9 @@ import random
 import pytest
 import torch
 
-from moelab import Routing, run_experts, tiles
+from moelab import Routing, run_experts
+from moelab.kernels.device import H100
+from moelab.kernels.experts import tiles
 from moelab.weights import ACTIVATIONS
 from tests.experts.gradients import (
     DENSE_ON_GPU,
@@ -109,9 +111,9 @@ def test_options(backend, device, option):
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.gpu)])
 def test_experts_that_end_at_a_tiles_edge(backend, device, dtype, monkeypatch):
     if device.type == "cpu":  # the wide persistent tiles, which a GPU reaches at real sizes
-        wide = tiles.plan_backward(tiles.Shape(8192, 8, 32, 2048, 768), tiles.H100)
-        assert wide.back.columns == 256 and wide.input.persistent and wide.outer.persistent
-        monkeypatch.setattr(tiles, "plan_backward", lambda *_: wide)
+        wide = tiles.backward_tiling(tiles.Shape(8192, 8, 32, 2048, 768), H100)
+        assert wide.through_down.block_n == 256 and wide.through_up.persistent and wide.weight_grad.persistent
+        monkeypatch.setattr(tiles, "backward_tiling", lambda *_: wide)
     ids = torch.repeat_interleave(torch.arange(-1, 4), torch.tensor([9, 63, 64, 65, 129]))
     check(routed(ids[torch.randperm(330)].view(11, 30), 4, device, dtype=dtype), backend)
 

@@ -12,11 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import moelab
-from moelab import checks, parallel, tiles
-from moelab.kernels import launch
-from moelab.ops import backend
+from moelab import checks, parallel
+from moelab.kernels import device
 
-CARDS = {90: tiles.H100, 80: tiles.Card(80, 108, 166912), 89: tiles.Card(89, 128, 101376)}
+CARDS = {90: device.H100, 80: device.Device(80, 108, 166912), 89: device.Device(89, 128, 101376)}
 card, compiled = CARDS[int(sys.argv[1])], []
 
 
@@ -51,7 +50,7 @@ def report(name):
         {
             "name": kernel.name,
             "hash": kernel.hash,
-            "fits": kernel.metadata.shared <= card.shared_bytes,
+            "fits": kernel.metadata.shared <= card.shared_memory,
             "fused": kernel.metadata.enable_fp_fusion,
             "tensor_cores": "mma" in kernel.asm["ptx"],
             "moves": len(re.findall("shfl|ldmatrix", kernel.asm["ptx"])),
@@ -96,8 +95,8 @@ def quantized(format, T, backend="triton", **options):
 
 triton.runtime.driver.set_active(Driver())
 triton.JITFunction.run = compile_only
-launch.INTERPRETER = card  # the card that CPU tensors stand for
-checks.why_not_triton = backend.why_not_triton = lambda device: None
+device.INTERPRETER = card  # the card that CPU tensors stand for
+checks.why_not_triton = lambda device: None
 
 for T in (1, 16, 32, 64, 80, 300, 600, 4096, 4099):
     experts(f"T={T}", T)

@@ -3,7 +3,7 @@ import torch
 
 from moelab.reference import schedule
 
-kernel = pytest.importorskip("moelab.kernels.sort")
+kernel = pytest.importorskip("moelab.kernels.experts.forward")
 
 
 @pytest.mark.parametrize(

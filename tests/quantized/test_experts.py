@@ -5,8 +5,8 @@ import torch
 
 import moelab
 from moelab import Quantized, Routing, quantize, run_experts
-from moelab.ops.quantized import quantize_tokens
-from moelab.tiles import Plan, Tile
+from moelab.experts.quantized_op import quantize_tokens
+from moelab.kernels.experts.tiles import Tile, Tiling
 from moelab.weights import ExpertWeights
 from tests.quantized.oracles import RECIPES, assert_right, oracle, pack, quantized_problem
 
@@ -69,12 +69,12 @@ def test_layouts_and_mixtures(device, backend, up, down, H, I, options):
         ("nvfp4", Tile(128, 128, 128, 8, 3, half=True), 80),
     ],
 )
-def test_the_tiles_of_large_batches(device, recipe, tile, I):
-    kernels = pytest.importorskip("moelab.kernels.experts")
+def test_the_tiles_of_large_batches(device, recipe, tile, I, monkeypatch):
+    kernels = pytest.importorskip("moelab.kernels.quantized.forward")
     args = quantized_problem(recipe, 70, 2, 1, 144, I, device=device, dtype=torch.float16)
     args["routing"].ids[:, 0] = torch.tensor([0] * 65 + [1] * 5)
-    weights = ExpertWeights(args["gate_up"], args["down"], dtype=torch.float16)
-    assert_right(kernels.launch(Plan("sorted", tile, tile), args["x"], args["routing"], weights, None), args)
+    monkeypatch.setattr(kernels, "quantized_tiling", lambda *_: Tiling("sorted", tile, tile))
+    assert_right(run_experts(**args, backend="triton"), args)
 
 
 @backends

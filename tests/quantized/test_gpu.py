@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moelab import Routing, run_experts
-from moelab.ops.quantized import quantize_tokens
+from moelab.experts.quantized_op import quantize_tokens
 from tests.experts import problems
 from tests.quantized.oracles import FORMATS, RECIPES, assert_right, oracle, pack, quantized_problem
 

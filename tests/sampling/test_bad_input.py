@@ -119,7 +119,7 @@ def test_a_bad_entry_is_named_or_gives_minus_one(name, value, backend, device):
         ({"offset": 2**63}, ValueError, "offset must be between"),
         ({"check": "no"}, TypeError, "check must be True or False"),
         ({"backend": "cuda"}, ValueError, "backend must be one of"),
-        ({"logits": torch.zeros(2, 5).double(), "backend": "triton"}, ValueError, "logits is float64"),
+        ({"logits": torch.zeros(2, 5).double(), "backend": "triton"}, ValueError, "not float64"),
     ],
 )
 def test_bad_arguments(options, error, message):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.checks import interpreting
+from moelab._compat import interpreting
 from moelab.quantized.formats import FORMATS
 from moelab.testing import check_experts, check_routing, experts_cases, routing_cases
 from moelab.testing.judge import Judge

@@ -1,15 +1,15 @@
 """Finding a rank's regions, its tokens, and the slots that a token took.
 
 A small step is one long chain of loads that wait for each other. So each kernel loads what it can before
-`await_inputs`: the addresses, which never change, and whatever was written two or more launches ago.
+`pdl_wait`: the addresses, which never change, and whatever was written two or more launches ago.
 The latter bypass the L1 cache, which may still hold older bytes.
 """
 
 import triton
 import triton.language as tl
 
-from moelab.step import Step
-from moelab.tiles import cdiv, power_of_2
+from moelab.kernels.device import cdiv, next_power_of_2
+from moelab.layout import Step
 
 
 @triton.jit
@@ -41,11 +41,11 @@ def destinations(
     targets_at: tl.tensor,
     slots_at: tl.tensor,
     K: tl.constexpr,
-    SLOTS: tl.constexpr,
+    BLOCK_TOPK: tl.constexpr,
     CACHE: tl.constexpr,
 ) -> tl.tuple:
     """For each of a token's choices: its target's workspace, its slot there, and whether it has one."""
-    k = tl.arange(0, SLOTS)
+    k = tl.arange(0, BLOCK_TOPK)
     target = tl.load(region(own, targets_at, tl.int32) + token * K + k, k < K, -1, cache_modifier=CACHE)
     slot = tl.load(region(own, slots_at, tl.int32) + token * K + k, k < K, -1, cache_modifier=CACHE)
     return tl.load(addresses + tl.maximum(target, 0)), slot, target >= 0
@@ -53,8 +53,8 @@ def destinations(
 
 def block_for(width: int, itemsize: int, most_warps: int) -> tuple[int, int]:
     """The columns that a token's block moves at a time, 16 bytes a thread, and its warps."""
-    warps = min(power_of_2(cdiv(width * itemsize, 512)), most_warps)
-    return min(power_of_2(width), 512 * warps // itemsize), warps
+    warps = min(next_power_of_2(cdiv(width * itemsize, 512)), most_warps)
+    return min(next_power_of_2(width), 512 * warps // itemsize), warps
 
 
 def offsets(step: Step, *names: str) -> list[int]:

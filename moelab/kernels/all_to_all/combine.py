@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moelab.kernels.all_to_all.address import block_for, destinations, offsets, payload, region, tokens_of
-from moelab.kernels.launch import await_inputs, card_of, launch_options
-from moelab.step import Step
-from moelab.tiles import power_of_2
+from moelab.kernels.device import next_power_of_2, properties
+from moelab.kernels.launch import bind, pdl_wait
+from moelab.layout import Step
 
 WARPS = 8  # for a token; on an H100, 16 are a fifth slower
 
@@ -22,11 +22,11 @@ def _stage(
     H: tl.constexpr,
     BLOCK: tl.constexpr,
     FP8: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program owns one slot."""
     slot, source, own = tl.program_id(0), tl.program_id(1), tl.load(addresses + me)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     if slot < tl.load(region(own, received_at, tl.int32) + source):
         row = source.to(tl.int64) * tl.num_programs(0) + slot
         outbox = payload(own, combine_at, partial.dtype.element_ty) + row * H
@@ -43,11 +43,10 @@ def _stage(
 
 def stage(step: Step, me: int, partial: Tensor, fp8: bool) -> None:
     ranks, tokens, hidden = step.regions["combine"].shape
-    _stage[tokens, ranks](
-        partial, step.addresses, me, *offsets(step, "recv_counters", "combine"), hidden,
-        min(power_of_2(hidden), 8192), fp8, num_warps=8,
-        **launch_options(partial.device),
-    )  # fmt: skip
+    launch = bind(
+        _stage, partial.device, H=hidden, BLOCK=min(next_power_of_2(hidden), 8192), FP8=fp8, num_warps=8
+    )
+    launch((tokens, ranks), partial, step.addresses, me, *offsets(step, "recv_counters", "combine"))
 
 
 @triton.jit(do_not_specialize=["first", "most", "T"])
@@ -67,23 +66,24 @@ def _pull(
     H: tl.constexpr,
     BLOCK: tl.constexpr,
     FP8: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program owns one token. After a wait that ran out, the result is NaN."""
     me, local = first + tl.program_id(1), tl.program_id(0)
     start, count = tokens_of(starts, most, tl.program_id(1))
     if local < count:
         own = tl.load(addresses + me)
-        theirs, slot, live = destinations(addresses, own, local, targets_at, slots_at, K, 1 << LEVELS, ".cg")
-        await_inputs(CHAINED)
+        theirs, slot, mask = destinations(addresses, own, local, targets_at, slots_at, K, 1 << LEVELS, ".cg")
+        pdl_wait(PDL)
         failed = tl.load(missing) != 0
         rows = payload(theirs, combine_at, out.dtype.element_ty) + (me.to(tl.int64) * T + slot) * H
         if FP8:
             rows = rows.to(tl.pointer_type(tl.float8e4nv))
         for base in range(0, H, BLOCK):
             column = base + tl.arange(0, BLOCK)[None, :]
-            mask = live[:, None] & (column < H)
-            terms = tl.load(rows[:, None] + column, mask, 0.0, cache_modifier=".cg").to(tl.float32)
+            terms = tl.load(
+                rows[:, None] + column, mask[:, None] & (column < H), 0.0, cache_modifier=".cg"
+            ).to(tl.float32)
             for _ in tl.static_range(LEVELS):
                 terms = tl.sum(tl.reshape(terms, [terms.shape[0] // 2, 2, BLOCK]), 1)
             tl.store(out + (start + local) * H + column, tl.where(failed, float("nan"), terms), column < H)
@@ -92,11 +92,11 @@ def _pull(
 def pull(step: Step, out: Tensor, fp8: bool) -> None:
     most, (_, tokens, top_k), hidden = max(step.counts), step.regions["expert_ids"].shape, out.shape[1]
     levels = (top_k - 1).bit_length()
-    # With a multiprocessor to itself a block reads its rows in one go, if its 64 registers can hold them.
-    wide = len(out) <= card_of(out.device).multiprocessors and levels <= 3 and not fp8
+    # With an SM to itself a program reads its rows at once, if its 64 registers can hold them.
+    wide = len(out) <= properties(out.device).sms and levels <= 3 and not fp8
     block, warps = block_for(hidden, 1 if fp8 else out.itemsize, 32 if wide else WARPS)
-    _pull[most, len(step.held)](
-        out, step.addresses, step.missing, step.starts, step.held.start, most,
-        *offsets(step, "topk_target_ranks", "topk_send_indices", "combine"), tokens, top_k, levels, hidden,
-        block, fp8, num_warps=warps, **launch_options(out.device),
+    launch = bind(_pull, out.device, K=top_k, LEVELS=levels, H=hidden, BLOCK=block, FP8=fp8, num_warps=warps)
+    launch(
+        (most, len(step.held)), out, step.addresses, step.missing, step.starts, step.held.start, most,
+        *offsets(step, "topk_target_ranks", "topk_send_indices", "combine"), tokens,
     )  # fmt: skip

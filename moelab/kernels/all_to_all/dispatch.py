@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moelab.kernels.all_to_all.address import block_for, destinations, offsets, payload, region, tokens_of
-from moelab.kernels.launch import await_inputs, launch_options
-from moelab.step import Step
-from moelab.tiles import power_of_2
+from moelab.kernels.device import next_power_of_2
+from moelab.kernels.launch import bind, pdl_wait
+from moelab.layout import Step
 
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # payloads are copied as integers
 WARPS = 16  # for a token; on an H100, 3% faster than 8 or 32
@@ -34,26 +34,26 @@ def _take_slots(
     slots_at: tl.tensor,
     E: tl.tensor,
     K: tl.constexpr,
-    SLOTS: tl.constexpr,
+    BLOCK_TOPK: tl.constexpr,
     CHUNK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program owns one source and one target."""
     target, R, me = tl.program_id(0), tl.num_programs(0), first + tl.program_id(1)
     own, theirs = tl.load(addresses + me), tl.load(addresses + target)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     start, count = tokens_of(starts, most, tl.program_id(1))
     low = target * (E // R) + tl.minimum(target, E % R)
     high = (target + 1) * (E // R) + tl.minimum(target + 1, E % R)
     targets, slots = region(own, targets_at, tl.int32), region(own, slots_at, tl.int32)
-    k, sent = tl.arange(0, SLOTS)[None, :], 0
+    k, sent = tl.arange(0, BLOCK_TOPK)[None, :], 0
     for base in range(0, count, CHUNK):
         token = base + tl.arange(0, CHUNK)[:, None]
         inside = (token < count) & (k < K)
         expert = tl.load(ids + start * K + (token * K + k), inside, 0).to(tl.int64)
         there = inside & (expert >= low) & (expert < high)
-        leader = tl.min(tl.where(there, k, SLOTS), 1)
-        goes = (leader < SLOTS).to(tl.int32)
+        leader = tl.min(tl.where(there, k, BLOCK_TOPK), 1)
+        goes = (leader < BLOCK_TOPK).to(tl.int32)
         slot = sent + tl.cumsum(goes) - 1
         nowhere = inside & ((expert < 0) | (expert >= E))
         mine = there | (tl.where(nowhere, 0, -1) == target)  # target 0 answers for "no expert"
@@ -68,13 +68,13 @@ def _take_slots(
 
 def take_slots(step: Step, ids: Tensor) -> None:
     most, top_k = max(step.counts), ids.shape[1]
-    needed = most * power_of_2(top_k)
+    needed = most * next_power_of_2(top_k)
     pairs, warps = (32, 1) if needed <= 32 else (1024, 4) if needed <= 1024 else (8192, 16)
     names = "local_token_counter", "send_counters", "recv_counters", "topk_target_ranks", "topk_send_indices"
-    _take_slots[len(step.workspaces), len(step.held)](
-        ids, step.addresses, step.starts, step.held.start, most, *offsets(step, *names), step.num_experts,
-        top_k, power_of_2(top_k), pairs // power_of_2(top_k), num_warps=warps, **launch_options(ids.device),
-    )  # fmt: skip
+    blocks = {"BLOCK_TOPK": next_power_of_2(top_k), "CHUNK": pairs // next_power_of_2(top_k)}
+    launch = bind(_take_slots, ids.device, E=step.num_experts, K=top_k, **blocks, num_warps=warps)
+    grid = len(step.workspaces), len(step.held)
+    launch(grid, ids, step.addresses, step.starts, step.held.start, most, *offsets(step, *names))
 
 
 @triton.jit
@@ -85,14 +85,14 @@ def _read(source: tl.tensor, base: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 def _push(
-    source: tl.tensor, values: tl.tensor, rows: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
+    source: tl.tensor, values: tl.tensor, rows: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """Write a row, whose first block of `values` has been read, to each live one of `rows`."""
+    """Write a row, whose first block of `values` has been read, to those of `rows` that are in `mask`."""
     BLOCK: tl.constexpr = values.shape[1]
     for base in range(0, WIDTH, BLOCK):
         ahead = _read(source, base + BLOCK, WIDTH, BLOCK)
         column = base + tl.arange(0, BLOCK)[None, :]
-        tl.store(rows[:, None] + column, values, live[:, None] & (column < WIDTH))
+        tl.store(rows[:, None] + column, values, mask[:, None] & (column < WIDTH))
         values = ahead
 
 
@@ -116,48 +116,52 @@ def _send(
     T: tl.tensor,
     E: tl.tensor,
     K: tl.constexpr,
-    SLOTS: tl.constexpr,
+    BLOCK_TOPK: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     SCALES: tl.constexpr,
     SCALES_BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program owns one token."""
     me, local = first + tl.program_id(1), tl.program_id(0)
     start, count = tokens_of(starts, most, tl.program_id(1))
     if local < count:
-        token, own, k = start + local, tl.load(addresses + me), tl.arange(0, SLOTS)[None, :]
+        token, own, k = start + local, tl.load(addresses + me), tl.arange(0, BLOCK_TOPK)[None, :]
         values = _read(x + token * WIDTH, 0, WIDTH, BLOCK)
-        expert, share = (
-            _read(ids + token * K, 0, K, SLOTS).to(tl.int64),
-            _read(weights + token * K, 0, K, SLOTS),
+        expert, weight = (
+            _read(ids + token * K, 0, K, BLOCK_TOPK).to(tl.int64),
+            _read(weights + token * K, 0, K, BLOCK_TOPK),
         )
-        await_inputs(CHAINED)
-        healthy = tl.load(missing + tl.zeros([SLOTS], tl.int32)) == 0
-        theirs, slot, live = destinations(addresses, own, local, targets_at, slots_at, K, SLOTS, "")
-        row, live = me.to(tl.int64) * T + slot, live & healthy
-        _push(x + token * WIDTH, values, payload(theirs, x_at, x.dtype.element_ty) + row * WIDTH, live, WIDTH)
+        pdl_wait(PDL)
+        healthy = tl.load(missing + tl.zeros([BLOCK_TOPK], tl.int32)) == 0
+        theirs, slot, mask = destinations(addresses, own, local, targets_at, slots_at, K, BLOCK_TOPK, "")
+        row, mask = me.to(tl.int64) * T + slot, mask & healthy
+        _push(x + token * WIDTH, values, payload(theirs, x_at, x.dtype.element_ty) + row * WIDTH, mask, WIDTH)
         if scales is not None:
             source, rows = scales + token * SCALES, payload(theirs, scales_at, scales.dtype.element_ty)
-            _push(source, _read(source, 0, SCALES, SCALES_BLOCK), rows + row * SCALES, live, SCALES)
-        entry, filled = row[:, None] * K + k, live[:, None] & (k < K)
+            _push(source, _read(source, 0, SCALES, SCALES_BLOCK), rows + row * SCALES, mask, SCALES)
+        entry, filled = row[:, None] * K + k, mask[:, None] & (k < K)
         expert = tl.where((expert >= 0) & (expert < E), expert, -1).to(tl.int32)
         tl.store(region(theirs, ids_at, tl.int32)[:, None] + entry, expert, filled)
-        tl.store(region(theirs, weights_at, share.dtype)[:, None] + entry, share, filled)
+        tl.store(region(theirs, weights_at, weight.dtype)[:, None] + entry, weight, filled)
 
 
 def send(step: Step, x: Tensor, scales: Tensor | None, ids: Tensor, weights: Tensor) -> None:
     most, top_k = max(step.counts), ids.shape[1]
     block, warps = block_for(x.shape[1], x.itemsize, WARPS)
-    scale_sizes = (0, 0) if scales is None else (scales.shape[1], min(power_of_2(scales.shape[1]), 128))
+    scales_width = 0 if scales is None else scales.shape[1]
     names = "topk_target_ranks", "topk_send_indices", "activations", "expert_ids", "weights"
-    _send[most, len(step.held)](
-        x.view(WORDS[x.itemsize]), None if scales is None else scales.view(WORDS[scales.itemsize]), ids,
-        weights, step.addresses, step.missing, step.starts, step.held.start, most, *offsets(step, *names),
+    launch = bind(
+        _send, x.device, E=step.num_experts, K=top_k, BLOCK_TOPK=next_power_of_2(top_k), WIDTH=x.shape[1],
+        BLOCK=block, SCALES=scales_width, SCALES_BLOCK=min(next_power_of_2(scales_width), 128),
+        num_warps=warps,
+    )  # fmt: skip
+    launch(
+        (most, len(step.held)), x.view(WORDS[x.itemsize]),
+        None if scales is None else scales.view(WORDS[scales.itemsize]), ids, weights, step.addresses,
+        step.missing, step.starts, step.held.start, most, *offsets(step, *names),
         0 if scales is None else step.regions["scales"].offset, step.regions["combine"].shape[1],
-        step.num_experts, top_k, power_of_2(top_k), x.shape[1], block, *scale_sizes,
-        num_warps=warps, **launch_options(x.device),
     )  # fmt: skip
 
 
@@ -170,11 +174,11 @@ def _clear_unused(
     T: tl.tensor,
     K: tl.tensor,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A program owns one source's slots on one target."""
     source, own = tl.program_id(0), tl.load(addresses + first + tl.program_id(1))
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     taken = tl.load(region(own, received_at, tl.int32) + source, cache_modifier=".cg")
     ids = region(own, ids_at, tl.int32) + source.to(tl.int64) * T * K
     for base in range(taken * K, T * K, BLOCK):
@@ -184,7 +188,8 @@ def _clear_unused(
 
 def clear_unused(step: Step) -> None:
     ranks, tokens, top_k = step.regions["expert_ids"].shape
-    _clear_unused[ranks, len(step.held)](
-        step.addresses, step.held.start, *offsets(step, "recv_counters", "expert_ids"), tokens, top_k, 1024,
-        **launch_options(step.addresses.device),
-    )  # fmt: skip
+    launch, at = (
+        bind(_clear_unused, step.addresses.device, K=top_k, BLOCK=1024),
+        offsets(step, "recv_counters", "expert_ids"),
+    )
+    launch((ranks, len(step.held)), step.addresses, step.held.start, *at, tokens)

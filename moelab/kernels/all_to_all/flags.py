@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import globaltimer
 
-from moelab.checks import interpreting
+from moelab._compat import interpreting
 from moelab.kernels.all_to_all.address import offsets, region
-from moelab.kernels.launch import await_inputs, launch_options
-from moelab.step import Step
-from moelab.tiles import power_of_2
+from moelab.kernels.device import next_power_of_2
+from moelab.kernels.launch import bind, pdl_wait
+from moelab.layout import Step
 
 nanoseconds = time.monotonic_ns if interpreting() else globaltimer
 
@@ -36,14 +36,14 @@ def _meet(
     patience: tl.tensor,  # in units of 2^20 ns
     PAIRS: tl.constexpr,
     SCOPE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     pair = tl.arange(0, PAIRS)
-    live = pair < held * R
-    me, peer = first + tl.where(live, pair // R, 0), pair % R
+    mask = pair < held * R
+    me, peer = first + tl.where(mask, pair // R, 0), pair % R
     own, theirs = tl.load(addresses + me), tl.load(addresses + peer)
     if last_combine is not None:  # only this meeting can come straight after another
-        await_inputs(CHAINED)
+        pdl_wait(PDL)
     needed = tl.load(missing, cache_modifier=".cg") == 0
     if last_combine is not None:
         needed &= tl.load(last_combine) < combine_at
@@ -53,13 +53,13 @@ def _meet(
     if last_combine is not None:
         tl.store(last_combine, combine_at)
     else:
-        await_inputs(CHAINED)
+        pdl_wait(PDL)
     if needed:
         if stamp is not None:
-            tl.store(region(theirs, stamps_at, tl.int32) + me, stamp, live)
-        tl.atomic_xchg(region(theirs, flags_at, tl.int32) + me, epoch, live, "release", SCOPE)
-        tl.store(epochs, epoch, live & (peer == 0))  # after the release, which would wait for it
-        flags, late = region(own, flags_at, tl.int32) + peer, live
+            tl.store(region(theirs, stamps_at, tl.int32) + me, stamp, mask)
+        tl.atomic_xchg(region(theirs, flags_at, tl.int32) + me, epoch, mask, "release", SCOPE)
+        tl.store(epochs, epoch, mask & (peer == 0))  # after the release, which would wait for it
+        flags, late = region(own, flags_at, tl.int32) + peer, mask
         began, waiting = nanoseconds(), 1
         while waiting != 0:
             # A difference, because the epoch wraps round.
@@ -68,7 +68,7 @@ def _meet(
             in_time = ((nanoseconds() - began) >> 20) + tl.zeros([PAIRS], tl.int64) < patience
             waiting = tl.max((late & in_time).to(tl.int32))
         if stamp is not None:
-            seen = tl.load(region(own, stamps_at, tl.int32) + peer, live, 0, volatile=True)
+            seen = tl.load(region(own, stamps_at, tl.int32) + peer, mask, 0, volatile=True)
             late |= (seen != stamp) & (seen != 0)
         bit = tl.full([PAIRS], 1, tl.int64) << peer.to(tl.int64)
         tl.atomic_or(missing + tl.zeros([PAIRS], tl.int32), bit, late, "relaxed")
@@ -76,13 +76,14 @@ def _meet(
 
 def meet(step: Step, flags: str, only_to_make_room: bool = False) -> None:
     ranks, held = len(step.workspaces), len(step.held)
-    pairs = max(power_of_2(ranks * held), 32)
+    pairs = max(next_power_of_2(ranks * held), 32)
     stamp = step.stamp if flags == "dispatch_flags" else None  # later, a peer's may be the next step's
-    _meet[1,](
-        step.addresses, step.missing, step.last_combine if only_to_make_room else None, step.held.start, held,
-        ranks, *offsets(step, "epoch", flags, "combine"), step.stamps.offset, stamp,
-        int(step.timeout * 1e9 / 2**20) + 1, pairs, "gpu" if held == ranks else "sys",
-        num_warps=min(pairs // 32, 16), **launch_options(step.addresses.device),
+    scope = "gpu" if held == ranks else "sys"
+    launch = bind(_meet, step.addresses.device, PAIRS=pairs, SCOPE=scope, num_warps=min(pairs // 32, 16))
+    launch(
+        1, step.addresses, step.missing, step.last_combine if only_to_make_room else None, step.held.start,
+        held, ranks, *offsets(step, "epoch", flags, "combine"), step.stamps.offset, stamp,
+        int(step.timeout * 1e9 / 2**20) + 1,
     )  # fmt: skip
 
 

@@ -1,14 +1,14 @@
 """Elements and block scales, to their codes and back, in registers. The bits are those of the torch codec.
 
-Integer arithmetic does it on any card and in the interpreter. NATIVE uses the FP8 instructions of sm_89.
+Integer arithmetic does it on any GPU and in the interpreter. NATIVE uses the FP8 instructions of sm_89.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from moelab.checks import interpreting
-from moelab.kernels.launch import card_of
+from moelab._compat import interpreting
+from moelab.kernels.device import properties
 from moelab.quantized.formats import E4M3, LEAST_AMAX
 
 SCALE_KINDS = {E4M3: "e4m3", torch.uint8: "e8m0", torch.float32: "fp32", None: ""}
@@ -16,7 +16,7 @@ FLOOR = tl.constexpr(LEAST_AMAX)
 
 
 def has_fp8(device: torch.device) -> bool:
-    return card_of(device).capability >= 89 and not interpreting()
+    return properties(device).capability >= 89 and not interpreting()
 
 
 def as_bytes(t: torch.Tensor | None) -> torch.Tensor | None:
@@ -47,7 +47,7 @@ def to_code(x: tl.tensor, BITS: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def from_code(code: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """e2m1 or e4m3 -> fp32. With its fields in fp16's places, only the exponent's bias is left to mend."""
+    """e2m1 or e4m3 -> fp32. With its fields in fp16's places, only the exponent's bias needs correcting."""
     code = code.to(tl.int32)
     size = code & (1 << BITS - 1) - 1
     half = size << (9 if BITS == 4 else 7) | code >> BITS - 1 << 15

@@ -1,75 +1,77 @@
 """The inner loop for "fp8" and "fp8_block", on the FP8 tensor cores.
 
-Those add with about 14 bits, so each product over 128 numbers leaves them, is scaled, and is summed in fp32.
-A wide tile is two pieces that take turns, because the registers hold one piece's product beside both sums.
-Under 64 rows the operands change places, since only the right one may be narrow.
+Those accumulate with about 14 bits, so each product over 128 numbers is scaled and summed apart, in fp32.
+A wide tile is computed as two pieces in turn, because only one piece's product fits beside both sums.
+Under 64 rows the operands are swapped, since only the right one may be narrow.
 """
 
 import triton
 import triton.language as tl
 
-from moelab.kernels.products import dot, weight_rows
+from moelab.kernels.experts.blocks import dot, weight_rows
 from moelab.kernels.quantized.codes import from_code
 
 BLOCK = tl.constexpr(128)
 
 
 @triton.jit
-def multiply(
+def matmul(
     a: tl.tensor,
-    source: tl.tensor,
-    first: tl.tensor,
-    live: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
     w: tl.tensor,
-    layout: tl.tuple,
+    matrices: tl.tuple,
     expert: tl.tensor,
-    block: tl.tensor,
-    ROWS: tl.constexpr,
-    SPEC: tl.constexpr,
+    block_n: tl.tensor,
+    CONFIG: tl.constexpr,
+    start: tl.tensor,
 ) -> tl.tensor:
-    """As `gemm.multiply`, before the weights' global scale and the bias."""
-    PIECE: tl.constexpr = SPEC.columns // SPEC.pieces
-    SWAPPED: tl.constexpr = SPEC.swapped
-    BLOCKS: tl.constexpr = (SPEC.length + BLOCK - 1) // BLOCK
-    UNROLL: tl.constexpr = SPEC.depth // BLOCK
-    d, place = tl.arange(0, BLOCK)[None, :], (expert, block)
-    # A wide tile has no registers for masks. Its dead rows read row 0, and are never stored.
-    if SPEC.pieces == 2 and ROWS > 64:
-        source, live = tl.where(live, source, 0), tl.full([ROWS], True, tl.int1)
-    if first is None:
-        a += source.to(tl.int64)[:, None] * SPEC.length + d
-    acc = tl.zeros([PIECE, ROWS] if SWAPPED else [ROWS, PIECE], tl.float32)
+    """As `grouped.matmul`, before the weights' global scale and the bias."""
+    BLOCK_M: tl.constexpr = rows.shape[0]
+    PIECE: tl.constexpr = CONFIG.BLOCK_N // CONFIG.pieces
+    SWAP_AB: tl.constexpr = CONFIG.swap_ab
+    BLOCKS: tl.constexpr = (CONFIG.D + BLOCK - 1) // BLOCK
+    UNROLL: tl.constexpr = CONFIG.BLOCK_K // BLOCK
+    d, tile = tl.arange(0, BLOCK)[None, :], (expert, block_n)
+    # A wide tile has no registers for masks. Its masked rows read row 0, and are never stored.
+    if CONFIG.pieces == 2 and BLOCK_M > 64:
+        rows, mask = tl.where(mask, rows, 0), tl.full([BLOCK_M], True, tl.int1)
+    if not isinstance(a, tl.tensor_descriptor):
+        a += rows.to(tl.int64)[:, None] * CONFIG.D + d
+    acc = tl.zeros([PIECE, BLOCK_M] if SWAP_AB else [BLOCK_M, PIECE], tl.float32)
     second = acc
-    ahead = _load_scales(layout, place, source, live, 0, SPEC)
+    ahead = _load_scales(matrices, tile, rows, mask, 0, CONFIG)
     for outer in range((BLOCKS + UNROLL - 1) // UNROLL):
         for inner in tl.static_range(UNROLL):
             step = outer * UNROLL + inner
-            within = tl.full([1, BLOCK], True, tl.int1) if SPEC.even else step * BLOCK + d < SPEC.length
+            k_mask = tl.full([1, BLOCK], True, tl.int1) if CONFIG.EVEN_K else step * BLOCK + d < CONFIG.D
             scale, other = ahead[0] * ahead[1], ahead[0] * ahead[2]
-            ahead = _load_scales(layout, place, source, live, tl.minimum(step + 1, BLOCKS - 1), SPEC)
-            if first is None:
-                tokens = tl.load(a + step * BLOCK, live[:, None] & within, 0.0)
+            ahead = _load_scales(matrices, tile, rows, mask, tl.minimum(step + 1, BLOCKS - 1), CONFIG)
+            if isinstance(a, tl.tensor_descriptor):
+                tokens = a.load([start, step * BLOCK])
             else:
-                tokens = a.load([first, step * BLOCK])
-            acc = _add_product(tokens, _weights(w, layout, place, 0, step, within, SPEC), scale, acc, SPEC)
-            if SPEC.pieces == 2:
-                weights = _weights(w, layout, place, 1, step, within, SPEC)
-                second = _add_product(tokens, weights, other, second, SPEC)
-    if SWAPPED:
+                tokens = tl.load(a + step * BLOCK, mask[:, None] & k_mask, 0.0)
+            acc = _add_product(
+                tokens, _weights(w, matrices, tile, 0, step, k_mask, CONFIG), scale, acc, CONFIG
+            )
+            if CONFIG.pieces == 2:
+                weights = _weights(w, matrices, tile, 1, step, k_mask, CONFIG)
+                second = _add_product(tokens, weights, other, second, CONFIG)
+    if SWAP_AB:
         acc, second = acc.T, second.T
-    if SPEC.pieces == 2:
-        acc = tl.join(acc, second).permute(0, 2, 1).reshape(ROWS, 2 * PIECE)
+    if CONFIG.pieces == 2:
+        acc = tl.join(acc, second).permute(0, 2, 1).reshape(BLOCK_M, 2 * PIECE)
     return acc
 
 
 @triton.jit
 def _add_product(
-    tokens: tl.tensor, weights: tl.tensor, scale: tl.tensor, acc: tl.tensor, SPEC: tl.constexpr
+    tokens: tl.tensor, weights: tl.tensor, scale: tl.tensor, acc: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    if not SPEC.native:
+    if not CONFIG.native:
         tokens, weights = from_code(tokens, 8).to(tl.float16), from_code(weights, 8).to(tl.float16)
-    product = dot(weights, tokens.T) if SPEC.swapped else dot(tokens, weights.T)
-    if SPEC.native and SPEC.pieces == 2:  # pinned here, or it is put off until both products need registers
+    product = dot(weights, tokens.T) if CONFIG.swap_ab else dot(tokens, weights.T)
+    if CONFIG.native and CONFIG.pieces == 2:  # in asm, or the compiler delays it until both products are live
         operands = [product, scale, acc]
         acc = tl.inline_asm_elementwise(
             "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, False, 1
@@ -82,73 +84,78 @@ def _add_product(
 @triton.jit
 def _weights(
     w: tl.tensor,
-    layout: tl.tuple,
-    place: tl.tuple,
+    matrices: tl.tuple,
+    tile: tl.tuple,
     INDEX: tl.constexpr,
     step: tl.tensor,
-    within: tl.tensor,
-    SPEC: tl.constexpr,
+    k_mask: tl.tensor,
+    CONFIG: tl.constexpr,
 ) -> tl.tensor:
     """[PIECE,128]: one step of piece INDEX."""
-    PIECE: tl.constexpr = SPEC.columns // SPEC.pieces
-    expert, block = place
-    if SPEC.source == "pointers":
-        row, inside, rows = weight_rows(INDEX * PIECE + tl.arange(0, PIECE), block, layout.width, SPEC)
-        start = w + (expert.to(tl.int64) * rows + row) * SPEC.length
-        tile = tl.load(
-            start[:, None] + step * BLOCK + tl.arange(0, BLOCK)[None, :], inside[:, None] & within, 0.0
+    PIECE: tl.constexpr = CONFIG.BLOCK_N // CONFIG.pieces
+    expert, block_n = tile
+    if CONFIG.w_load == "pointers":
+        row, w_mask, height = weight_rows(INDEX * PIECE + tl.arange(0, PIECE), block_n, matrices.N, CONFIG)
+        start = w + (expert.to(tl.int64) * height + row) * CONFIG.D
+        piece = tl.load(
+            start[:, None] + step * BLOCK + tl.arange(0, BLOCK)[None, :], w_mask[:, None] & k_mask, 0.0
         )
-    elif SPEC.gates == "first":
-        tile = w.load([2 * expert + INDEX, block * SPEC.outputs, step * BLOCK]).reshape(PIECE, BLOCK)
+    elif CONFIG.gate == "first":
+        piece = w.load([2 * expert + INDEX, block_n * CONFIG.BLOCK_OUT, step * BLOCK]).reshape(PIECE, BLOCK)
     else:
-        tile = w.load([expert, block * SPEC.columns + INDEX * PIECE, step * BLOCK]).reshape(PIECE, BLOCK)
-    return tile
+        piece = w.load([expert, block_n * CONFIG.BLOCK_N + INDEX * PIECE, step * BLOCK]).reshape(PIECE, BLOCK)
+    return piece
 
 
 @triton.jit
 def _load_scales(
-    layout: tl.tuple, place: tl.tuple, source: tl.tensor, live: tl.tensor, step: tl.tensor, SPEC: tl.constexpr
+    matrices: tl.tuple,
+    tile: tl.tuple,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    step: tl.tensor,
+    CONFIG: tl.constexpr,
 ) -> tl.tuple:
     """The tokens' scales and each piece's. The compiler prefetches only operands, so these come early."""
-    if layout.scales.tokens is None:
-        by_token = tl.load(layout.scales.input)
+    if matrices.a_scales is None:
+        by_token = tl.load(matrices.a_global_scale)
     else:
-        start = layout.scales.tokens + source.to(tl.int64) * ((SPEC.length + BLOCK - 1) // BLOCK)
-        by_token = tl.load(start + step, live, 0.0)
-        by_token = by_token[None, :] if SPEC.swapped else by_token[:, None]
-    scale = _block_scale(layout, place, 0, step, SPEC)
-    return by_token, scale, _block_scale(layout, place, 1, step, SPEC) if SPEC.pieces == 2 else scale
+        start = matrices.a_scales + rows.to(tl.int64) * ((CONFIG.D + BLOCK - 1) // BLOCK)
+        by_token = tl.load(start + step, mask, 0.0)
+        by_token = by_token[None, :] if CONFIG.swap_ab else by_token[:, None]
+    scale = _block_scale(matrices, tile, 0, step, CONFIG)
+    return by_token, scale, _block_scale(matrices, tile, 1, step, CONFIG) if CONFIG.pieces == 2 else scale
 
 
 @triton.jit
 def _block_scale(
-    layout: tl.tuple, place: tl.tuple, INDEX: tl.constexpr, step: tl.tensor, SPEC: tl.constexpr
+    matrices: tl.tuple, tile: tl.tuple, INDEX: tl.constexpr, step: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
     """The weights' scales for one step of piece INDEX: a number, if the piece lies in one block."""
-    PIECE: tl.constexpr = SPEC.columns // SPEC.pieces
-    if layout.scales.blocks is None:
+    PIECE: tl.constexpr = CONFIG.BLOCK_N // CONFIG.pieces
+    if matrices.block_scales is None:
         scale = tl.full([], 1.0, tl.float32)
-    elif SPEC.uniform and (SPEC.pieces == 2 or SPEC.gates != "first"):
-        scale = _scales_of(INDEX * PIECE, layout, place, step, SPEC)
+    elif CONFIG.uniform and (CONFIG.pieces == 2 or CONFIG.gate != "first"):
+        scale = _scales_of(INDEX * PIECE, matrices, tile, step, CONFIG)
     else:
         lane = INDEX * PIECE + tl.arange(0, PIECE)
-        if SPEC.uniform:
+        if CONFIG.uniform:
             gate, up = (
-                _scales_of(0, layout, place, step, SPEC),
-                _scales_of(PIECE // 2, layout, place, step, SPEC),
+                _scales_of(0, matrices, tile, step, CONFIG),
+                _scales_of(PIECE // 2, matrices, tile, step, CONFIG),
             )
             scale = tl.where(lane < PIECE // 2, gate, up)
         else:
-            scale = _scales_of(lane, layout, place, step, SPEC)
-        scale = scale[:, None] if SPEC.swapped else scale[None, :]
+            scale = _scales_of(lane, matrices, tile, step, CONFIG)
+        scale = scale[:, None] if CONFIG.swap_ab else scale[None, :]
     return scale
 
 
 @triton.jit
 def _scales_of(
-    lane: tl.tensor, layout: tl.tuple, place: tl.tuple, step: tl.tensor, SPEC: tl.constexpr
+    lane: tl.tensor, matrices: tl.tuple, tile: tl.tuple, step: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    expert, block = place
-    row, _, rows = weight_rows(lane, block, layout.width, SPEC)
-    band = expert * tl.cdiv(rows, BLOCK) + tl.minimum(row, rows - 1) // BLOCK
-    return tl.load(layout.scales.blocks + band.to(tl.int64) * ((SPEC.length + BLOCK - 1) // BLOCK) + step)
+    expert, block_n = tile
+    row, _, height = weight_rows(lane, block_n, matrices.N, CONFIG)
+    band = expert * tl.cdiv(height, BLOCK) + tl.minimum(row, height - 1) // BLOCK
+    return tl.load(matrices.block_scales + band.to(tl.int64) * ((CONFIG.D + BLOCK - 1) // BLOCK) + step)

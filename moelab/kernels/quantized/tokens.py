@@ -1,12 +1,15 @@
 """Rows of activations: quantised, and laid out for the loop that unpacks its weights."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.checks import interpreting
-from moelab.kernels.launch import await_inputs, launch_options
+from moelab._compat import interpreting
+from moelab.kernels.device import cdiv, next_power_of_2
+from moelab.kernels.launch import Launcher, cached, pdl_wait
 from moelab.kernels.quantized.codes import (
     SCALE_KINDS,
     as_bytes,
@@ -16,28 +19,28 @@ from moelab.kernels.quantized.codes import (
     has_fp8,
 )
 from moelab.kernels.quantized.unpack import in_register_order
-from moelab.quantized import Quantized
 from moelab.quantized.formats import FORMATS
-from moelab.tiles import cdiv, power_of_2
 
 ELEMENTS = 4096  # that one program owns
 
 
 @triton.jit
-def _share_of_rows(T: tl.tensor, D: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr) -> tl.tuple:
+def _find_tile(T: tl.tensor, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
     """A program's rows, whether each exists, and its first column."""
-    SPANS: tl.constexpr = (D + SPAN - 1) // SPAN
-    row = (tl.program_id(0) // SPANS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    return row, row < T, tl.program_id(0) % SPANS * SPAN
+    D_BLOCKS: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
+    row = (tl.program_id(0) // D_BLOCKS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    return row, row < T, tl.program_id(0) % D_BLOCKS * BLOCK_D
 
 
 @triton.jit
-def _part(t: tl.tensor, place: tl.tuple, D: tl.constexpr, SPAN: tl.constexpr, EACH: tl.constexpr) -> tl.tuple:
+def _part(
+    t: tl.tensor, tile: tl.tuple, D: tl.constexpr, BLOCK_D: tl.constexpr, EACH: tl.constexpr
+) -> tl.tuple:
     """A program's pointers into packed rows with an entry for EACH elements, and their mask."""
-    row, live, first = place
+    row, row_mask, first = tile
     WIDTH: tl.constexpr = (D + EACH - 1) // EACH
-    column = tl.multiple_of(first // EACH, SPAN // EACH) + tl.arange(0, SPAN // EACH)[None, :]
-    return t + row * WIDTH + column, live & (column < WIDTH)
+    column = tl.multiple_of(first // EACH, BLOCK_D // EACH) + tl.arange(0, BLOCK_D // EACH)[None, :]
+    return t + row * WIDTH + column, row_mask & (column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -53,24 +56,26 @@ def _encode(
     BLOCK: tl.constexpr,
     KIND: tl.constexpr,
     NATIVE: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
-    place = _share_of_rows(T, D, ROWS, SPAN)
-    row, live, first = place
-    column = first + tl.arange(0, SPAN)[None, :]
-    wide = tl.load(x + row * x_stride + column, live & (column < D), 0.0).to(tl.float32)
-    codes, own = encode_blocks(wide.reshape(ROWS * SPAN // BLOCK, BLOCK), global_scale, BITS, KIND, NATIVE)
+    pdl_wait(PDL)
+    tile = _find_tile(T, D, BLOCK_M, BLOCK_D)
+    row, row_mask, first = tile
+    column = first + tl.arange(0, BLOCK_D)[None, :]
+    wide = tl.load(x + row * x_stride + column, row_mask & (column < D), 0.0).to(tl.float32)
+    codes, own = encode_blocks(
+        wide.reshape(BLOCK_M * BLOCK_D // BLOCK, BLOCK), global_scale, BITS, KIND, NATIVE
+    )
     if BITS == 4:
-        low, high = codes.reshape(ROWS, SPAN // 2, 2).split()
+        low, high = codes.reshape(BLOCK_M, BLOCK_D // 2, 2).split()
         codes = low | high << 4
-    target, inside = _part(values, place, D, SPAN, 8 // BITS)
-    tl.store(target, codes.reshape(target.shape), inside)
+    target, mask = _part(values, tile, D, BLOCK_D, 8 // BITS)
+    tl.store(target, codes.reshape(target.shape), mask)
     if scales is not None:
-        target, inside = _part(scales, place, D, SPAN, BLOCK)
-        tl.store(target, own.reshape(target.shape), inside)
+        target, mask = _part(scales, tile, D, BLOCK_D, BLOCK)
+        tl.store(target, own.reshape(target.shape), mask)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -85,28 +90,28 @@ def _widen(
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
     KIND: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPAN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(CHAINED)
-    place = _share_of_rows(T, PADDED, ROWS, SPAN)
-    row, live, first = place
+    pdl_wait(PDL)
+    tile = _find_tile(T, PADDED, BLOCK_M, BLOCK_D)
+    row, row_mask, first = tile
     if scales is None:
-        column = first + tl.arange(0, SPAN)[None, :]
-        wide = tl.load(x + row * x_stride + column, live & (column < D), 0.0)
+        column = first + tl.arange(0, BLOCK_D)[None, :]
+        wide = tl.load(x + row * x_stride + column, row_mask & (column < D), 0.0)
     else:
-        source, inside = _part(x, place, D, SPAN, 8 // BITS)
-        codes = tl.load(source, inside, 0)
+        source, mask = _part(x, tile, D, BLOCK_D, 8 // BITS)
+        codes = tl.load(source, mask, 0)
         if BITS == 4:
             codes = tl.join(codes & 15, codes >> 4)
-        source, inside = _part(scales, place, D, SPAN, BLOCK)
-        own = from_scale(tl.load(source, inside, 0), KIND)
-        wide = (from_code(codes, BITS).reshape(ROWS, SPAN // BLOCK, BLOCK) * own[:, :, None]).reshape(
-            ROWS, SPAN
+        source, mask = _part(scales, tile, D, BLOCK_D, BLOCK)
+        own = from_scale(tl.load(source, mask, 0), KIND)
+        wide = (from_code(codes, BITS).reshape(BLOCK_M, BLOCK_D // BLOCK, BLOCK) * own[:, :, None]).reshape(
+            BLOCK_M, BLOCK_D
         )
-    target, inside = _part(out, place, PADDED, SPAN, 1)
-    tl.store(target, in_register_order(wide, BITS), inside)
+    target, mask = _part(out, tile, PADDED, BLOCK_D, 1)
+    tl.store(target, in_register_order(wide, BITS), mask)
 
 
 def encode_rows(x: Tensor, format: str, global_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -115,32 +120,35 @@ def encode_rows(x: Tensor, format: str, global_scale: Tensor | None) -> tuple[Te
     x = x if x.stride(1) == 1 else x.contiguous()
     values = x.new_empty(tokens, width * form.bits // 8, dtype=form.dtype)
     scales = x.new_empty(tokens, cdiv(width, form.block), dtype=form.scale_dtype) if form.block else None
-    rows, span, programs = _grid(tokens, width)
-    _encode[programs,](
-        x, global_scale, as_bytes(values), as_bytes(scales), x.stride(0), tokens, width, form.bits,
-        form.block or span, SCALE_KINDS[form.scale_dtype], has_fp8(x.device), rows, span,
-        **launch_options(x.device),
-    )  # fmt: skip
+    launch, rows, spans = _bind(_encode, x.device, format, width)
+    launch(
+        cdiv(tokens, rows) * spans, x, global_scale, as_bytes(values), as_bytes(scales), x.stride(0), tokens
+    )
     return values, scales
 
 
-def widen_rows(x: Tensor, scales: Tensor | None, matrices: Quantized, depth: int) -> Tensor:
-    """Rows as `unpack.multiply` takes them: floats in its order, padded with zeros to a multiple of `depth`.
+def widen_rows(x: Tensor, scales: Tensor | None, format: str, width: int, block_k: int) -> Tensor:
+    """Rows as `unpack.matmul` takes them: floats in its order, padded with zeros to a multiple of `block_k`.
 
     Quantised rows lose their block scales. bf16 holds an element times its scale exactly.
     """
-    form, tokens, width = FORMATS[matrices.format], len(x), matrices.shape[2]
+    tokens = x.shape[0]
     dtype = x.dtype if scales is None else torch.float32 if interpreting() else torch.bfloat16
-    out = x.new_empty(tokens, cdiv(width, depth) * depth, dtype=dtype)
-    rows, span, programs = _grid(*out.shape)
-    _widen[programs,](
-        as_bytes(x), as_bytes(scales), out, x.stride(0), tokens, width, out.shape[1], form.bits, form.block,
-        SCALE_KINDS[form.scale_dtype], rows, span, **launch_options(x.device),
-    )  # fmt: skip
+    out = x.new_empty(tokens, cdiv(width, block_k) * block_k, dtype=dtype)
+    launch, rows, spans = _bind(_widen, x.device, format, width, out.shape[1])
+    launch(cdiv(tokens, rows) * spans, as_bytes(x), as_bytes(scales), out, x.stride(0), tokens)
     return out
 
 
-def _grid(tokens: int, width: int) -> tuple[int, int, int]:
-    """A program's rows and columns, and the number of programs."""
-    span = min(max(power_of_2(width), 128), 256)
-    return ELEMENTS // span, span, cdiv(tokens, ELEMENTS // span) * cdiv(width, span)
+@cached
+def _bind(
+    kernel: object, device: torch.device, format: str, width: int, padded: int = 0
+) -> tuple[Launcher, int, int]:
+    """The kernel, a program's rows, and the programs across a row."""
+    form, block_d = FORMATS[format], min(max(next_power_of_2(padded or width), 128), 256)
+    own: dict[str, Any] = {"PADDED": padded} if kernel is _widen else {"NATIVE": has_fp8(device)}
+    launcher = Launcher(
+        kernel, device, D=width, BITS=form.bits, BLOCK=form.block or block_d,
+        KIND=SCALE_KINDS[form.scale_dtype], BLOCK_M=ELEMENTS // block_d, BLOCK_D=block_d, **own,
+    )  # fmt: skip
+    return launcher, ELEMENTS // block_d, cdiv(padded or width, block_d)

@@ -3,7 +3,7 @@
 The weights are the product's left operand, which tensor cores take from registers, and the tokens its right
 one, which may be as narrow as 16. There, four threads share a row, and each wants two neighbouring numbers
 out of every eight. It gets 16 neighbouring bytes instead, and unpacks two numbers at a time, from the two
-halves of a word. A sum does not mind its order, so the tokens are shuffled to match, once, beforehand:
+halves of a word. The order of a dot product's terms is free, so the tokens are permuted to match:
 
     in memory     (thread, word, half, pair)
     in the sum    (word, pair, thread, half)      pair: which of the 4 (FP4) or 2 (FP8) in a word
@@ -12,7 +12,7 @@ halves of a word. A sum does not mind its order, so the tokens are shuffled to m
 import triton
 import triton.language as tl
 
-from moelab.kernels.products import add_product, await_products, weight_rows
+from moelab.kernels.experts.blocks import accumulate, weight_rows, wgmma_wait
 from moelab.kernels.quantized.codes import from_code, from_scale
 
 BOTH = tl.constexpr(0x10001)  # times it, 16 bits are in both halves of a word
@@ -33,84 +33,87 @@ def place_in_sum(column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def multiply(
+def matmul(
     a: tl.tensor,
-    first: tl.tensor,
-    live: tl.tensor,
+    a_stride: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
     w: tl.tensor,
-    layout: tl.tuple,
+    matrices: tl.tuple,
     expert: tl.tensor,
-    block: tl.tensor,
-    ROWS: tl.constexpr,
-    SPEC: tl.constexpr,
+    block_n: tl.tensor,
+    CONFIG: tl.constexpr,
+    start: tl.tensor,
 ) -> tl.tensor:
-    """As `gemm.multiply`, before the global scales and the bias. `a` is from `widen_rows`."""
-    COLUMNS: tl.constexpr = SPEC.columns
-    DEPTH: tl.constexpr = SPEC.depth
-    PRECISION: tl.constexpr = SPEC.precision
-    WORDS: tl.constexpr = DEPTH * SPEC.bits // 32  # of a row, in one step
-    SCALES: tl.constexpr = DEPTH // SPEC.block
-    ALL_WORDS: tl.constexpr = SPEC.length * SPEC.bits // 32
-    ALL_SCALES: tl.constexpr = SPEC.length // SPEC.block
+    """As `grouped.matmul`, before the global scales and the bias. `a` is from `widen_rows`."""
+    BLOCK_M: tl.constexpr = rows.shape[0]
+    BLOCK_N: tl.constexpr = CONFIG.BLOCK_N
+    BLOCK_K: tl.constexpr = CONFIG.BLOCK_K
+    WORDS: tl.constexpr = BLOCK_K * CONFIG.bits // 32  # of a row, in one step
+    SCALES: tl.constexpr = BLOCK_K // CONFIG.block
+    ALL_WORDS: tl.constexpr = CONFIG.D * CONFIG.bits // 32
+    ALL_SCALES: tl.constexpr = CONFIG.D // CONFIG.block
     # A thread holds rows i and i + 8 of the result. Make them a gate row and its up row.
-    lane = tl.arange(0, COLUMNS)
+    lane = tl.arange(0, BLOCK_N)
     column, side = lane // 16 * 8 + lane % 8, lane // 8 % 2
-    if SPEC.gates == "first":
-        lane = side * (COLUMNS // 2) + column
-    elif SPEC.gates == "interleaved":
+    if CONFIG.gate == "first":
+        lane = side * (BLOCK_N // 2) + column
+    elif CONFIG.gate == "interleaved":
         lane = 2 * column + side
-    row, inside, rows = weight_rows(lane, block, layout.width, SPEC)
-    row, inside = (expert.to(tl.int64) * rows + row)[:, None], inside[:, None] | SPEC.full
+    row, w_mask, height = weight_rows(lane, block_n, matrices.N, CONFIG)
+    row, w_mask = (expert.to(tl.int64) * height + row)[:, None], w_mask[:, None] | CONFIG.EVEN_N
     word, scale = tl.arange(0, WORDS)[None, :], tl.arange(0, SCALES)[None, :]
     words = w.to(tl.pointer_type(tl.int32)) + row * ALL_WORDS + word
-    scales = layout.scales.blocks + row * ALL_SCALES + scale
-    if first is None:
-        a = a[:, None] + tl.arange(0, DEPTH)[None, :]
+    scales = matrices.block_scales + row * ALL_SCALES + scale
+    if not isinstance(a, tl.tensor_descriptor):
+        a = (a + rows.to(tl.int64) * a_stride)[:, None] + tl.arange(0, BLOCK_K)[None, :]
 
-    acc = tl.zeros([COLUMNS, ROWS], tl.float32)
-    excess = tl.zeros([COLUMNS, ROWS], tl.float32)
-    for step in range((SPEC.length + DEPTH - 1) // DEPTH):
-        if first is None:
-            tokens = tl.load(a + step * DEPTH, live[:, None], 0.0)
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    error = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for step in range((CONFIG.D + BLOCK_K - 1) // BLOCK_K):
+        if isinstance(a, tl.tensor_descriptor):
+            tokens = a.load([start, step * BLOCK_K])
         else:
-            tokens = a.load([first, step * DEPTH])
-        packed = tl.load(words + step * WORDS, inside & ((step * WORDS + word < ALL_WORDS) | SPEC.even), 0)
-        within = (step * SCALES + scale < ALL_SCALES) | SPEC.even
-        codes = tl.load(scales + step * SCALES, inside & within, 0)
-        weights = _unpack(packed, codes, tokens.dtype, SPEC)
-        acc, excess = add_product(weights, tokens.T, acc, excess, PRECISION)
-        if SPEC.drains:
-            await_products()
+            tokens = tl.load(a + step * BLOCK_K, mask[:, None], 0.0)
+        packed = tl.load(
+            words + step * WORDS, w_mask & ((step * WORDS + word < ALL_WORDS) | CONFIG.EVEN_K), 0
+        )
+        k_mask = (step * SCALES + scale < ALL_SCALES) | CONFIG.EVEN_K
+        codes = tl.load(scales + step * SCALES, w_mask & k_mask, 0)
+        weights = _unpack(packed, codes, tokens.dtype, CONFIG)
+        acc, error = accumulate(weights, tokens.T, acc, error)
+        if CONFIG.wait:
+            wgmma_wait()
 
-    if SPEC.native and SPEC.scale == "e4m3":
+    if CONFIG.native and CONFIG.scale_kind == "e4m3":
         acc *= 256.0
-    if SPEC.gates == "first":
-        acc = acc.reshape(COLUMNS // 16, 2, 8, ROWS).permute(1, 0, 2, 3).reshape(COLUMNS, ROWS)
-    elif SPEC.gates == "interleaved":
-        acc = acc.reshape(COLUMNS // 16, 2, 8, ROWS).permute(0, 2, 1, 3).reshape(COLUMNS, ROWS)
+    if CONFIG.gate == "first":
+        acc = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(1, 0, 2, 3).reshape(BLOCK_N, BLOCK_M)
+    elif CONFIG.gate == "interleaved":
+        acc = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(0, 2, 1, 3).reshape(BLOCK_N, BLOCK_M)
     return acc.T
 
 
 @triton.jit
-def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.constexpr) -> tl.tensor:
+def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
     """A step's words and block scales -> its weights, in the order of the sum.
 
     With nothing but arithmetic, joins and reshapes after the loads, the compiler has each thread load its own
     words. One `arange` would send the unpacked weights through shared memory.
     """
-    BITS: tl.constexpr = SPEC.bits
-    KIND: tl.constexpr = SPEC.scale
-    ROWS: tl.constexpr = packed.shape[0]
+    BITS: tl.constexpr = CONFIG.bits
+    KIND: tl.constexpr = CONFIG.scale_kind
+    BLOCK_N: tl.constexpr = packed.shape[0]
     SPANS: tl.constexpr = packed.shape[1] // 16
-    NATIVE: tl.constexpr = SPEC.native
+    NATIVE: tl.constexpr = CONFIG.native
     pairs = tl.join(packed, packed >> 8)
     if BITS == 4:
         pairs = tl.join(_pair(pairs, 0, DTYPE, BITS, NATIVE), _pair(pairs, 4, DTYPE, BITS, NATIVE))
     else:
         pairs = _pair(pairs, 0, DTYPE, BITS, NATIVE)
     pairs, codes = (
-        pairs.reshape(ROWS, codes.shape[1], SPEC.block // 2),
-        codes.reshape(ROWS, codes.shape[1], 1),
+        pairs.reshape(BLOCK_N, codes.shape[1], CONFIG.block // 2),
+        codes.reshape(BLOCK_N, codes.shape[1], 1),
     )
     if NATIVE:
         both = _scaled(pairs, codes.to(tl.uint32), DTYPE, BITS, KIND)
@@ -119,7 +122,9 @@ def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, SPEC: tl.c
         scale = from_scale(codes, KIND)
         both = tl.join(from_code(pairs & 255, BITS) * scale, from_code(pairs >> 16, BITS) * scale).to(DTYPE)
     return (
-        both.reshape(ROWS, SPANS, 4, 64 // BITS, 2).permute(0, 1, 3, 2, 4).reshape(ROWS, SPANS * 512 // BITS)
+        both.reshape(BLOCK_N, SPANS, 4, 64 // BITS, 2)
+        .permute(0, 1, 3, 2, 4)
+        .reshape(BLOCK_N, SPANS * 512 // BITS)
     )
 
 
@@ -145,7 +150,7 @@ def _pair(
 def _scaled(
     pairs: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, BITS: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """`pairs` times their scale, and times the power of two that mends their exponent's bias.
+    """`pairs` times their scale, and times the power of two that corrects their exponent's bias.
 
     An e4m3 scale can take all but 2^8 of that power along, which spares a multiplication.
     """

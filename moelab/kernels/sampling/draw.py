@@ -1,6 +1,6 @@
 """Inverse CDF in two levels: weigh every block of a row, then choose a block and a token in it.
 
-Only the first kernel reads all the logits, on every multiprocessor. The second reads a row's block weights
+Only the first kernel reads all the logits, on every SM. The second reads a row's block weights
 and one block. Sums are taken in integers, so they are exact and do not depend on the order of their terms:
 a tiny share survives beside a large one, and a row's token does not depend on how the row is aligned.
 """
@@ -12,21 +12,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import await_inputs, card_of
+from moelab.kernels.device import cdiv, next_power_of_2, properties
+from moelab.kernels.launch import Launcher, cached, pdl_wait
 from moelab.kernels.sampling.cut import find_cuts
 from moelab.kernels.sampling.parameters import (
     HUGE,
     INF,
     LOG2_E,
+    bind,
     fetch,
-    options_for,
     pack,
     read,
     scale_of,
     weigh,
 )
 from moelab.kernels.sampling.philox import bits_at, seed_arguments
-from moelab.tiles import cdiv, power_of_2
 
 BLOCK = 2048  # the same for every batch, because it decides the rounding
 WARPS = 4
@@ -39,8 +39,8 @@ def _block(logits: tl.tensor, block: tl.tensor, V: tl.tensor, BLOCK: tl.constexp
 
 
 @triton.jit
-def _cut_of(cuts: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.full((), -INF, tl.float32) if cuts is None else fetch(cuts + row)
+def _cut_of(cuts: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.full((), -INF, tl.float32) if cuts is None else fetch(cuts + row * stride)
 
 
 @triton.jit
@@ -57,24 +57,27 @@ def _top_and_mass(z: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
     return top, tl.sum((weights * 2.0**48).to(tl.int64)).to(tl.float32) * 2.0**-48
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["cut_stride", "blocks"])
 def _weigh_blocks(
     logits: tl.tensor,
     stride: tl.tensor,
-    V: tl.tensor,
-    blocks: tl.tensor,
     temperature: tl.tuple,
     cuts: tl.tensor,
+    cut_stride: tl.tensor,
     sums: tl.tensor,  # [B, blocks + 1, 2]: a block's top logit, and its mass in units of that token's
+    V: tl.tensor,
+    blocks: tl.tensor,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program weighs one block. The last go first, since an earlier kernel may have left them in L2."""
     number = tl.num_programs(0) - 1 - tl.program_id(0)
     row, block = (number // blocks).to(tl.int64), number % blocks
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     z = _block(logits + row * stride, block, V, BLOCK)
-    top, mass = _top_and_mass(z, scale_of(read(temperature, row, 1.0, INF)[0]), _cut_of(cuts, row))
+    top, mass = _top_and_mass(
+        z, scale_of(read(temperature, row, 1.0, INF)[0]), _cut_of(cuts, cut_stride, row)
+    )
     tl.store(sums + (row * (blocks + 1) + block) * 2, top)
     tl.store(sums + (row * (blocks + 1) + block) * 2 + 1, mass)
 
@@ -97,42 +100,43 @@ def _lay_out(z: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor, c
     return tl.cumsum(lengths), tl.sum(lengths)
 
 
-@triton.jit(do_not_specialize=["blocks", "seed", "offset"])
+@triton.jit(do_not_specialize=["cut_stride", "blocks", "seed", "offset"])
 def _draw(
     logits: tl.tensor,
     stride: tl.tensor,
-    V: tl.tensor,
-    blocks: tl.tensor,
     temperature: tl.tuple,
     cuts: tl.tensor,
+    cut_stride: tl.tensor,
     sums: tl.tensor,  # the last pair of a row receives the row's own top logit and mass
     seed: tl.tensor,  # or, with no layout, the bits themselves
     offset: tl.tensor,  # and their stride
     layout: tl.tuple,
     ids: tl.tensor,
     logprobs: tl.tensor,
+    V: tl.tensor,
+    blocks: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
     LOWEST: tl.constexpr,  # of the logits' dtype: a mask, as -inf is
-    AHEAD: tl.constexpr,
-    CHAINED: tl.constexpr,
+    SPECULATE: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """One program draws one row's token. With AHEAD, every block has a program, which lays out its
-    tokens while it waits to learn whether it is the chosen one. That is quicker on an idle card."""
+    """One program draws one row's token. With SPECULATE, every block has a program, which lays out its
+    tokens while it waits to learn whether it is the chosen one. That is quicker on an idle GPU."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits, sums = logits + row * stride, sums + row * (blocks + 1) * 2
     # `_weigh_blocks` has waited for everything but `sums`, so this overlaps it.
-    if AHEAD:
+    if SPECULATE:
         z = _block(logits, block, V, BLOCK)
     bits = fetch(seed + row * offset) if layout is None else bits_at(seed, offset, layout, row, row * 0)
     t, usable = read(temperature, row, 1.0, INF)
-    scale, cut = scale_of(t), _cut_of(cuts, row)
+    scale, cut = scale_of(t), _cut_of(cuts, cut_stride, row)
     usable = usable & (bits >= 0) & (cut == cut)
     uniform = tl.where(t == 0, 0, bits).to(tl.float64) * 2.0**-53  # greedy is the first token at the top
-    if AHEAD:
+    if SPECULATE:
         peak, mass = _top_and_mass(z, scale, cut)
         ends, block_line = _lay_out(z, peak, mass, scale, tl.where(t == 0, peak, cut))
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
 
     each = tl.arange(0, BLOCKS)
     tops = tl.load(sums + each * 2, each < blocks, other=-INF)
@@ -144,7 +148,7 @@ def _draw(
     usable = usable & (top > LOWEST) & (top < INF) & (total > 0)
     lengths = _lengths(masses, total)
     point = _point(uniform, tl.sum(lengths))
-    if not AHEAD:
+    if not SPECULATE:
         block = tl.where(usable, tl.sum((tl.cumsum(lengths) <= point).to(tl.int32)), 0)
         z = _block(logits, block, V, BLOCK)
         peak, mass = tl.load(sums + block * 2), tl.load(sums + block * 2 + 1)
@@ -152,7 +156,7 @@ def _draw(
     length = _lengths(mass * _weights(peak, top, scale, cut), total)
 
     if tl.where(usable, (point >= 0) & (point < length), block == 0):
-        if not AHEAD:
+        if not SPECULATE:
             ends, block_line = _lay_out(z, peak, mass, scale, cut)
         # How far the point lies into the block's share is the uniform for the second level.
         point = _point(point.to(tl.float64) / length.to(tl.float64), block_line)
@@ -165,68 +169,79 @@ def _draw(
         tl.store(sums + blocks * 2 + 1, total)
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["cut_stride", "blocks"])
 def _normalize(
     logits: tl.tensor,
     stride: tl.tensor,
-    V: tl.tensor,
-    blocks: tl.tensor,
     temperature: tl.tuple,
     cuts: tl.tensor,
+    cut_stride: tl.tensor,
     sums: tl.tensor,
     ids: tl.tensor,  # any draw: it tells an unusable row, and a greedy row's token
     probs: tl.tensor,
+    V: tl.tensor,
+    blocks: tl.tensor,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program writes one block's probabilities."""
     row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     z, token = _block(logits + row * stride, block, V, BLOCK), block * BLOCK + tl.arange(0, BLOCK)
     t, _ = read(temperature, row, 1.0, INF)
     drawn, sums = tl.load(ids + row), sums + (row * (blocks + 1) + blocks) * 2
-    chances = _weights(z, tl.load(sums), scale_of(t), _cut_of(cuts, row)) / tl.load(sums + 1)
+    chances = _weights(z, tl.load(sums), scale_of(t), _cut_of(cuts, cut_stride, row)) / tl.load(sums + 1)
     chances = tl.where(t == 0, (token == drawn).to(tl.float32), chances)
     tl.store(probs + row * V + token, tl.where(drawn < 0, float("nan"), chances), token < V)
 
 
 def sample(
-    logits: Tensor, bits: Tensor | tuple[Any, Any], logprobs: bool = False, **filters: Any
-) -> tuple[Tensor, Tensor | None]:
-    """Ids and, if asked, log-probabilities. A (seed, offset) in place of the bits saves a launch."""
-    source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
-    out = logits.new_empty(len(logits), dtype=torch.float32) if logprobs else None
-    return _run(logits, source, out, None, **filters), out
-
-
-def sampling_probs(logits: Tensor, **filters: Any) -> Tensor:
-    probs = logits.new_empty(logits.shape, dtype=torch.float32)
-    _run(logits, seed_arguments(0, 0), None, probs, **filters)
-    return probs
-
-
-def _run(
     logits: Tensor,
-    source: tuple[object, ...],
-    logprobs: Tensor | None,
-    probs: Tensor | None,
+    bits: Tensor | tuple[Any, Any],
+    with_logprobs: bool = False,
+    probs: Tensor | None = None,
     temperature: Any = 1.0,
-    **filters: Any,
-) -> Tensor:
-    B, V = logits.shape
-    if logits.stride(1) != 1:
-        logits = logits.contiguous()
-    block = min(BLOCK, max(power_of_2(V), 32))
-    blocks, options = cdiv(V, block), options_for(logits.device) | {"num_warps": cdiv(block * WARPS, BLOCK)}
-    sums = logits.new_empty(B, blocks + 1, 2, dtype=torch.float32)
-    ids = logits.new_empty(B, dtype=torch.int64)
-    ahead = blocks > 1 and B * blocks <= 2 * card_of(logits.device).multiprocessors
-    with torch.cuda.device_of(logits):
-        cuts = find_cuts(logits, temperature, **filters) if filters else None
-        shared = (logits, logits.stride(0), V, blocks, pack(temperature), cuts, sums)
-        _weigh_blocks[(B * blocks,)](*shared, block, **options)
-        sizes = (power_of_2(blocks), block, torch.finfo(logits.dtype).min)
-        _draw[B, blocks if ahead else 1](*shared, *source, ids, logprobs, *sizes, ahead, **options)
-        if probs is not None:
-            _normalize[(B * blocks,)](*shared, ids, probs, block, **options)
-    return ids
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Ids and, if asked, log-probabilities. It fills `probs` [B,V] if that is given.
+
+    A (seed, offset) in place of the bits saves a launch.
+    """
+    logits = logits if logits.stride(1) == 1 else logits.contiguous()
+    (B, V), temperature, cuts = logits.shape, pack(temperature), (None, None)
+    if not (top_k is top_p is min_p is None):
+        cuts = find_cuts(logits, temperature, pack(top_k), pack(top_p), pack(min_p))  # type: ignore[assignment]
+    weigh_blocks, draw, speculate, normalize, blocks, few_rows = _bind(logits.device, logits.dtype, V)
+    sums = logits.new_empty(B * (blocks + 1) * 2, dtype=torch.float32)
+    shared = logits, logits.stride(0), temperature, *cuts, sums
+    weigh_blocks(B * blocks, *shared)
+    ids, logprobs = logits.new_empty(B, dtype=torch.int64), sums.new_empty(B) if with_logprobs else None
+    source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
+    if B <= few_rows:  # noqa: SIM300
+        speculate((B, blocks), *shared, *source, ids, logprobs)
+    else:
+        draw(B, *shared, *source, ids, logprobs)
+    if probs is not None:
+        normalize(B * blocks, *shared, ids, probs)
+    return ids, logprobs
+
+
+@cached
+def _bind(
+    device: torch.device, dtype: torch.dtype, V: int
+) -> tuple[Launcher, Launcher, Launcher, Launcher, int, int]:
+    """The kernels, with `_draw` in both forms; a row's blocks; and the most rows for which it speculates."""
+    block = min(BLOCK, max(next_power_of_2(V), 32))
+    blocks = cdiv(V, block)
+    sizes = {"V": V, "blocks": blocks, "BLOCK": block, "num_warps": cdiv(block * WARPS, BLOCK)}
+    own = {"BLOCKS": next_power_of_2(blocks), "LOWEST": torch.finfo(dtype).min}
+    return (
+        bind(_weigh_blocks, device, **sizes),
+        bind(_draw, device, **sizes, **own, SPECULATE=False),
+        bind(_draw, device, **sizes, **own, SPECULATE=True),
+        bind(_normalize, device, **sizes),
+        blocks,
+        2 * properties(device).sms // blocks if blocks > 1 else 0,
+    )

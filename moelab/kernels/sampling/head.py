@@ -1,4 +1,4 @@
-"""A long row's *head*: a list of every logit above a floor, a thousand or two, in one pass on the whole card.
+"""A long row's *head*: a list of every logit above a floor, a thousand or two, in one pass on the whole GPU.
 
 The floor comes from a small sample of the row. It decides how long the list is, and never what is drawn.
 """
@@ -6,14 +6,17 @@ The floor comes from a small sample of the row. It decides how long the list is,
 import triton
 import triton.language as tl
 
-from moelab.kernels.launch import await_inputs
+from moelab.kernels.launch import pdl_wait
 from moelab.kernels.sampling.bisect import after, bisect
 from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
 from moelab.kernels.sampling.parameters import HUGE, INF, read, scale_of, weigh
 
-HEAD = tl.constexpr(4096)  # the list's room
+HEAD = tl.constexpr(4096)  # the list's capacity
 SAMPLE, RUN = tl.constexpr(4096), tl.constexpr(8)  # a run of logits shares one memory sector
 PARTS, WARPS, DEPTH = tl.constexpr(16), tl.constexpr(4), tl.constexpr(16)  # programs to a row, and their tile
+# A row's scratch, in floats: its floor and later its cut; then [3,PARTS], each part's top logit, its mass and
+# whether its list fits; then the list. Each starts on a cache line.
+PARTS_AT, LIST_AT = tl.constexpr(32), tl.constexpr(96)
 
 
 @triton.jit
@@ -26,53 +29,53 @@ def read_sample(logits: tl.tensor, V: tl.tensor) -> tl.tensor:
 def find_floors(
     logits: tl.tensor,
     stride: tl.tensor,
-    V: tl.tensor,
     top_k: tl.tuple,
-    floors: tl.tensor,
-    CHAINED: tl.constexpr,
+    scratch: tl.tensor,
+    V: tl.tensor,
+    SCRATCH: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     sample, k = read_sample(logits + row * stride, V), read(top_k, row, 0.0, INF)[0]
-    # The length aimed at leaves several standard errors both to k and to the list's room.
+    # The length aimed at leaves several standard errors both to k and to the list's capacity.
     length = tl.where((k > 0) & (k < V), tl.minimum(k + 800, 1800), 1300).to(tl.int32)
     rank = length * SAMPLE // V
     low, high = tl.full((), -INF, tl.float32), after(tl.minimum(tl.max(sample), HUGE))
     ones = tl.full((SAMPLE,), 1, tl.int32)
-    tl.store(floors + row, bisect(sample, ones, rank, low, high, (0.0, 0.0, rank / 8 + 1)))
+    tl.store(scratch + row * SCRATCH, bisect(sample, ones, rank, low, high, (0.0, 0.0, rank / 8 + 1)))
 
 
 @triton.jit(do_not_specialize=["stride", "V"], do_not_specialize_on_alignment=["logits"])
 def list_heads(
     logits: tl.tensor,
     stride: tl.tensor,
-    V: tl.tensor,
     temperature: tl.tuple,
-    floors: tl.tensor,
-    lists: tl.tensor,
-    list_stride: tl.tensor,
-    parts: tl.tensor,  # [B, 3, PARTS]: a part's top logit, its mass, and whether its list fits
+    scratch: tl.tensor,
+    V: tl.tensor,
+    SCRATCH: tl.constexpr,
     BY_MASS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """A row's programs interleave, because a vocabulary's likely tokens often have neighbouring ids.
 
     Each thread sums the same tokens in the same order, so the rounding is a function of the row alone.
     """
     LANES: tl.constexpr = 32 * WARPS
-    ROOM: tl.constexpr = HEAD // (PARTS * WARPS)
+    CAPACITY: tl.constexpr = HEAD // (PARTS * WARPS)
     row, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
     logits, tokens = logits + row * stride, part * LANES + tl.arange(0, LANES)
-    listed = lists + row * list_stride + part * (HEAD // PARTS)
-    # `find_floors` has waited for everything but `floors`, so this overlaps it.
-    ahead, counts = read_tile(logits, V, tokens, PARTS * LANES, DEPTH), new_list(listed, WARPS, ROOM)
+    scratch += row * SCRATCH
+    listed = scratch + LIST_AT + part * (HEAD // PARTS)
+    # `find_floors` has waited for everything but the floor, so this overlaps it.
+    upcoming, counts = read_tile(logits, V, tokens, PARTS * LANES, DEPTH), new_list(listed, WARPS, CAPACITY)
     scale = scale_of(read(temperature, row, 1.0, INF)[0])
-    await_inputs(CHAINED)
-    floor = tl.load(floors + row)
+    pdl_wait(PDL)
+    floor = tl.load(scratch)
     tops, masses = tl.full((LANES,), -HUGE, tl.float32), tl.zeros((LANES,), tl.float64)
     for end in range(DEPTH * PARTS * LANES, V + DEPTH * PARTS * LANES, DEPTH * PARTS * LANES):
-        tile, before = [z.to(tl.float32) for z in ahead], tops
-        ahead = read_tile(logits, V, end + tokens, PARTS * LANES, DEPTH)
+        tile, before = [z.to(tl.float32) for z in upcoming], tops
+        upcoming = read_tile(logits, V, end + tokens, PARTS * LANES, DEPTH)
         for i in tl.static_range(DEPTH):
             tops = tl.maximum(tops, tile[i])
         if BY_MASS:
@@ -80,18 +83,19 @@ def list_heads(
             for i in tl.static_range(1, DEPTH):
                 more += weigh(tile[i], tops, scale)
             masses = masses * weigh(before, tops, scale) + more  # fp32 would lose a tail beside a peak
-        counts = append(listed, counts, tile, [z > floor for z in tile], ROOM)
+        counts = append(listed, counts, tile, [z > floor for z in tile], CAPACITY)
     top = tl.max(tops)
-    parts += row * 3 * PARTS + part
+    parts = scratch + PARTS_AT + part
     tl.store(parts, top)
     tl.store(parts + PARTS, tl.sum(masses.to(tl.float32) * weigh(tops, top, scale)) if BY_MASS else 1.0)
-    tl.store(parts + 2 * PARTS, fits(counts, ROOM).to(tl.float32))
+    tl.store(parts + 2 * PARTS, fits(counts, CAPACITY).to(tl.float32))
 
 
 @triton.jit
-def read_head(listed: tl.tensor, parts: tl.tensor, floor: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """The head, the lowest value that it is complete from, and the row's top logit and mass."""
-    head, part = tl.load(listed + tl.arange(0, HEAD)), tl.arange(0, PARTS)
+def read_head(scratch: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """The head, the value from which it holds every logit, and the row's top logit and mass."""
+    floor, parts = tl.load(scratch), scratch + PARTS_AT
+    head, part = tl.load(scratch + LIST_AT + tl.arange(0, HEAD)), tl.arange(0, PARTS)
     tops, masses, whole = (
         tl.load(parts + part),
         tl.load(parts + PARTS + part),

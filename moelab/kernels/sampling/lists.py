@@ -24,24 +24,25 @@ def read_tile(
 
 
 @triton.jit
-def new_list(listed: tl.tensor, WARPS: tl.constexpr, ROOM: tl.constexpr) -> tl.tensor:
-    """Fill a list that has ROOM for each warp with -inf. Returns each thread's copy of its warp's count."""
-    tl.store(listed + tl.arange(0, WARPS * ROOM), -INF)
+def new_list(listed: tl.tensor, WARPS: tl.constexpr, CAPACITY: tl.constexpr) -> tl.tensor:
+    """Fill a list of CAPACITY entries a warp with -inf. Returns each thread's copy of its warp's count."""
+    tl.store(listed + tl.arange(0, WARPS * CAPACITY), -INF)
     tl.debug_barrier()
     return tl.zeros((WARPS, 32), tl.int32)
 
 
 @triton.jit
 def append(
-    listed: tl.tensor, counts: tl.tensor, tile: tl.tuple, wanted: tl.tuple, ROOM: tl.constexpr
+    listed: tl.tensor, counts: tl.tensor, tile: tl.tuple, wanted: tl.tuple, CAPACITY: tl.constexpr
 ) -> tl.tensor:
-    """Returns the new counts. One that is over ROOM has spoiled the list."""
+    """Returns the new counts. One that is over CAPACITY means that the list overflowed."""
     each = wanted[0].to(tl.int32)
     for i in tl.static_range(1, len(tile)):
         each += wanted[i].to(tl.int32)
     each = tl.reshape(each, counts.shape)
     place = (
-        tl.minimum(counts + tl.cumsum(each, 1) - each, ROOM) + tl.arange(0, counts.shape[0])[:, None] * ROOM
+        tl.minimum(counts + tl.cumsum(each, 1) - each, CAPACITY)
+        + tl.arange(0, counts.shape[0])[:, None] * CAPACITY
     )
     place = tl.reshape(place, tile[0].shape)
     for i in tl.static_range(len(tile)):
@@ -51,5 +52,5 @@ def append(
 
 
 @triton.jit
-def fits(counts: tl.tensor, ROOM: tl.constexpr) -> tl.tensor:
-    return tl.max(tl.reshape(counts, (counts.numel,))) <= ROOM
+def fits(counts: tl.tensor, CAPACITY: tl.constexpr) -> tl.tensor:
+    return tl.max(tl.reshape(counts, (counts.numel,))) <= CAPACITY

@@ -1,22 +1,24 @@
 """How a kernel reads a parameter that is either one number or a tensor with one entry per row."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.launch import launch_options
+from moelab.kernels.launch import Launcher
 
-FP32 = torch.finfo(torch.float32)
-TINY, HUGE = tl.constexpr(FP32.tiny), tl.constexpr(FP32.max)
+SMALLEST, LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+TINY, HUGE = tl.constexpr(SMALLEST), tl.constexpr(LARGEST)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def options_for(device: torch.device) -> dict[str, bool]:
-    """Fused multiply-adds stay off. Fused into a sum across a warp, they round differently in each thread,
-    and threads that then disagree about a branch wait at different barriers for ever."""
-    return launch_options(device) | {"enable_fp_fusion": False}
+def bind(kernel: object, device: torch.device, **fixed: Any) -> Launcher:
+    """Fused multiply-adds stay off. In a sum across a warp they round differently in each thread, and threads
+    that then disagree about a branch deadlock at different barriers."""
+    return Launcher(kernel, device, enable_fp_fusion=False, **fixed)
 
 
 def stride_of(value: float | Tensor | None) -> int:
@@ -25,14 +27,16 @@ def stride_of(value: float | Tensor | None) -> int:
 
 def pack(value: float | Tensor | None) -> tuple[float] | tuple[Tensor, int] | None:
     """A filter as a kernel argument. Numbers travel as fp32, so a new value compiles nothing."""
+    if type(value) is float and SMALLEST <= value <= LARGEST:
+        return (value,)
     if value is None or isinstance(value, Tensor):
         return None if value is None else (value, stride_of(value))
-    return (min(max(float(value), FP32.tiny), FP32.max) if value else 0.0,)
+    return (min(max(float(value), SMALLEST), LARGEST) if value else 0.0,)
 
 
 @triton.jit
 def fetch(pointer: tl.tensor, mask: tl.tensor = None, other: tl.tensor = None) -> tl.tensor:
-    """A load that may come before `await_inputs`. It goes past L1, which only the wait is sure to refresh."""
+    """A load that may come before `pdl_wait`. It bypasses L1, which may be stale until then."""
     return tl.load(pointer, mask, other, cache_modifier=".cg")
 
 

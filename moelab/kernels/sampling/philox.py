@@ -5,13 +5,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moelab.kernels.device import cdiv
+from moelab.kernels.launch import bind
 from moelab.kernels.sampling.parameters import fetch, stride_of
-from moelab.tiles import cdiv
 
 BLOCK = 256
 
 
 def seed_arguments(seed: int | Tensor, offset: int | Tensor) -> tuple[object, ...]:
+    if type(seed) is type(offset) is int:
+        return seed, offset, (0, 0, 0)
     own_seeds = isinstance(seed, Tensor) and seed.ndim == 1
     return seed, offset, (stride_of(seed), stride_of(offset), int(own_seeds))
 
@@ -50,14 +53,8 @@ def random_bits(
     rows: int, seed: int | Tensor, offset: int | Tensor, device: torch.device, streams: range = range(1)
 ) -> Tensor:
     out = torch.empty(rows, len(streams), dtype=torch.int64, device=device)
-    with torch.cuda.device_of(out):
-        _random_bits[(cdiv(out.numel(), BLOCK),)](
-            out,
-            *seed_arguments(seed, offset),
-            out.numel(),
-            streams.start,
-            len(streams),
-            BLOCK,
-            enable_fp_fusion=False,
-        )
+    launch = bind(_random_bits, out.device, BLOCK=BLOCK, enable_fp_fusion=False)
+    launch(
+        cdiv(out.numel(), BLOCK), out, *seed_arguments(seed, offset), out.numel(), streams.start, len(streams)
+    )
     return out

@@ -3,7 +3,7 @@
 A sample of the row says roughly where the cut lies. A sweep then weighs what is above that range and lists
 what is in it, and the list is bisected. The sample decides only how many sweeps this takes, usually one.
 
-A `row` is (logits, V, the list's scratch). A `gauge` is (top, scale, unit): a token weighs
+A `row` is (logits, V, the list's scratch). A `weighting` is (top, scale, unit): a token weighs
 `unit * 2**((logit - top) * scale)` for top-p, and 1 for top-k.
 """
 
@@ -22,42 +22,44 @@ COUNT = tl.constexpr(2 * SAMPLE.value)  # above any count of the sample's points
 
 
 @triton.jit
-def _weights(z: tl.tensor, gauge: tl.tuple, BY_MASS: tl.constexpr) -> tl.tensor:
-    return weigh(z, gauge[0], gauge[1]) if BY_MASS else tl.full(z.shape, 1.0, tl.float32)
+def _weights(z: tl.tensor, weighting: tl.tuple, BY_MASS: tl.constexpr) -> tl.tensor:
+    return weigh(z, weighting[0], weighting[1]) if BY_MASS else tl.full(z.shape, 1.0, tl.float32)
 
 
 @triton.jit
-def whole_weights(z: tl.tensor, lowest: tl.tensor, gauge: tl.tuple, BY_MASS: tl.constexpr) -> tl.tensor:
-    return tl.where(z >= lowest, _weights(z, gauge, BY_MASS) * gauge[2] + 0.5, 0.0).to(tl.int32)
+def whole_weights(z: tl.tensor, lowest: tl.tensor, weighting: tl.tuple, BY_MASS: tl.constexpr) -> tl.tensor:
+    return tl.where(z >= lowest, _weights(z, weighting, BY_MASS) * weighting[2] + 0.5, 0.0).to(tl.int32)
 
 
 @triton.jit
-def sweep(row: tl.tuple, gauge: tl.tuple, low: tl.tensor, high: tl.tensor, BY_MASS: tl.constexpr) -> tl.tuple:
+def sweep(
+    row: tl.tuple, weighting: tl.tuple, low: tl.tensor, high: tl.tensor, BY_MASS: tl.constexpr
+) -> tl.tuple:
     """List the logits in [low, high). Returns the weight at or above each end, and whether the list fits."""
     LANES: tl.constexpr = 32 * WARPS
     logits, V, listed = row
     lane = tl.arange(0, LANES)
     from_low, from_high = tl.zeros((LANES,), tl.float64), tl.zeros((LANES,), tl.float64)
-    ahead, counts = read_tile(logits, V, lane, LANES, DEPTH), new_list(listed, WARPS, LIST // WARPS)
+    upcoming, counts = read_tile(logits, V, lane, LANES, DEPTH), new_list(listed, WARPS, LIST // WARPS)
     for end in range(DEPTH * LANES, V + DEPTH * LANES, DEPTH * LANES):
-        tile = [z.to(tl.float32) for z in ahead]
-        ahead = read_tile(logits, V, end + lane, LANES, DEPTH)
+        tile = [z.to(tl.float32) for z in upcoming]
+        upcoming = read_tile(logits, V, end + lane, LANES, DEPTH)
         more_low, more_high = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
         for i in tl.static_range(DEPTH):
-            weights = _weights(tile[i], gauge, BY_MASS)
+            weights = _weights(tile[i], weighting, BY_MASS)
             more_low = tl.where(tile[i] >= low, more_low + weights, more_low)
             more_high = tl.where(tile[i] >= high, more_high + weights, more_high)
         from_low, from_high = from_low + more_low, from_high + more_high
         counts = append(listed, counts, tile, [(z >= low) & ~(z >= high) for z in tile], LIST // WARPS)
     tl.debug_barrier()
     from_low, from_high = tl.sum(from_low.to(tl.float32)), tl.sum(from_high.to(tl.float32))
-    return from_low * gauge[2], from_high * gauge[2], fits(counts, LIST // WARPS)
+    return from_low * weighting[2], from_high * weighting[2], fits(counts, LIST // WARPS)
 
 
 @triton.jit
 def _guess(
     row: tl.tuple,
-    gauge: tl.tuple,
+    weighting: tl.tuple,
     share: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
@@ -67,7 +69,7 @@ def _guess(
     """Within [low, high), a range of about `points` of the sample, with `share` of its weight above."""
     sample = read_sample(row[0], row[1])
     inside = (sample >= low) & (sample < high)
-    weights = tl.where(inside, _weights(sample, gauge, BY_MASS), 0.0)
+    weights = tl.where(inside, _weights(sample, weighting, BY_MASS), 0.0)
     weights = (weights * (2.0**17 / tl.maximum(tl.sum(weights), 1e-30)) + 0.5).to(tl.int32)
     both = weights * COUNT + inside.to(tl.int32)  # one sum gives a weight and a count
     from_lower, from_upper, steps = tl.sum(both), 0, 0
@@ -95,7 +97,7 @@ def _guess(
 
 @triton.jit
 def search(
-    row: tl.tuple, gauge: tl.tuple, target: tl.tensor, bounds: tl.tuple, BY_MASS: tl.constexpr
+    row: tl.tuple, weighting: tl.tuple, target: tl.tensor, bounds: tl.tuple, BY_MASS: tl.constexpr
 ) -> tl.tensor:
     """The cut, given a range [low, high) that holds it and the weight at or above each end."""
     low, high, from_low, from_high = bounds
@@ -104,8 +106,8 @@ def search(
         lower, upper = midway(low, high), high
         if sweeps < GUESSES:
             share = (target - from_high) / tl.maximum(from_low - from_high, 1.0)
-            lower, upper = _guess(row, gauge, tl.minimum(share, 1.0), low, high, points, BY_MASS)
-        from_lower, from_upper, whole = sweep(row, gauge, lower, upper, BY_MASS)
+            lower, upper = _guess(row, weighting, tl.minimum(share, 1.0), low, high, points, BY_MASS)
+        from_lower, from_upper, whole = sweep(row, weighting, lower, upper, BY_MASS)
         if from_upper >= target:
             low, from_low = upper, from_upper
         elif from_lower < target:
@@ -115,8 +117,8 @@ def search(
             points = (points + 1) // 2
         else:
             z, wanted = tl.load(row[2] + tl.arange(0, LIST)), tl.ceil(target - from_upper).to(tl.int32)
-            weights = whole_weights(z, lower, gauge, BY_MASS)
-            low = bisect(z, weights, wanted, lower, upper, gauge, from_lower - from_upper)
+            weights = whole_weights(z, lower, weighting, BY_MASS)
+            low = bisect(z, weights, wanted, lower, upper, weighting, from_lower - from_upper)
             high = low
         sweeps += 1
     return low

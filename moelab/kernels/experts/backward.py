@@ -1,0 +1,88 @@
+"""The experts' backward pass on the host. Nothing is atomic, and nothing is read back.
+
+The sort is stable, so running it again finds the rows of the saved pre-activations. Each scratch buffer is
+freed as early as it can be, and work that no wanted gradient needs is skipped.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moelab.kernels.device import properties
+from moelab.kernels.experts import tiles
+from moelab.kernels.experts.down_backward import down_backward
+from moelab.kernels.experts.forward import (
+    bind_projection,
+    combine,
+    layout_of,
+    packed,
+    shape_of,
+    sort_by_expert,
+)
+from moelab.kernels.experts.permute import permute
+from moelab.kernels.experts.reductions import bias_grad, topk_weights_grad
+from moelab.kernels.experts.weight_grad import weight_grad
+from moelab.routing import Routing
+from moelab.weights import ExpertWeights, differentiable, empty_gradient
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    routing: Routing,
+    weights: ExpertWeights,
+    saved: Tensor | None,
+    batch_invariant: bool,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """The gradients of those `differentiable` tensors that are `wanted`.
+
+    `saved` is as the forward filled it. If it is None, the pre-activations are computed again.
+    """
+    if not (shape := shape_of(routing, weights, x.itemsize)):
+        inputs = zip(differentiable(x, routing, weights), wanted, strict=True)
+        return [empty_gradient(t).zero_() for t, needed in inputs if needed]
+    for_x, for_topk_weights, for_gate_up, for_down, for_gate_up_bias, for_down_bias = wanted
+    x, routing, weights = packed(x, routing, weights)
+    grad = grad if grad.stride(1) == 1 else grad.contiguous()
+    tiling = tiles.backward_tiling(shape, properties(x.device), batch_invariant)
+    ids, K, E = routing.ids, shape.top_k, shape.experts
+    dx = d_topk_weights = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
+
+    bounds = ids.new_empty(E + 1, dtype=torch.int32)
+    order, position, row_tiles = sort_by_expert(ids, E, tiling.through_down.block_m, bounds)
+    if saved is None:
+        saved = x.new_empty(ids.numel(), weights.gate_up.shape[1])
+        up = bind_projection(
+            layout_of(weights.gate_up), tiling.up, K, x.dtype, weights.activation, weights.interleaved
+        )
+        up.grouped(x, order, row_tiles, weights.gate_up, weights.gate_up_bias, saved)
+
+    # The gradients of `down` and its bias sum over rows. Gathering those costs more than a sorted copy.
+    gather = not (for_down or for_down_bias)
+    rows = grad if gather else permute(grad, ids, position, E)
+    projection = bind_projection(layout_of(weights.down.mT), tiling.through_down, K, x.dtype)
+    d_pre, weighted_h, dots, sorted_weights = down_backward(
+        projection, rows, order, row_tiles, saved, routing.weights, weights,
+        gather=gather, for_pre_activations=for_x or for_gate_up or for_gate_up_bias,
+    )  # fmt: skip
+    if for_topk_weights:
+        d_topk_weights = topk_weights_grad(dots, position, routing, grad, weights.down_bias, E)
+    if for_down:
+        d_down = weight_grad(rows, weighted_h, bounds, tiling.weight_grad, empty_gradient(weights.down))
+    if for_down_bias:
+        d_down_bias = bias_grad(rows, bounds, sorted_weights)
+    del rows, weighted_h, dots, saved
+
+    if for_x:  # d_pre @ gate_up is a down projection by its transpose
+        projection = bind_projection(layout_of(weights.gate_up.mT), tiling.through_up, K, x.dtype)
+        rows = projection.grouped(d_pre, None, row_tiles, weights.gate_up, None)
+        dx = combine(rows, position, ids, None, E, x.new_empty(x.shape))
+        del rows
+    if for_gate_up:
+        rows = permute(x, ids, position, E)
+        d_gate_up = weight_grad(d_pre, rows, bounds, tiling.weight_grad, empty_gradient(weights.gate_up))
+    if for_gate_up_bias:
+        d_gate_up_bias = bias_grad(d_pre, bounds, None)
+    return [g for g in (dx, d_topk_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias) if g is not None]

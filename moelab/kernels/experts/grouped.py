@@ -1,0 +1,172 @@
+"""The grouped GEMM for plain matrices: both projections of a large batch, and the input's gradient.
+
+The sort has put the pairs in expert order, and cut each expert's rows into tiles of BLOCK_M. A program
+multiplies one of those tiles by BLOCK_N rows of that expert's matrix. The up projection gathers its tokens
+as it loads them, so x is never copied, and applies the activation before it stores.
+
+From the top: the kernel, how it finds a tile, what it does with one, and the loop over D.
+"""
+
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
+
+from moelab.kernels.experts.activation import apply_activation, split_gate
+from moelab.kernels.experts.blocks import accumulate, split_columns, store_rows, weight_rows, wgmma_wait
+from moelab.kernels.experts.prefetch import prefetch
+from moelab.kernels.launch import pdl_wait
+
+
+@triton.jit(do_not_specialize=["K", "n_blocks", "group_m"])
+def grouped_gemm(
+    a: tl.tensor,  # x [T,D], or [pairs,D] in expert order. A pointer, or a TMA descriptor.
+    a_half: tl.tensor,  # the same for tiles of half the height, or None if there are none
+    order: tl.tensor,  # [pairs]: the pair in each row, or None if `a` is in expert order
+    tiles: tl.tensor,  # the sort's table of row tiles
+    w: tl.tensor,  # the experts' matrices: a pointer or a descriptor
+    matrices: tl.tuple,  # their sizes, strides and bias
+    out: tl.tensor,  # [pairs,N] in expert order: a pointer or a descriptor
+    saved: tl.tensor,  # [pairs,2N] for the pre-activations that the backward needs, or None
+    prefetched: tl.tensor,  # w as a pointer, or None
+    a_stride: tl.tensor,
+    K: tl.tensor,
+    n_blocks: tl.tensor,
+    group_m: tl.tensor,
+    prefetchers: tl.tensor,
+    PERSISTENT: tl.constexpr,
+    STORES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    CONFIG: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if prefetched is not None:
+        prefetch(prefetched, matrices, n_blocks, prefetchers, CONFIG)
+    pdl_wait(PDL)
+    jobs = tl.load(tiles) * n_blocks
+    if PERSISTENT:  # one program for each SM. In a flattened loop, the next tile's loads overlap the stores.
+        for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=True):
+            tile = find_tile(tiles, job, n_blocks, group_m, BLOCK_M)
+            _compute_tile(a, a_stride, order, K, w, matrices, out, saved, tile, STORES, BLOCK_M, CONFIG)
+    elif tl.program_id(0) < jobs:  # the grid is sized for the worst routing
+        tile = find_tile(tiles, tl.program_id(0), n_blocks, group_m, BLOCK_M)
+        _, start, stop, _ = tile
+        if a_half is not None and stop - start <= BLOCK_M // 2:
+            HALF: tl.constexpr = BLOCK_M // 2
+            _compute_tile(a_half, a_stride, order, K, w, matrices, out, saved, tile, STORES, HALF, CONFIG)
+        else:
+            _compute_tile(a, a_stride, order, K, w, matrices, out, saved, tile, STORES, BLOCK_M, CONFIG)
+
+
+@triton.jit
+def find_tile(
+    tiles: tl.tensor, job: tl.tensor, n_blocks: tl.tensor, group_m: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """A job's expert, its range of rows, and its block of columns.
+
+    As in Triton's matmul tutorial, up to `group_m` row tiles run side by side on one block of columns, so
+    that they share its weights through L2.
+    """
+    entry = tiles + 1 + 4 * (job // n_blocks)
+    expert, first_tile = tl.load(entry), tl.load(entry + 1)
+    begin, end = tl.load(entry + 2), tl.load(entry + 3)  # all of the expert's rows
+    count = tl.cdiv(end - begin, BLOCK_M)
+    size = tl.cdiv(count, tl.cdiv(count, group_m))  # of even groups
+    leader = (job // n_blocks - first_tile) // size * size
+    size, job = tl.minimum(size, count - leader), job - (first_tile + leader) * n_blocks
+    start = begin + (leader + job % size) * BLOCK_M
+    return expert, start, tl.minimum(start + BLOCK_M, end), job // size
+
+
+@triton.jit
+def _compute_tile(
+    a: tl.tensor,
+    a_stride: tl.tensor,
+    order: tl.tensor,
+    K: tl.tensor,
+    w: tl.tensor,
+    matrices: tl.tuple,
+    out: tl.tensor,
+    saved: tl.tensor,
+    tile: tl.tuple,
+    STORES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    expert, start, stop, block_n = tile
+    rows = start + tl.arange(0, BLOCK_M)
+    mask = rows < stop
+    a_rows = rows if order is None else tl.load(order + rows, mask, 0) // K  # pair -> token
+    acc = matmul(a, a_stride, a_rows, mask, w, matrices, expert, block_n, CONFIG, start)
+
+    # A persistent program has shared memory for only a part of its result, so it stores STORES parts in turn.
+    gate, up = split_gate(acc, CONFIG)
+    gates, ups, N = split_columns(gate, STORES), split_columns(up, STORES), matrices.N
+    for i in tl.static_range(STORES):
+        column = block_n * CONFIG.BLOCK_OUT + i * (CONFIG.BLOCK_OUT // STORES)
+        if saved is not None:
+            stride = N * (CONFIG.BLOCK_N // CONFIG.BLOCK_OUT)
+            store_rows(saved, rows, mask, column, N, gates[i], stride)
+            if CONFIG.gate != "":
+                store_rows(saved + N, rows, mask, column, N, ups[i], stride)
+        result = apply_activation(gates[i], ups[i], CONFIG)
+        if isinstance(out, tl.tensor_descriptor):  # with ragged indices, TMA drops the rows past `stop`
+            outer, inner, row = to_ragged_indices(start, stop - start, 0)
+            out.store([outer, inner, row, column], result.to(out.dtype).reshape(out.block_shape))
+        else:
+            store_rows(out, rows, mask, column, N, result)
+
+
+@triton.jit
+def matmul(
+    a: tl.tensor,
+    a_stride: tl.tensor,
+    rows: tl.tensor,  # [BLOCK_M]: which rows of `a` to read
+    mask: tl.tensor,
+    w: tl.tensor,
+    matrices: tl.tuple,
+    expert: tl.tensor,
+    block_n: tl.tensor,
+    CONFIG: tl.constexpr,
+    start: tl.tensor = None,  # a descriptor reads consecutive rows from here, and ignores the mask
+) -> tl.tensor:
+    """a[rows] @ w[expert].T + bias, in one block of columns: [BLOCK_M, BLOCK_N] in fp32."""
+    BLOCK_M: tl.constexpr = rows.shape[0]
+    BLOCK_N: tl.constexpr = CONFIG.BLOCK_N
+    BLOCK_K: tl.constexpr = CONFIG.BLOCK_K
+    w_rows, w_mask, height = weight_rows(tl.arange(0, BLOCK_N), block_n, matrices.N, CONFIG)
+    d = tl.arange(0, BLOCK_K)
+    if not isinstance(a, tl.tensor_descriptor):
+        a = (a + rows.to(tl.int64) * a_stride)[:, None] + d[None, :]
+    if CONFIG.w_load == "pointers":
+        w += expert.to(tl.int64) * matrices.expert_stride + w_rows.to(tl.int64)[None, :] * matrices.row_stride
+
+    acc = tl.zeros([BLOCK_N, BLOCK_M] if CONFIG.swap_ab else [BLOCK_M, BLOCK_N], tl.float32)
+    error = tl.zeros_like(acc)
+    for step in range(tl.cdiv(matrices.D, BLOCK_K)):
+        k = step * BLOCK_K
+        k_mask = tl.full([BLOCK_K], True, tl.int1) if CONFIG.EVEN_K else k + d < matrices.D
+        if isinstance(a, tl.tensor_descriptor):
+            a_block = a.load([start, k])
+        else:
+            a_block = tl.load(a + k, mask[:, None] & k_mask[None, :], 0.0)
+        if CONFIG.w_load == "pointers":
+            offsets = (k + d).to(tl.int64)[:, None] * matrices.column_stride
+            w_block = tl.load(w + offsets, k_mask[:, None] & w_mask[None, :], 0.0)
+        elif CONFIG.w_load == "tma_transposed":
+            w_block = w.load([expert, k, block_n * BLOCK_N]).reshape(BLOCK_K, BLOCK_N)
+        elif CONFIG.gate == "first":  # w is described as [2E,N,D], so one load brings gate and up rows
+            w_block = w.load([2 * expert, block_n * CONFIG.BLOCK_OUT, k]).reshape(BLOCK_N, BLOCK_K).T
+        else:
+            w_block = w.load([expert, block_n * BLOCK_N, k]).reshape(BLOCK_N, BLOCK_K).T
+        if CONFIG.swap_ab:
+            acc, error = accumulate(w_block.T, a_block.T, acc, error)
+            wgmma_wait()
+        else:
+            acc, error = accumulate(a_block, w_block, acc, error)  # tl.dot
+
+    if CONFIG.swap_ab:
+        acc = acc.T
+    if matrices.bias is not None:
+        bias = tl.load(matrices.bias + expert.to(tl.int64) * height + w_rows, w_mask, 0.0)
+        acc += bias.to(tl.float32)[None, :]
+    return acc

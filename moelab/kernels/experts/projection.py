@@ -1,0 +1,234 @@
+"""The host's side of one GEMM: what is decided once for a layer's matrices, and what each call passes."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moelab.kernels.device import cdiv, next_power_of_2, properties
+from moelab.kernels.experts import grouped, prefetch
+from moelab.kernels.experts.blocks import store_rows
+from moelab.kernels.experts.dense import dense_down, dense_up
+from moelab.kernels.experts.tiles import Tile
+from moelab.kernels.experts.unsorted import unsorted_gemm
+from moelab.kernels.launch import Launcher, cached, has_pdl
+from moelab.routing import Routing
+
+
+class Layout(NamedTuple):
+    """All that a kernel's binding depends on, of matrices [E,rows,D]. It can be a cache's key."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int  # of the address, from 16 bytes
+
+
+@dataclass(frozen=True)
+class Config:
+    """A GEMM's compile-time constants."""
+
+    BLOCK_N: int  # the accumulator's columns, gate and up together
+    BLOCK_OUT: int  # the columns that are left after the activation
+    BLOCK_K: int
+    EVEN_K: bool  # BLOCK_K divides D
+    activation: str  # "" for none
+    gate: str  # where the gate rows lie: "first", "interleaved", or "" if there are none
+    w_load: str  # "tma", "tma_transposed" or "pointers"
+    swap_ab: bool
+    fp32: bool  # the input's dtype
+
+
+class Matrices(NamedTuple):
+    """A GEMM's run-time facts about its matrices. Triton 3.6 cannot pass their descriptor in a tuple."""
+
+    N: int  # the output's width
+    D: int
+    expert_stride: int
+    row_stride: int
+    column_stride: int
+    bias: Tensor | None
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    block_n: tl.tensor,
+    matrices: tl.tuple,
+    result: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> None:
+    store_rows(out, rows, mask, block_n * CONFIG.BLOCK_OUT, matrices.N, result)
+
+
+class Projection:
+    """[rows,D] -> [rows,N] by plain matrices of one `Layout`, with an activation if one is named.
+
+    It holds no tensor. Each method launches the kernel of one path, and returns the result.
+    """
+
+    functions: dict[str, Any] = {"MATMUL": grouped.matmul, "STORE": _store}  # noqa: RUF012
+    grouped_gemm: Any = grouped.grouped_gemm
+
+    def __init__(
+        self,
+        w: Layout,
+        tile: Tile,
+        top_k: int,
+        dtype: torch.dtype,
+        activation: str = "",
+        interleaved: bool = False,
+    ) -> None:
+        gate = "" if activation in ("", "relu2") else "interleaved" if interleaved else "first"
+        (self.E, rows, self.D), sides = w.shape, 2 if gate else 1
+        self.N, self.n_blocks = rows // sides, cdiv(rows, tile.block_n)
+        self.w, self.tile, self.top_k, self.dtype, self.sms = w, tile, top_k, dtype, properties(w.device).sms
+        w_load, self.w_descriptor = self.describe(gate, tile.block_n // sides, tile.block_n, tile.block_k)
+        even, fp32 = self.D % tile.block_k == 0, w.dtype == torch.float32
+        self.config = Config(
+            tile.block_n,
+            tile.block_n // sides,
+            tile.block_k,
+            even,
+            activation,
+            gate,
+            w_load,
+            tile.swap_ab,
+            fp32,
+        )
+        self.a_block_k = tile.block_k
+        long_rows = w.strides[2] == 1 and w.shape[2] * w.dtype.itemsize * tile.block_n >= prefetch.BYTES.value
+        early = bool(activation) and tile.pdl and has_pdl(w.device)
+        self.prefetchers = min(2 * self.sms, self.E * self.n_blocks) if early and long_rows else None
+        self.launcher = functools.cache(self._bind)
+
+    def grouped(
+        self,
+        a: Any,
+        order: Tensor | None,
+        tiles: Tensor,
+        w: Any,
+        bias: Tensor | None,
+        saved: Tensor | None = None,
+    ) -> Any:
+        """The sorted path. `a` is x if `order` is given, and otherwise has a row for each pair, sorted."""
+        a, w, matrices, out, result = self.operands(a, w, bias, None if order is None else order.shape[0])
+        tile, config = self.tile, self.config
+        stores = 1
+        if (
+            tile.persistent and saved is not None
+        ):  # with three results, narrow stores were measured to be faster
+            stores = config.BLOCK_OUT // 32
+        elif tile.persistent and config.BLOCK_OUT > 128 and (config.activation or tile.num_stages > 3):
+            stores = 2  # a whole tile's store buffer would not fit beside the stages
+        a_full, a_half = a, a if tile.half else None
+        if order is None and has_tma(a):
+            a_full = TensorDescriptor.from_tensor(a, [tile.block_m, self.a_block_k])
+            a_half = (
+                TensorDescriptor.from_tensor(a, [tile.block_m // 2, self.a_block_k]) if tile.half else None
+            )
+        if tile.persistent and not config.activation and has_tma(out):
+            out = create_ragged_descriptor(out, [tile.block_m, tile.block_n // stores])
+        launch = self.launcher(self.grouped_gemm, STORES=stores)
+        programs = self.sms if tile.persistent else tiles.shape[0] // 4 * self.n_blocks
+        prefetched = w if self.prefetchers else None
+        launch(
+            programs,
+            a_full,
+            a_half,
+            order,
+            tiles,
+            self.address(w),
+            matrices,
+            out,
+            saved,
+            prefetched,
+            a.stride(0),
+        )
+        return result
+
+    def unsorted(self, a: Any, ids: Tensor, position: Tensor | None, w: Any, bias: Tensor | None) -> Any:
+        """The up projection fills `position`. The down projection gets None, and must be launched next."""
+        a, w, matrices, out, result = self.operands(a, w, bias, pairs := ids.numel())
+        launch = self.launcher(unsorted_gemm)
+        programs = min(self.E, pairs) * self.n_blocks
+        launch(programs, a, ids, position, self.address(w), matrices, out, a.stride(0), ids.shape[0])
+        return result
+
+    def dense_up(self, x: Any, tokens: int, w: Any, bias: Tensor | None) -> Any:
+        x, w, matrices, out, result = self.operands(x, w, bias, self.E * tokens)
+        launch = self.launcher(dense_up)
+        programs = cdiv(tokens, self.tile.block_m) * self.n_blocks * self.E
+        launch(programs, x, self.address(w), matrices, out, x.stride(0), tokens)
+        return result
+
+    def dense_down(self, h: Any, routing: Routing, splits: int, w: Any, bias: Tensor | None) -> Tensor:
+        """fp32 [T * splits, H]. A small batch fills the GPU only if the sum over experts is split."""
+        h, w, matrices, _, _ = self.operands(h, w, bias, 0)
+        tokens = routing.ids.shape[0]
+        partial = h.new_empty(tokens * splits, self.N, dtype=torch.float32)
+        launch = self.launcher(dense_down)
+        programs = cdiv(tokens, self.tile.block_m) * self.n_blocks * splits
+        launch(programs, h, *routing, self.address(w), matrices, partial, h.stride(0), tokens, splits)
+        return partial
+
+    def operands(self, a: Any, w: Any, bias: Tensor | None, rows: int | None) -> tuple[Any, ...]:
+        """The kernel's `a`, `w`, `matrices` and `out`, and the result as the caller gets it.
+
+        `out` has `rows` rows, or by default as many as `a`.
+        """
+        out = a.new_empty(a.shape[0] if rows is None else rows, self.N, dtype=self.dtype)
+        return a, w, Matrices(self.N, self.D, *self.w.strides, bias), out, out  # type: ignore[call-arg,arg-type]
+
+    def address(self, w: Tensor) -> Tensor | TensorDescriptor:
+        return w if self.w_descriptor is None else TensorDescriptor(w, *self.w_descriptor)
+
+    def _bind(self, kernel: Any, **more: Any) -> Launcher:
+        """Fix those of this projection's constants that `kernel` has as parameters."""
+        tile = self.tile
+        known = dict(
+            self.functions, K=self.top_k, BLOCK_TOPK=next_power_of_2(self.top_k), E=self.E,
+            n_blocks=self.n_blocks, group_m=tile.group_m, prefetchers=self.prefetchers,
+            PERSISTENT=tile.persistent, BLOCK_M=tile.block_m, CONFIG=self.config, **more,
+        )  # fmt: skip
+        fixed = {key: value for key, value in known.items() if key in kernel.arg_names}
+        options = dict(num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=tile.maxnreg)
+        return Launcher(kernel, self.w.device, tile.pdl, **fixed, **options)
+
+    def describe(self, gate: str, block_out: int, block_n: int, block_k: int) -> tuple[str, Any]:
+        """How the matrices are loaded, and their descriptor's shape, strides and block if they have one."""
+        (E, rows, D), strides, itemsize = self.w.shape, self.w.strides, self.w.dtype.itemsize
+        transposed = strides[0], strides[2], strides[1]
+        if _tma_fits(strides, itemsize, self.w.misalignment, self.w.device):
+            if gate != "first":
+                return "tma", ([E, rows, D], strides, [1, block_n, block_k])
+            if strides[0] == rows * strides[1]:
+                halves = [rows // 2 * strides[1], strides[1], 1]
+                return "tma", ([2 * E, rows // 2, D], halves, [block_n // block_out, block_out, block_k])
+        elif (
+            gate != "first"
+            and itemsize > 1
+            and _tma_fits(transposed, itemsize, self.w.misalignment, self.w.device)
+        ):
+            return "tma_transposed", ([E, D, rows], transposed, [1, block_k, block_n])
+        return "pointers", None
+
+
+def has_tma(t: Tensor) -> bool:
+    return _tma_fits(t.stride(), t.itemsize, t.data_ptr() % 16, t.device)
+
+
+@cached
+def _tma_fits(strides: tuple[int, ...], itemsize: int, misalignment: int, device: torch.device) -> bool:
+    """Whether TMA can address a tensor. Only Hopper uses it, since only there has it been measured."""
+    aligned = not misalignment and all(s > 0 and s * itemsize % 16 == 0 for s in strides[:-1])
+    return aligned and strides[-1] == 1 and properties(device).capability == 90

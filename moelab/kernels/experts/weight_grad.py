@@ -1,0 +1,110 @@
+"""The gradient of the experts' matrices: out[e] = left[rows of e].T @ right[rows of e].
+
+A program owns one tile of one expert's matrix and sums over all of that expert's rows, so nothing is atomic.
+Rows past the expert's last are read as zeros on both sides: they belong to another expert, or to nobody.
+An expert with no rows takes one step of zeros, which writes its zero gradient.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moelab.kernels.device import cdiv, properties
+from moelab.kernels.experts.blocks import accumulate, split_columns, store_rows
+from moelab.kernels.experts.projection import has_tma
+from moelab.kernels.experts.tiles import Tile
+from moelab.kernels.launch import Launcher, cached, pdl_wait
+
+
+@triton.jit
+def _load(
+    a: tl.tensor,  # [pairs,N], as pointer or descriptor
+    start: tl.tensor,
+    stop: tl.tensor,
+    base: tl.tensor,
+    first: tl.tensor,
+    N: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    """BLOCK_K rows from `start + base`, and BLOCK_N columns from `first`."""
+    if isinstance(a, tl.tensor_descriptor):
+        outer, inner, row = to_ragged_indices(start, stop - start, base)
+        block = a.load([outer, inner, row, first]).reshape(BLOCK_K, BLOCK_N)
+    else:
+        rows, column = start + base + tl.arange(0, BLOCK_K)[:, None], first + tl.arange(0, BLOCK_N)[None, :]
+        block = tl.load(a + rows.to(tl.int64) * N + column, (rows < stop) & (column < N), 0.0)
+    return block
+
+
+@triton.jit(do_not_specialize=["E"])
+def _weight_grad(
+    left: tl.tensor,  # [pairs,M] in expert order
+    right: tl.tensor,  # [pairs,N]
+    bounds: tl.tensor,  # [E+1]
+    out: tl.tensor,  # [E,M,N], as pointer or descriptor
+    E: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    pdl_wait(PDL)
+    M_BLOCKS: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
+    N_BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    for job in tl.range(tl.program_id(0), E * M_BLOCKS * N_BLOCKS, tl.num_programs(0), flatten=PERSISTENT):
+        # GROUP_M row tiles run side by side, so their operand stays in L2 while the other streams by.
+        expert, n = job // (M_BLOCKS * N_BLOCKS), job // GROUP_M % N_BLOCKS * BLOCK_N
+        m = (job // (GROUP_M * N_BLOCKS) * GROUP_M + job % GROUP_M) % M_BLOCKS * BLOCK_M
+        start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+        steps = tl.maximum(tl.cdiv(stop - start, BLOCK_K), 1)
+        tl.assume(steps > 0)
+        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        error = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        for step in range(steps):
+            a = _load(left, start, stop, step * BLOCK_K, m, M, BLOCK_K, BLOCK_M)
+            b = _load(right, start, stop, step * BLOCK_K, n, N, BLOCK_K, BLOCK_N)
+            acc, error = accumulate(a.T, b, acc, error)
+        parts = split_columns(acc, 2)  # a whole tile's store buffer would not fit beside the stages
+        for i in tl.static_range(2):
+            column = n + i * (BLOCK_N // 2)
+            if isinstance(out, tl.tensor_descriptor):
+                out.store([expert, m, column], parts[i].to(out.dtype).reshape(out.block_shape))
+            else:
+                rows = m + tl.arange(0, BLOCK_M)
+                store_rows(out + tl.cast(expert, tl.int64) * M * N, rows, rows < M, column, N, parts[i])
+
+
+def weight_grad(left: Tensor, right: Tensor, bounds: Tensor, tile: Tile, out: Tensor) -> Tensor:
+    """Fill `out` [E,M,N], which is contiguous or the transpose of that, from contiguous rows."""
+    if not out.is_contiguous():
+        return weight_grad(right, left, bounds, tile, out.mT).mT
+    launch, programs = _bind(out.device, tile, *out.shape)
+    if has_tma(left) and has_tma(right):
+        a = create_ragged_descriptor(left, [tile.block_k, tile.block_m])
+        b = create_ragged_descriptor(right, [tile.block_k, tile.block_n])
+        launch(
+            programs, a, b, bounds, TensorDescriptor.from_tensor(out, [1, tile.block_m, tile.block_n // 2])
+        )
+    else:
+        launch(programs, left, right, bounds, out)
+    return out
+
+
+@cached
+def _bind(device: torch.device, tile: Tile, E: int, M: int, N: int) -> tuple[Launcher, int]:
+    m_blocks = cdiv(M, tile.block_m)
+    launcher = Launcher(
+        _weight_grad, device, tile.pdl, E=E, M=M, N=N, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+        BLOCK_K=tile.block_k,
+        GROUP_M=max(size for size in range(1, tile.group_m + 1) if m_blocks % size == 0),
+        PERSISTENT=tile.persistent, num_warps=tile.num_warps, num_stages=tile.num_stages,
+    )  # fmt: skip
+    return launcher, properties(device).sms if tile.persistent else E * m_blocks * cdiv(N, tile.block_n)

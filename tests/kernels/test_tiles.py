@@ -1,0 +1,34 @@
+import random
+
+import pytest
+
+from moelab.kernels.device import H100, Device
+from moelab.kernels.experts import tiles
+
+DEVICES = [H100, Device(80, 108, 166912), Device(89, 128, 101376)]
+
+
+@pytest.mark.parametrize("plan", [tiles.grouped_tiling, tiles.dense_tiling])
+def test_token_counts_share_a_few_tiles(plan):
+    plans = [plan(tiles.Shape(T, 8, 128, 2048, 768), H100) for T in [*range(1, 5000), 10**6]]
+    assert len({(p.path, p.up, p.down) for p in plans}) <= 8
+
+
+@pytest.mark.parametrize("plan", [tiles.grouped_tiling, tiles.dense_tiling])
+def test_an_invariant_plan_ignores_the_token_count(plan):
+    assert len({plan(tiles.Shape(T, 8, 128, 2048, 768), H100, True) for T in range(1, 9000, 7)}) == 1
+
+
+def test_plans_are_consistent_for_any_shape():
+    draw = random.Random(0)
+    for _ in range(3000):
+        T, E, H, I = (int(2 ** draw.uniform(0, 14)) for _ in range(4))
+        shape, device = (
+            tiles.Shape(T, draw.randint(1, 20), E, H, I, draw.choice([2, 4])),
+            draw.choice(DEVICES),
+        )
+        plan = tiles.grouped_tiling(shape, device)
+        assert plan.up.block_m == plan.down.block_m  # both projections read one table of tiles
+        assert plan.path != "unsorted" or plan.up.block_m >= T
+        assert plan.path == "matvec" or min(plan.up.block_k, plan.down.block_k) >= 16
+        assert 1 <= tiles.dense_tiling(shape, device).splits <= E
