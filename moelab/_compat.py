@@ -1,5 +1,6 @@
 """Every use of a private name of torch, Triton or transformers. Each has a test in tests/test_compat.py."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -34,6 +35,27 @@ def tracing() -> bool:
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
+def compiler_loaded() -> bool:
+    """Whether `torch.compile` may have been used. Loading the compiler also loads Triton."""
+    return "torch._dynamo" in sys.modules
+
+
+def view_base(view: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `view` is a view of."""
+    return view._base
+
+
+def grouped_mm(rows: torch.Tensor, matrices: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    """torch's grouped GEMM: the rows from `offs[i - 1]` to `offs[i]` are multiplied by `matrices[i]`."""
+    return torch._grouped_mm(rows, matrices, offs=offs)
+
+
+def abandon_capture(pool: Any) -> None:
+    """Stop allocating from a CUDA graph's pool, which torch goes on doing after a failed capture."""
+    with contextlib.suppress(RuntimeError):  # torch had stopped already
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
 # Triton
 
 
@@ -56,3 +78,11 @@ def triton_specializer() -> Callable[[tuple[Any, ...], bool, bool, bool], Any]:
 def triton_entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """`run` and `handles`, for `run(*grid, stream, *handles, *arguments)`. It skips Triton's launch hooks."""
     return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+# transformers
+
+
+def experts_implementation(config: Any) -> Any:
+    """The name of the function that computes a model's experts, such as "grouped_mm"."""
+    return config._experts_implementation

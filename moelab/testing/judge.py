@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moelab._compat import compiler_loaded, view_base
 from moelab.checks import check_dtype, check_fits, check_flags, check_int
 from moelab.testing.problem import Move, Problem
 
@@ -164,7 +164,7 @@ class Judge:
 
     def unchanged(self, fn: Any, problem: Problem) -> None:
         inputs = problem.place(self.device)
-        memory: Any = {name: t._base for name, t in inputs.items() if isinstance(t, Tensor)}
+        memory: Any = {name: view_base(t) for name, t in inputs.items() if isinstance(t, Tensor)}
         before = {name: t.clone() for name, t in memory.items()}
         self.call(fn, inputs)
         for name, t in memory.items():
@@ -267,7 +267,7 @@ def _hinting(hint: str, fits: Callable[[Tensor], bool] = lambda wrong: True) -> 
 
 def _always_compiled() -> Any:
     """After eight compilations, `torch.compile` would run a function eagerly for the remaining cases."""
-    if "torch._dynamo" not in sys.modules:  # nothing is compiled, and importing it would import Triton
+    if not compiler_loaded():  # nothing is compiled, and importing it would import Triton
         return contextlib.nullcontext()
     config: Any = torch.compiler.config
     return config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
