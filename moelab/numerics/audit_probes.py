@@ -6,7 +6,6 @@ are one likely token and nothing else but rare ones. Faults that only a wide row
 strike, so the wide row puts its mass there and needs few draws.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -74,7 +74,7 @@ def fit(name: str, descending: Tensor, error: float) -> Probe:
         observed = running[:, ends].diff(prepend=torch.zeros_like(draws))
         expected = draws * mass[ends].diff(prepend=mass.new_zeros(1))
         terms, freedom = (observed - expected) ** 2 / expected, 2 * (len(ends) - 1)
-        p_value = stats.chi_square_test(float(terms.sum()), freedom)
+        p_value = float(scipy.stats.chi2.sf(float(terms.sum()), freedom))
         detail = f"Chi-square {terms.sum():,.0f} on {freedom} degrees of freedom."
         if p_value < stats.LEVEL:
             row, cell = divmod(int(terms.argmax()), len(ends))
@@ -85,11 +85,8 @@ def fit(name: str, descending: Tensor, error: float) -> Probe:
             )
         return {"detail": detail, "p_value": p_value}
 
-    draws = _draws_to_fit(2 * (len(_cell_ends(mass, 1 / _CELLS)) - 1), error)
+    draws = stats.draws_to_fit(2 * (len(_cell_ends(mass, 1 / _CELLS)) - 1), error)
     return Probe(name, descending[ranks], draws, f"probabilities off by {error * 100:g}%", judge)
-
-
-_draws_to_fit = functools.cache(stats.draws_to_fit)
 
 
 def _cell_ends(mass: Tensor, least: float) -> list[int]:
@@ -113,7 +110,7 @@ def wide_fit(width: int, dtype: torch.dtype) -> Probe:
     end = (mass[-1:] / 3).log()
     row = torch.cat([end, between, end + 0.02]).to(dtype)
     cells = torch.cat([torch.tensor([3]), groups, torch.tensor([4])])
-    shares = cells.bincount(row.double().softmax(0)).tolist()
+    probs = cells.bincount(row.double().softmax(0)).tolist()
     order = torch.arange(width).repeat(2, 1)  # sorted between the ends, and shuffled
     order[1, 1:-1] = 1 + torch.from_numpy(np.random.RandomState(0).permutation(width - 2))
     ranks = [2, *(2 + groups.bincount().cumsum(0)).tolist()]
@@ -123,14 +120,14 @@ def wide_fit(width: int, dtype: torch.dtype) -> Probe:
     def judge(counts: Tensor) -> Evidence:
         hits = cells[order].flatten().bincount(counts.flatten().double()).long().tolist()
         draws = sum(hits)
-        p_value, worst = stats.cells_test(hits, [draws] * len(hits), shares)
+        p_value, worst = stats.cells_test(hits, [draws] * len(hits), probs)
         detail = f"No part of {width:,} tokens is out of line."
         if p_value < stats.LEVEL:
-            detail = f"{names[worst]}: {hits[worst]:,} drawn, {_number(draws * shares[worst])} expected."
+            detail = f"{names[worst]}: {hits[worst]:,} drawn, {_number(draws * probs[worst])} expected."
         return {"detail": detail, "p_value": p_value}
 
     flaw = "a lost end, or a cap at half of the tokens"
-    return Probe("fit, wide row", row[order], stats.draws_to_miss(shares), flaw, judge)
+    return Probe("fit, wide row", row[order], stats.draws_to_miss(probs), flaw, judge)
 
 
 def _tail_width(gap: float) -> int:
@@ -180,24 +177,24 @@ def far_tail(width: int, dtype: torch.dtype) -> Probe:
 
 
 def masked(width: int, dtype: torch.dtype) -> Probe:
-    """Whether masked tokens are drawn, and whether the live ones, which lie far apart, get their shares.
+    """Whether masked tokens are drawn, and whether the three others, far apart, are drawn in proportion.
 
     Both ends of a row are masked, since that is where a search that finds nothing stops.
     """
     rows = torch.full((2, width), -math.inf, dtype=dtype)
     rows[0, [1, width // 2, width - 2]] = torch.tensor([0.3, -0.4, 1.1], dtype=dtype)
     rows[1, [2, width // 2 + 1, width - 2]] = torch.tensor([-21.0, -20.2, -22.7], dtype=dtype)
-    probe, live = _strays("masked tokens", rows, rows.isinf(), 0.0, "at -inf"), rows.isfinite()
-    (kinds, ids), shares = live.nonzero().T, rows.double().softmax(1)[live].tolist()
+    probe, finite = _strays("masked tokens", rows, rows.isinf(), 0.0, "at -inf"), rows.isfinite()
+    (kinds, ids), probs = finite.nonzero().T, rows.double().softmax(1)[finite].tolist()
 
     def judge(counts: Tensor) -> Evidence:
         found = probe.judge(counts)  # never a false alarm, so the split may have all of LEVEL
-        hits, draws = counts[live].tolist(), counts.sum(1)[kinds].tolist()
-        p_value, worst = stats.cells_test(hits, draws, shares)
+        hits, draws = counts[finite].tolist(), counts.sum(1)[kinds].tolist()
+        p_value, worst = stats.cells_test(hits, draws, probs)
         if p_value < stats.LEVEL:
-            due = _number(draws[worst] * shares[worst])
+            due = _number(draws[worst] * probs[worst])
             found["detail"] += (
-                f" Live token {ids[worst]:,} of {width:,}: {hits[worst]:,} drawn, {due} expected."
+                f" Unmasked token {ids[worst]:,} of {width:,}: {hits[worst]:,} drawn, {due} expected."
             )
         return {**found, "p_value": min(found["p_value"], p_value)}
 
@@ -208,7 +205,7 @@ def _strays(name: str, rows: Tensor, stray: Tensor, p: float, which: str) -> Pro
     def judge(counts: Tensor) -> Evidence:
         hits, draws = int(counts[stray].sum()), int(counts.sum())
         detail = f"Tokens {which}: {hits:,} drawn, {_number(draws * p)} expected."
-        p_value = stats.binomial_tails(hits, draws, p)[1]
+        p_value = float(scipy.stats.binom.sf(hits - 1, draws, p))
         return {"detail": detail, "p_value": p_value, "observed": hits, "expected": draws * p}
 
     per_draw = -math.expm1(-STRAY * int(stray[0].sum()))

@@ -1,9 +1,10 @@
-"""`audit`: share a budget among the probes, call the sampler, and trust nothing that it does."""
+"""`audit`: split a budget among the probes, call the sampler, and trust nothing that it does."""
 
 import contextlib
 import math
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,40 @@ from tqdm.auto import tqdm
 from moelab.checks import INTEGERS, check_dtype, check_flags, check_int, check_number
 from moelab.numerics.arguments import Gaps, as_gaps
 from moelab.numerics.audit_probes import SHORT, Probe, make_probes
-from moelab.numerics.audit_report import FAIL, PASS, SKIPPED, UNSURE, AuditReport, Check
 from moelab.numerics.audit_stats import LEVEL
+from moelab.report import FAIL, NOT_RUN, PASS, UNSURE, Report, Result, one_line
 from moelab.sampling.parameters import MAX_VOCABULARY
 
 BUDGETS = {"cpu": 5.5e8, "cuda": 1e11}
 _PER_CALL, _MOST_ROWS = {"cpu": 2**20, "cuda": 2**26}, 2**15  # logits and rows in a batch, by default
-_MOST_GAPS = 8  # each risks 1.5 LEVEL and the six other checks one: under one false alarm in 1000
-_FLOOR = 0.01  # of the budget, for a probe that cannot have what it needs: it may still fail
+_MOST_GAPS = 8  # 8 tails at 1.5 LEVEL and six other checks at LEVEL: under one false alarm in 1000
+_FLOOR = 0.01  # the part of the budget that an unaffordable probe still gets, so that it can fail
 _BAD_ROWS = {"NaN row": math.nan, "+inf row": math.inf, "all -inf row": -math.inf}
+
+
+@dataclass(frozen=True)
+class Check(Result):
+    """One verdict of an audit.
+
+    `needs` is the budget from which the check can pass. A check that counts rare tokens has `observed` and
+    `expected`. A tail check also has its `gap`, and an exact 99.995% `interval` for their true ratio.
+    """
+
+    draws: int = 0
+    needs: float = 0
+    p_value: float | None = None
+    observed: int | None = None
+    expected: float | None = None
+    gap: float | None = None
+    interval: tuple[float, float] | None = None
+
+    def cells(self) -> dict[str, str]:
+        return {
+            "check": self.name,
+            "verdict": self.verdict,
+            "draws": f"{self.draws:,}",
+            "evidence": self.detail,
+        }
 
 
 def audit(
@@ -37,7 +63,7 @@ def audit(
     bad_rows: bool | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> AuditReport:
+) -> Report[Check]:
     """Test whether `fn` draws from the softmax of each row of logits [B,V], independently.
 
     `fn` returns B ids, as a tensor or array of shape [B] or [B,1], or a list.
@@ -50,7 +76,17 @@ def audit(
         `torch.multinomial` answers them with an assertion that leaves the process without its GPU.
     seed: for torch's generators on the CPU and on `device`, which are afterwards put back as they were.
     """
-    device = _check(fn, budget, vocab, device, dtype, batch, seed)
+    if not callable(fn):
+        raise TypeError(f"fn must be a function from logits to ids, got {type(fn).__name__}")
+    if budget is not None:
+        check_number("budget", budget, 1e5, 1e14)
+    if vocab is not None:
+        check_int("vocab", vocab, SHORT, MAX_VOCABULARY)
+    check_dtype(dtype)
+    if batch is not None:
+        check_int("batch", batch)
+    check_int("seed", seed, 0)
+    device = _as_device(device)
     gaps = as_gaps(gaps, _MOST_GAPS, 1, 30)
     check_int("the number of gaps", len(gaps), 1, _MOST_GAPS)
     bad_rows = device.type == "cpu" if bad_rows is None else bad_rows
@@ -58,11 +94,11 @@ def audit(
     budget = BUDGETS[device.type] if budget is None else float(budget)
     with torch.device("cpu"):
         probes = make_probes(vocab and int(vocab), sorted(set(gaps)), dtype)
-    plan = share(budget, [probe.cost for probe in probes])
+    allotted = split_budget(budget, [probe.cost for probe in probes])
     sampler, checks = _Sampler(fn, device, batch), []
     style: dict[str, Any] = dict(unit=" logits", unit_scale=True, delay=2, leave=False)
     with tqdm(desc="audit", total=budget, disable=not progress, **style) as bar:
-        for probe, (logits, needs) in zip(probes, plan, strict=True):
+        for probe, (logits, needs) in zip(probes, allotted, strict=True):
             with _seeded(device, seed, probe.name):
                 checks.append(_run(sampler, probe, logits // probe.rows.shape[1], needs, bar.update))
     for name, value in _BAD_ROWS.items():
@@ -70,15 +106,19 @@ def audit(
             with _seeded(device, seed, name):
                 checks.append(Check(name, *_try_bad_row(sampler, value, vocab or SHORT, dtype), draws=1))
         else:
-            why = " On CUDA it can trip an assertion that ends the process's use of the GPU."
-            checks.append(Check(name, SKIPPED, "Needs bad_rows=True." + why * (device.type == "cuda")))
+            why = " On CUDA they can trip an assertion that ends the process's use of the GPU."
+            checks.append(
+                Check(
+                    name, NOT_RUN, "NaN and infinite rows need bad_rows=True." + why * (device.type == "cuda")
+                )
+            )
     notes = ["The sampler changes its input in place. Each call got its own copy."] * sampler.mutates
     settings = f"Budget {_short(budget)} logits, {str(dtype).removeprefix('torch.')} on {device}, seed {seed}"
-    name = _one_line(str(getattr(fn, "__name__", fn)))
-    return AuditReport(name, settings, tuple(checks), tuple(notes))
+    settings += ". False alarms: under 1 audit in 1000. Intervals: exact, at 99.995%."
+    return Report("Audit", one_line(str(getattr(fn, "__name__", fn))), tuple(checks), tuple(notes), settings)
 
 
-def share(budget: float, costs: list[int]) -> list[tuple[int, float]]:
+def split_budget(budget: float, costs: list[int]) -> list[tuple[int, float]]:
     """For each probe, the logits that it gets and a budget that would cover its cost. Cheapest go first."""
     given = [min(cost, int(_FLOOR * budget)) for cost in costs]
     spare, spent, needs = int(budget) - sum(given), 0, [0.0] * len(costs)
@@ -106,14 +146,14 @@ class _Sampler:
     def draw(self, rows: Tensor, which: Tensor, watch: bool = False) -> Tensor:
         """Ids on the CPU for a fresh copy of `rows[which]`. With `watch`, note whether the copy changes."""
         try:
-            picks = which.to(self.device)
+            rows, picks = rows.to(self.device), which.to(self.device)
             logits = rows.index_select(0, picks)
             with torch.no_grad():
                 result = self.fn(logits)
             result = result.cpu() if isinstance(result, Tensor) else result  # where CUDA's errors surface
             self.mutates |= watch and not torch.equal(logits, rows[picks])
         except Exception as error:
-            raise _Raised(f"Raised {type(error).__name__}: {_one_line(str(error))}") from error
+            raise _Raised(f"Raised {type(error).__name__}: {one_line(str(error))}") from error
         wanted = f"for {len(which):,} rows, where one integer id a row is expected."
         try:
             ids = torch.as_tensor(result.copy() if isinstance(result, np.ndarray) else result, device="cpu")
@@ -128,7 +168,7 @@ class _Sampler:
         """[R,V]: how often each token was drawn, the rows taking turns."""
         kinds, width = rows.shape
         step = min(self.batch or _MOST_ROWS, max(_PER_CALL[self.device.type] // width, kinds))
-        counts, rows = np.zeros(kinds * width, np.int64), self.place(rows)
+        counts = np.zeros(kinds * width, np.int64)
         for start in range(0, draws, step):
             which = np.arange(start, min(start + step, draws)) % kinds
             ids = self.draw(rows, torch.from_numpy(which), watch=start == 0).numpy()
@@ -137,12 +177,6 @@ class _Sampler:
             np.add.at(counts, which * width + ids, 1)
             advance(len(ids) * width)
         return torch.from_numpy(counts).view(kinds, width)
-
-    def place(self, rows: Tensor) -> Tensor:
-        try:
-            return rows.to(self.device)
-        except RuntimeError as error:  # an earlier call tripped an assertion on the GPU
-            raise _Fault(f"The device no longer works: {_one_line(str(error))}") from error
 
 
 def _run(
@@ -172,7 +206,6 @@ def _try_bad_row(sampler: _Sampler, value: float, width: int, dtype: torch.dtype
     rows[1, slice(None) if value == -math.inf else 5] = value
     which = torch.tensor([1, 0, 0] if sampler.batch in (1, 2) else [0, 1, 0], device="cpu")[: sampler.batch]
     try:
-        rows = sampler.place(rows)
         if (sampler.draw(rows, which * 0) != 2).any():
             raise _Fault("It missed a token that leads by 60.")
     except _Fault as fault:
@@ -212,17 +245,7 @@ def _seeded(device: torch.device, seed: int, name: str) -> Iterator[None]:
                 generator.set_state(state)
 
 
-def _check(fn: Any, budget: Any, vocab: Any, device: Any, dtype: Any, batch: Any, seed: Any) -> torch.device:
-    if not callable(fn):
-        raise TypeError(f"fn must be a function from logits to ids, got {type(fn).__name__}")
-    if budget is not None:
-        check_number("budget", budget, 1e5, 1e14)
-    if vocab is not None:
-        check_int("vocab", vocab, SHORT, MAX_VOCABULARY)
-    check_dtype(dtype)
-    if batch is not None:
-        check_int("batch", batch)
-    check_int("seed", seed, 0)
+def _as_device(device: torch.device | str) -> torch.device:
     kind, _, index = str(device).partition(":")
     if kind == "cpu":
         return torch.device("cpu")
@@ -235,8 +258,3 @@ def _check(fn: Any, budget: Any, vocab: Any, device: Any, dtype: Any, batch: Any
 def _short(number: float) -> str:
     """As one would type it: 5.5e8."""
     return f"{number:.3g}".replace("e+0", "e").replace("e+", "e")
-
-
-def _one_line(text: str) -> str:
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(text[:1000].split()))
-    return text if len(text) <= 160 else text[:160] + "…"

@@ -41,11 +41,11 @@ def count(holds: Callable[[Tensor], Tensor], size: int, bits: int, stride: int =
     return found[:, 0]
 
 
-def count_near(holds: Callable[[Tensor], Tensor], shares: Tensor, bits: int, stride: int = 1) -> Tensor:
-    """`count`, in fewer calls if each answer is close to its guess, given as a share of the 2**bits."""
+def count_near(holds: Callable[[Tensor], Tensor], guesses: Tensor, bits: int, stride: int = 1) -> Tensor:
+    """`count`, in fewer calls if each answer is close to its guess, given as a fraction of the 2**bits."""
     near = min(_NEAR, bits)
     last = 2**bits - 2**near
-    first = ((shares * 2**bits).long() - 2**near // 2).clamp(0, last)
+    first = ((guesses * 2**bits).long() - 2**near // 2).clamp(0, last)
     found = count(lambda tries: holds(first[:, None] + tries), len(first), near, stride)
     missed = ((found == 0) & (first > 0)) | ((found == 2**near) & (first < last))
     return count(holds, len(first), bits, stride) if missed.any() else first + found
@@ -53,8 +53,8 @@ def count_near(holds: Callable[[Tensor], Tensor], shares: Tensor, bits: int, str
 
 def running_sum(sampler: RunningSum, logits: Tensor, counts: Tensor) -> Tensor:
     sums = sampler.sums(logits.repeat_interleave(counts)[None])
-    shares = sums[0, counts.cumsum(0) - 1].double() / sums[0, -1]
-    return _intervals(lambda words: sampler.pick(sums, words[None])[0], counts, shares, 32)
+    guesses = sums[0, counts.cumsum(0) - 1].double() / sums[0, -1]
+    return _intervals(lambda words: sampler.pick(sums, words[None])[0], counts, guesses, 32)
 
 
 def ours(logits: Tensor, counts: Tensor) -> Tensor:
@@ -64,11 +64,11 @@ def ours(logits: Tensor, counts: Tensor) -> Tensor:
     return _intervals(lambda words: inverse_cdf(probs, words), counts, sums / sums[-1], 53)
 
 
-def _intervals(pick: Callable[[Tensor], Tensor], counts: Tensor, shares: Tensor, bits: int) -> Tensor:
+def _intervals(pick: Callable[[Tensor], Tensor], counts: Tensor, guesses: Tensor, bits: int) -> Tensor:
     """For a sampler whose token never falls as its one word rises: the words up to the end of each run."""
     ends = counts.cumsum(0)[:, None]
     stride = 7 if len(ends) <= 16 else 1
-    words = count_near(lambda tries: pick(tries.flatten()).view_as(tries) < ends, shares, bits, stride)
+    words = count_near(lambda tries: pick(tries.flatten()).view_as(tries) < ends, guesses, bits, stride)
     return words.diff(prepend=words.new_zeros(1)).double() / 2**bits
 
 
@@ -131,16 +131,16 @@ def _interpolate(sampler: Race, logits: Tensor, counts: Tensor) -> Tensor:
     z = logits.double()
     top, second = z.unique()[-2:].flip(0)
     depth = (second - z).clamp(max=_REACH)
-    live = depth < _REACH
-    pools = (depth[live] * _LEVELS_PER_NAT).ceil().masked_fill(z[live] == top, -1)
-    pools[z[live] == z[live].min()] = _REACH * _LEVELS_PER_NAT + 1  # so that no token lies past the ends
+    near = depth < _REACH
+    pools = (depth[near] * _LEVELS_PER_NAT).ceil().masked_fill(z[near] == top, -1)
+    pools[z[near] == z[near].min()] = _REACH * _LEVELS_PER_NAT + 1  # so that no token lies past the ends
     keys, pool = (-pools).unique(return_inverse=True)
-    sizes = pool.bincount(counts[live].double())
-    levels = second + (pool.bincount(counts[live] * (-depth[live].clamp(min=0)).exp()) / sizes).log()
+    sizes = pool.bincount(counts[near].double())
+    levels = second + (pool.bincount(counts[near] * (-depth[near].clamp(min=0)).exp()) / sizes).log()
     levels = levels.masked_fill(keys == 1, top).to(torch.promote_types(logits.dtype, sampler.dtype))
     each, _ = _integrate(sampler, levels, sizes)
-    logs = numpy.interp(z[live].numpy(), levels.numpy(), each.clamp(min=1e-300).log().numpy())
-    probs = torch.zeros_like(z).masked_scatter(live, torch.from_numpy(logs).exp()) * counts
+    logs = numpy.interp(z[near].numpy(), levels.numpy(), each.clamp(min=1e-300).log().numpy())
+    probs = torch.zeros_like(z).masked_scatter(near, torch.from_numpy(logs).exp()) * counts
     probs[probs < 1e-100] = 0
     return probs / probs.sum()
 

@@ -5,21 +5,24 @@ from collections.abc import Mapping
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from moelab.numerics.audit_report import UNSURE, AuditReport
+from moelab.numerics.audit_run import Check
 from moelab.plots.numerics import COLORS
 from moelab.plots.style import ACCENT, INK, WARNING, axes, side_legend
+from moelab.report import UNSURE, Report
 
 _COLORS = (ACCENT, WARNING, "#e08214", "#1b9e77", "#762a83", INK)
 _TOP = 2.5
 
 
-def plot_audit(reports: AuditReport | Mapping[str, AuditReport], *, ax: Axes | None = None) -> Axes:
+def plot_audit(reports: Report[Check] | Mapping[str, Report[Check]], *, ax: Axes | None = None) -> Axes:
     """Tail mass over true mass at each gap, with exact intervals, for a report or up to six named ones.
 
     Where there were not enough draws, only the interval is drawn, dotted. A triangle is above the scale.
     """
-    named = {reports.sampler: reports} if isinstance(reports, AuditReport) else reports
-    if not isinstance(named, Mapping) or not all(isinstance(r, AuditReport) for r in named.values()):
+    named = {reports.subject: reports} if isinstance(reports, Report) else reports
+    if not isinstance(named, Mapping) or not all(
+        isinstance(r, Report) and r.kind == "Audit" for r in named.values()
+    ):
         raise TypeError(f"reports must be a result of audit or a dict of them, got {type(reports).__name__}")
     if not 1 <= len(named) <= len(_COLORS):
         raise ValueError(f"reports must hold between 1 and {len(_COLORS)} reports, got {len(named)}")

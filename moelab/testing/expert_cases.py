@@ -9,30 +9,19 @@ import torch
 
 from moelab.checks import check_flags
 from moelab.quantized.formats import FORMATS
-from moelab.testing.case import (
-    BASIC,
-    CONVENTION,
-    CORE,
-    EXTRA,
-    GRADIENTS,
-    OPTIONAL,
-    PLAIN,
-    Case,
-    Names,
-    report,
-    select,
-)
+from moelab.report import Report
+from moelab.testing.case import BASIC, CONVENTION, CORE, EXTRA, GRADIENTS, OPTIONAL, PLAIN, Case, CaseResult
 from moelab.testing.expert_inputs import Inputs
 from moelab.testing.experts import ExpertsJudge, QuantizedJudge
 from moelab.testing.judge import TOLERANCES
 from moelab.testing.problem import Problem
-from moelab.testing.report import Report
+from moelab.testing.suite import Names, run_cases, select
 from moelab.weights import ACTIVATIONS
 
 FP8_ROUNDING = 0.12  # what is allowed for activations rounded to e4m3, each of which moves by up to 1/16
 
 
-def check_experts(fn: Any, *, only: Names = None, skip: Names = None, **settings: Any) -> Report:
+def check_experts(fn: Any, *, only: Names = None, skip: Names = None, **settings: Any) -> Report[CaseResult]:
     """Try `fn` on every case, and return a table of what passed and the smallest inputs that did not.
 
     `fn` is a `moelab.Backend`, a built-in backend's name, or a function of
@@ -53,7 +42,7 @@ def check_experts(fn: Any, *, only: Names = None, skip: Names = None, **settings
     judge = ExpertsJudge.of(settings)
     sizes = f"H={judge.hidden}, I={judge.width}, E={judge.num_experts}, K={judge.top_k}"
     cases = select(_cases(judge, judge.is_backend(fn)), only, skip)
-    return report(fn, judge, cases, skip, f"{judge.activation}, {sizes}")
+    return run_cases(fn, judge, cases, skip, f"{judge.activation}, {sizes}")
 
 
 def experts_cases(
@@ -70,9 +59,7 @@ def experts_cases(
 
 def _cases(judge: ExpertsJudge, backend: bool) -> list[Case]:
     y, dy = Inputs(judge, backward=False), Inputs(judge, backward=True)
-
-    def case(name: str, level: str, problems: Any, about: str, probe: Any = judge.right, **more: Any) -> Case:
-        return Case(name, about, level, probe, problems, judge, **more)
+    case = functools.partial(Case, judge)
 
     def back(name: str, *rest: Any) -> Case:
         return case(f"{GRADIENTS}: {name}", *rest)
@@ -152,7 +139,7 @@ def _variants(judge: ExpertsJudge) -> Iterator[Case]:
     def case(name: str, own: ExpertsJudge, problems: Any, about: str) -> Case:
         inputs = functools.partial(problems, Inputs(own, backward=name.startswith(GRADIENTS)))
         advice = "A backend must compute this, or decline it in can_implement."
-        return Case(name, about, CORE, own.right, inputs, own, advice=advice, backend=True)
+        return Case(own, name, CORE, inputs, about, advice=advice, backend=True)
 
     gated = "swiglu" if judge.activation == "relu2" else judge.activation
     reordered = replace(judge, activation=gated, interleaved=not judge.interleaved)

@@ -18,7 +18,7 @@ class Inputs:
     def __init__(self, judge: ExpertsJudge, backward: bool) -> None:
         self.judge, self.backward = judge, backward
         self.T, self.K, self.E = judge.tokens, judge.top_k, judge.num_experts
-        # The clamps should bite, but not where rounding across one would gain or lose its whole slope.
+        # 16-bit gradient cases stay inside the clamps: rounding across one would change its whole slope.
         self.gentle = judge.activation == "swiglu_clamped" and backward and judge.dtype.itemsize == 2
 
     def _choose(self, tokens: int, top_k: int = 0, among: Iterable[int] | None = None) -> Tensor:
@@ -45,24 +45,24 @@ class Inputs:
             values |= {"gate_up_bias": normal(E, rows), "down_bias": normal(E, H)}
         return Problem(values | ({"grad": normal(tokens, H)} if self.backward else {}), AXES)
 
-    def _usual(self) -> Problem:
-        return self._make(self._choose(self.T))
+    def _random(self, tokens: int) -> Problem:
+        return self._make(self._choose(tokens))
 
     def plain(self) -> Iterator[Problem]:
-        yield self._usual()
+        yield self._random(self.T)
 
     def few(self) -> Iterator[Problem]:
-        return (self._make(self._choose(tokens)) for tokens in (1, 2))
+        return map(self._random, (1, 2))
 
     def several(self) -> Iterator[Problem]:
-        yield self._make(self._choose(max(self.T, 2)))
+        yield self._random(max(self.T, 2))
 
     def small(self) -> Iterator[Problem]:
-        whole = self._make(self._choose(8))
+        whole = self._random(8)
         return (whole.keep("T", range(tokens)) for tokens in (3, 4, 7, 8))
 
     def many_tokens(self) -> Iterator[Problem]:
-        yield self._make(self._choose(self.judge.max_tokens))
+        yield self._random(self.judge.max_tokens)
 
     def many_experts(self) -> Iterator[Problem]:
         """At no more than the default widths, since so many of a real model's matrices would not fit."""
@@ -77,9 +77,9 @@ class Inputs:
     def loud(self) -> Iterator[Problem]:
         """One channel of each token drives its gates to 120: exp overflows fp32, and 120^2 fits fp16.
 
-        With all channels large, the small gates would be sums that cancel, and right kernels would differ.
+        Only one, because large terms that cancel would make correct kernels differ from the oracle.
         """
-        problem = self._usual()
+        problem = self._random(self.T)
         if not self.gentle:
             channel = torch.arange(self.T) % self.judge.hidden
             reach = problem["gate_up"][problem["ids"].long(), :, channel[:, None]].abs().amax(dim=(1, 2))
@@ -92,7 +92,7 @@ class Inputs:
 
     def biased(self) -> Iterator[Problem]:
         """Both biases, each alone, and neither."""
-        both = self._usual()
+        both = self._random(self.T)
         for absent in ((), BIASES[:1], BIASES[1:], BIASES):
             yield Problem({name: t for name, t in both.values.items() if name not in absent}, AXES)
 
@@ -113,7 +113,7 @@ class Inputs:
     def edges(self) -> Iterator[Problem]:
         whole = self._make(self._choose(1).repeat(EDGES[-1], 1))
         yield from (whole.keep("T", range(rows)) for rows in EDGES)
-        yield self._make(self._choose(700))  # every expert ends somewhere else
+        yield self._random(700)  # every expert ends somewhere else
 
     def ragged(self) -> Iterator[Problem]:
         yield from self.plain()
@@ -128,7 +128,7 @@ class Inputs:
         yield from map(self._spoil_idle, self.empty())
 
     def zero_weights(self) -> Iterator[Problem]:
-        problem = self._usual()
+        problem = self._random(self.T)
         problem["weights"][::2, 0] = 0
         yield problem
 
@@ -138,7 +138,7 @@ class Inputs:
         yield self._make(self._choose(tokens, max(self.K, 8)))
 
     def batch(self) -> Iterator[Problem]:
-        yield self._make(self._choose(min(256, self.judge.max_tokens)))
+        yield self._random(min(256, self.judge.max_tokens))
 
     def odd_counts(self) -> Iterator[Problem]:
         for experts, top_k in ((1, 1), (3, 3), (11, 3)):
@@ -152,13 +152,13 @@ class Inputs:
             yield problem.but(weights=problem["weights"].half())
 
     def padded(self) -> Iterator[Problem]:
-        yield self._usual().laid_out("padded rows")
+        yield self._random(self.T).laid_out("padded rows")
 
     def transposed(self) -> Iterator[Problem]:
-        yield self._usual().laid_out("transposed", "gate_up", "down")
+        yield self._random(self.T).laid_out("transposed", "gate_up", "down")
 
     def strided(self) -> Iterator[Problem]:
-        return map(self._usual().laid_out, LAYOUTS[1:])
+        return map(self._random(self.T).laid_out, LAYOUTS[1:])
 
     def repeated(self) -> Iterator[Problem]:
         ids = self._choose(self.T, max(self.K, 2))
@@ -167,7 +167,7 @@ class Inputs:
         yield self._make(ids)
 
     def nothing(self) -> Iterator[Problem]:
-        yield self._make(self._choose(0))
+        yield self._random(0)
 
     def no_slots(self) -> Iterator[Problem]:
         yield self._make(self._choose(3)[:, :0])
@@ -178,7 +178,7 @@ class Inputs:
     def skipped(self) -> Iterator[Problem]:
         """-1 and E come first: they point into the margins, where a far id could end the process."""
         for id_ in (-1, self.E):
-            problem = self._make(self._choose(1))
+            problem = self._random(1)
             problem["ids"][0, -1], problem["weights"][0, -1] = id_, 0
             yield problem
         far = 2**32 + 1 if self.judge.ids_dtype == torch.int64 else 2**16 + self.E

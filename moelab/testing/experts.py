@@ -13,6 +13,7 @@ from moelab.experts import Backend, run_experts
 from moelab.experts.backends import BACKENDS, describe_untracked
 from moelab.quantized import quantize
 from moelab.reference import sum_experts
+from moelab.report import one_line
 from moelab.routing import Routing
 from moelab.testing.judge import (
     PARTLY,
@@ -24,7 +25,6 @@ from moelab.testing.judge import (
     Raised,
     differentiate,
     form,
-    one_line,
 )
 from moelab.testing.problem import Move, Problem, without
 from moelab.weights import ACTIVATIONS, ExpertWeights
@@ -58,7 +58,7 @@ class ExpertsJudge(Judge):
         super().__post_init__()
         check_int("hidden", self.hidden, 16)  # a shorter row's norm is too much a matter of luck
         check_int("width", self.width, 16)
-        self.check_room(self.hidden)
+        self.check_memory(self.hidden)
         check_choice("activation", self.activation, ACTIVATIONS)
         check_flags(bias=self.bias, interleaved=self.interleaved, large=self.large)
         if self.interleaved and self.activation == "relu2":
@@ -82,7 +82,7 @@ class ExpertsJudge(Judge):
         given = {name: t for name, t in inputs.items() if name != "grad"}
         leaves = {name: t.requires_grad_() for name, t in given.items() if name != "ids" and "grad" in inputs}
         if self.is_backend(fn):
-            weights = self._handed(inputs)
+            weights = self._backend_weights(inputs)
             backend = _backend(fn, inputs["x"], weights)
             options = {name: value for name, value in weights._asdict().items() if name != "dtype"}
             result: Any = run_experts(inputs["x"], _routing(inputs), **options, backend=backend)
@@ -102,12 +102,11 @@ class ExpertsJudge(Judge):
 
     def verify(self, problem: Problem, got: Outputs) -> None:
         exact = {
-            n: t.to(self.device, torch.long if n == "ids" else torch.float64)
-            for n, t in problem.values.items()
+            name: t.detach().to(self.device, torch.long if name == "ids" else torch.float64)
+            for name, t in problem.values.items()
         }
-        exact = {name: t.detach() for name, t in exact.items()}  # `to` may have returned the problem's own
         with torch.set_grad_enabled("grad" in exact):
-            want = self.evaluate(functools.partial(self._reference, list(exact)), exact)
+            want = self.evaluate(lambda *_: self._reference(exact, exact["weights"]), exact)
         for name in filter(got.__contains__, want):
             right, axes = want[name].detach().cpu(), AXES.get(name.removeprefix("gradient of "), "TH")
             if axes == "TK":  # a dot product, which may cancel: judge it by the size of a typical one
@@ -128,7 +127,7 @@ class ExpertsJudge(Judge):
     def into_buffer(self, fn: Any, problem: Problem) -> None:
         inputs, (tokens, hidden) = problem.place(self.device), problem["x"].shape
         buffer = inputs["x"].new_full((tokens + 2, 3 * hidden), torch.nan)
-        out, weights = buffer[1:-1, hidden:-hidden], self._matrices(inputs)
+        out, weights = buffer[1:-1, hidden:-hidden], self._backend_weights(inputs)
         with self.guarded(), torch.no_grad():
             backend = _backend(fn, inputs["x"], weights)
             if not backend.supports_moe_output_in_alltoall_workspace():
@@ -157,23 +156,21 @@ class ExpertsJudge(Judge):
         """H and I stay, because a kernel may need them aligned or be compiled for each."""
         return [_one_experts_tokens, functools.partial(without, "K", 1), _used_experts, _plainer]
 
-    def _handed(self, inputs: dict[str, Any]) -> ExpertWeights:
-        """What a backend gets. The oracle gets `_matrices`."""
-        return self._matrices(inputs)
+    def _backend_weights(self, inputs: dict[str, Any]) -> ExpertWeights:
+        return self._oracle_weights(inputs)
 
-    def _matrices(self, inputs: dict[str, Any]) -> ExpertWeights:
+    def _oracle_weights(self, inputs: dict[str, Any]) -> ExpertWeights:
         biases = inputs.get("gate_up_bias"), inputs.get("down_bias")
         return ExpertWeights(inputs["gate_up"], inputs["down"], self.activation, *biases, self.interleaved)
 
-    def _reference(self, names: list[str], *tensors: Tensor) -> Tensor:
-        inputs = dict(zip((name for name in names if name != "grad"), tensors, strict=True))
-        return sum_experts(inputs["x"], _routing(inputs), self._matrices(inputs))
+    def _reference(self, inputs: dict[str, Any], weights: Tensor) -> Tensor:
+        return sum_experts(inputs["x"], Routing(inputs["ids"], weights), self._oracle_weights(inputs))
 
     @torch.no_grad()
     def _typical(self, exact: dict[str, Tensor]) -> Tensor:
         """[T,1]: twice the usual size of one routing weight's gradient, since single numbers scatter more."""
         even = torch.ones_like(exact["weights"]) / max(exact["ids"].shape[1], 1) ** 0.5
-        y = sum_experts(exact["x"], Routing(exact["ids"], even), self._matrices(exact))
+        y = self._reference(exact, even)
         return 2 * (y * exact["grad"]).norm(dim=1, keepdim=True).nan_to_num(0, 0).cpu()
 
 
@@ -183,12 +180,12 @@ class QuantizedJudge(ExpertsJudge):
 
     format: str
 
-    def _handed(self, inputs: dict[str, Any]) -> ExpertWeights:
+    def _backend_weights(self, inputs: dict[str, Any]) -> ExpertWeights:
         gate_up, down = (quantize(inputs[name], self.format) for name in ("gate_up", "down"))
-        return super()._matrices(inputs)._replace(gate_up=gate_up, down=down, dtype=self.dtype)
+        return super()._oracle_weights(inputs)._replace(gate_up=gate_up, down=down, dtype=self.dtype)
 
-    def _matrices(self, inputs: dict[str, Any]) -> ExpertWeights:
-        packed = self._handed(inputs)
+    def _oracle_weights(self, inputs: dict[str, Any]) -> ExpertWeights:
+        packed = self._backend_weights(inputs)
         gate_up, down = (matrices.dequantize(torch.float64) for matrices in (packed.gate_up, packed.down))
         return packed._replace(gate_up=gate_up, down=down, dtype=None)
 

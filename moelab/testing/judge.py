@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moelab._compat import compiler_loaded, view_base
 from moelab.checks import check_dtype, check_fits, check_flags, check_int
+from moelab.report import one_line
 from moelab.testing.problem import Move, Problem
 
 # Relative error in norm, of each token's row and each expert's gradient.
@@ -98,8 +99,8 @@ class Judge:
     def allowed(self) -> float:
         return TOLERANCES[self.dtype] if self.tolerance is None else self.tolerance
 
-    def check_room(self, columns: int) -> None:
-        """`max_tokens` is a size that runs, so it cannot stand for "no limit"."""
+    def check_memory(self, columns: int) -> None:
+        """One case really has `max_tokens` tokens, so refuse a number that was meant as "no limit"."""
         check_fits(f"the case at max_tokens={self.max_tokens}", 32 * self.max_tokens * columns, self.device)
 
     def check_function(self, fn: Any) -> None:
@@ -198,9 +199,10 @@ class Judge:
                     )
 
     def compare(self, name: str, got: Tensor, want: Tensor, each: str, floor: Any = 0.0) -> None:
-        """Judge each `each` (the leading axes) by its own norm, or by `floor` where its terms may cancel.
+        """Check the relative error of each slice along the leading axes, which `each` names: "token, slot".
 
-        So zeros must be exact, and a quiet token cannot hide behind loud ones. A NaN must not vanish.
+        The error is relative to the slice's own norm, or to `floor` if that is larger. So zeros must be
+        exact, and a small token's error is not hidden by large tokens. A NaN must not vanish.
         """
         axes = len(each.split(", "))
         ours, right = (t.double()[..., None].flatten(axes) for t in (got, want))
@@ -245,13 +247,6 @@ def form(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({', '.join(map(form, value[:4]))})"
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-
-
-def one_line(text: str) -> str:
-    """The two ends of a long message, since a compiler puts its reason last."""
-    text = " ".join(text.split())
-    text = text if len(text) <= 200 else f"{text[:100]} … {text[-100:]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ from torch import Tensor
 from moelab.checks import FLOATS, INTEGERS, check_flags
 from moelab.layer.route import check_options
 from moelab.reference.routers import route, weigh
-from moelab.testing.judge import TOLERANCES, Fault, Judge, Outputs, Raised, differentiate, form, one_line
+from moelab.report import one_line
+from moelab.testing.judge import TOLERANCES, Fault, Judge, Outputs, Raised, differentiate, form
 from moelab.testing.problem import Move, Problem, show, without
 
 AXES = {"logits": "TE", "selection_bias": "E", "grad": "TE"}  # a weight's gradient goes by its expert
@@ -33,7 +34,7 @@ class RoutingJudge(Judge):
         options = (self.score, self.normalize, self.groups, self.top_groups, self.scale)
         check_options(self.num_experts, self.top_k, *options)
         check_flags(selection_bias=self.selection_bias)
-        self.check_room(self.num_experts)
+        self.check_memory(self.num_experts)
 
     def check_function(self, fn: Any) -> None:
         if isinstance(fn, type) or not callable(fn):
@@ -148,7 +149,10 @@ class RoutingJudge(Judge):
         return route(problem["logits"].double(), problem["top_k"], selection_bias=bias, **options).ids
 
     def _favour(self, problem: Problem, ids: Tensor) -> Tensor:
-        """[T,E]: the rounding that best explains `ids`. They rise, and dropped groups with rivals fall."""
+        """[T,E]: the rounding error most favourable to `ids`, as a bias.
+
+        It raises the chosen experts, and lowers each unused group that has an expert above one of them.
+        """
         value, slack = self._values(problem)
         chosen = torch.zeros_like(value, dtype=torch.bool).scatter(1, ids, True)
         rival = value > value.gather(1, ids).amin(dim=1, keepdim=True)

@@ -1,5 +1,6 @@
 """The logits that have broken routers."""
 
+import functools
 from collections.abc import Iterator
 from math import inf, nan
 from typing import Any
@@ -7,22 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.testing.case import (
-    BASIC,
-    CONVENTION,
-    CORE,
-    EXTRA,
-    GRADIENTS,
-    OPTIONAL,
-    PLAIN,
-    Case,
-    Names,
-    report,
-    select,
-)
+from moelab.report import Report
+from moelab.testing.case import BASIC, CONVENTION, CORE, EXTRA, GRADIENTS, OPTIONAL, PLAIN, Case, CaseResult
 from moelab.testing.problem import LAYOUTS, Problem
-from moelab.testing.report import Report
 from moelab.testing.routing import AXES, RoutingJudge
+from moelab.testing.suite import Names, run_cases, select
 
 TIES = [[1, 3, 3, 3], [0, 0, 0, 0], [-0.0, 0.0, -0.0, 0.0], [-1, 0.0, -0.0, 0.0]]
 NANS = [[0, 1, 2, 3], [nan] * 4, [nan, 2, 1, 0], [-nan, -inf, 1, nan], [3, 1, 0, 2]]
@@ -31,7 +21,7 @@ SATURATED = [[30, 50, 40, 500], [-400, 0, -500, -300]]
 LEVELS = [[z + 0.5, z - 0.5, z + 1.5, z - 2] for z in (-600, -120, -88, -40, -17, -5, 0, 17, 40, 90)]
 
 
-def check_routing(fn: Any, *, only: Names = None, skip: Names = None, **settings: Any) -> Report:
+def check_routing(fn: Any, *, only: Names = None, skip: Names = None, **settings: Any) -> Report[CaseResult]:
     """Try `fn` on every case, and return a table of what passed and the smallest inputs that did not.
 
     `fn` takes (logits [T,E], top_k), and returns a tuple with ids and weights, each [T,K], in either order.
@@ -43,7 +33,7 @@ def check_routing(fn: Any, *, only: Names = None, skip: Names = None, **settings
     """
     judge = RoutingJudge.of(settings)
     recipe = f"{judge.score}, normalize={judge.normalize}, E={judge.num_experts}, K={judge.top_k}"
-    return report(fn, judge, select(_cases(judge), only, skip), skip, recipe)
+    return run_cases(fn, judge, select(_cases(judge), only, skip), skip, recipe)
 
 
 def routing_cases(*, only: Names = None, skip: Names = None, **settings: Any) -> list[Case]:
@@ -53,9 +43,7 @@ def routing_cases(*, only: Names = None, skip: Names = None, **settings: Any) ->
 
 def _cases(judge: RoutingJudge) -> list[Case]:
     z = _Inputs(judge)
-
-    def case(name: str, level: str, problems: Any, about: str, probe: Any = judge.right, **more: Any) -> Case:
-        return Case(name, about, level, probe, problems, judge, **more)
+    case = functools.partial(Case, judge)
 
     def rows(*patterns: Any) -> Any:
         return lambda: [z.patterned(*patterns)]

@@ -11,7 +11,7 @@ import torch
 
 import moelab
 from moelab.numerics import EXHIBITS, audit, exhibit, tail_ratio
-from moelab.numerics.audit_run import BUDGETS, share
+from moelab.numerics.audit_run import BUDGETS, split_budget
 
 BAD_ROWS = ("NaN row", "+inf row", "all -inf row")
 
@@ -226,9 +226,9 @@ def test_the_budget_that_a_check_asks_for_is_enough():
     rng = np.random.default_rng(0)
     for _ in range(100):
         costs = (10 ** rng.uniform(3, 12, rng.integers(6, 14))).astype(int).tolist()
-        for index, (_, needs) in enumerate(share(1e5, costs)):
+        for index, (_, needs) in enumerate(split_budget(1e5, costs)):
             for budget in (needs, 3 * needs):
-                given = [part for part, _ in share(budget, costs)]
+                given = [part for part, _ in split_budget(budget, costs)]
                 assert given[index] >= costs[index] and sum(given) <= budget
 
 
@@ -266,7 +266,7 @@ def test_bad_arguments_are_named(name, value, error):
 
 
 def test_the_manuals_example_runs_and_its_budgets_are_the_reports():
-    page, scope = (Path(__file__).parents[2] / "docs/audit.md").read_text(encoding="utf-8"), {}
+    page, scope = (Path(__file__).parents[2] / "docs/numerics.md").read_text(encoding="utf-8"), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
     listed = {name: float(n) for name, n in re.findall(r"^\| `(.*?)` .* (\S+e\d+) \|$", page, re.MULTILINE)}
     needs = {check.name: check.needs for check in scope["report"].checks if check.needs > 1e5}

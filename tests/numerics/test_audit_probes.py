@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest
 
 import moelab
 from moelab.numerics import sampled_probs
@@ -30,7 +31,7 @@ def exact(probe):
 @pytest.mark.parametrize("draws", [None, 2000])
 def test_a_fits_p_values_are_uniform_for_an_exact_sampler(name, draws):
     values = p_values(PROBES[name], exact(PROBES[name]), 300, draws)
-    assert pytest.importorskip("scipy.stats").kstest(values, "uniform").pvalue > 0.001
+    assert kstest(values, "uniform").pvalue > 0.001
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -100,7 +101,7 @@ def test_the_wide_row_shows_faults_of_position_and_hidden_caps(fault):
 
 
 @pytest.mark.parametrize("fault", list(FAULTS)[:6])
-def test_the_mask_check_shows_a_wrong_split_among_its_live_tokens(fault):
+def test_the_mask_check_shows_a_wrong_split_among_its_unmasked_tokens(fault):
     probe = PROBES["masked tokens"]
     assert p_values(probe, FAULTS[fault](exact(probe)), 2).max() < LEVEL
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from moelab.numerics.audit_report import AuditReport, Check
+from moelab.numerics.audit_run import Check
+from moelab.report import Report
 
 plots = pytest.importorskip("moelab.plots")
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -63,14 +64,14 @@ def test_speculation_splits_the_target_into_accepted_and_resampled(ax):
 def test_an_audit_gets_a_dot_only_where_it_has_a_verdict(ax):
     found = [(10, "pass", 90, (0.6, 1.3)), (14, "fail", 900, (8, 10)), (20, "not enough draws", 0, (0, 99))]
     checks = [Check(str(g), v, "", observed=n, expected=100, gap=g, interval=i) for g, v, n, i in found]
-    plots.plot_audit({"_$\\bad{$": AuditReport("mine", "", tuple(checks))}, ax=ax)
+    plots.plot_audit({"_$\\bad{$": Report("Audit", "mine", tuple(checks))}, ax=ax)
     assert [(line.get_marker(), line.get_ydata()[0]) for line in ax.lines[:-1]] == [("o", 0.9), ("^", 2.5)]
     assert [tuple(bar.get_segments()[0][:, 1]) for bar in ax.collections] == [row[3] for row in found]
     assert ax.get_legend().get_texts()[0].get_text() == "_$\\bad{$"
 
 
 def test_an_audit_keeps_a_known_samplers_colour_and_gives_it_to_no_other(ax):
-    report = AuditReport("", "", (Check("", "pass", "", observed=9, expected=9, gap=4, interval=(0, 2)),))
+    report = Report("Audit", "", (Check("", "pass", "", observed=9, expected=9, gap=4, interval=(0, 2)),))
     plots.plot_audit(dict.fromkeys(["a", "b", "c", "d", "gumbel_fp32", "moelab"], report), ax=ax)
     colors = [line.get_color() for line in ax.lines[:-1]]
     known = plots.plot_tail_ratios([1], {"gumbel_fp32": [1], "moelab": [1]}, ax=Figure().add_subplot())
@@ -89,7 +90,7 @@ def test_an_audit_keeps_a_known_samplers_colour_and_gives_it_to_no_other(ax):
         (lambda: plots.plot_speculation(FIVE, FIVE.softmax(0)), "draft_probs must be at least 0 and sum"),
         (lambda: plots.plot_speculation(*[FIVE.softmax(0)] * 2, drawn=torch.tensor([-1])), "drawn"),
         (lambda: plots.plot_audit([]), "reports must be"),
-        (lambda: plots.plot_audit(AuditReport("mine", "", ())), "no tail check"),
+        (lambda: plots.plot_audit(Report("Audit", "mine", ())), "no tail check"),
     ],
 )
 def test_bad_arguments_are_named(call, words):
