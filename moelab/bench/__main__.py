@@ -20,7 +20,7 @@ from moelab.bench.tables import Results
 from moelab.parallel.processes import Processes
 from moelab.quantized.formats import FORMATS
 
-OWN = (tables.OURS, tables.UNSEEDED, tables.STAGED, tables.FP8, "grouped", "dense", *FORMATS)
+OWN = (tables.OURS, *tables.VARIANTS, "grouped", "dense", *FORMATS)
 TIMEOUT = 120  # seconds that a process waits for the others
 
 
@@ -49,6 +49,13 @@ def make_parser() -> argparse.ArgumentParser:
         help="also run function(x, gate_up, down, ids, weights), or in sampling and tail function(logits, "
         "temperature, top_k, top_p, seed), which returns the output or a function of no arguments that "
         "computes it; may be repeated",
+    )
+    add(
+        "--sampler-peer",
+        action="append",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help="eager: also run a sampler, as --peer does in sampling; may be repeated",
     )
     add(
         "--memory-peer",
@@ -126,7 +133,7 @@ def _join_torchrun(device: torch.device) -> Iterator[Processes | None]:
 
 def _measure(plans: dict[str, Plan], setting: racing.Setting, args: argparse.Namespace) -> int:
     run = _new_run(setting, args.dtype)
-    if plans.keys() & tables.SAMPLER_SUITES.keys() and (
+    if plans.keys() & {"eager", *tables.SAMPLER_SUITES} and (
         version := samplers.flashinfer_version(setting.device)
     ):
         run["versions"]["flashinfer"] = version

@@ -55,7 +55,7 @@ def _virtual_cell(setting: Setting, shape: Shape, count: int, ranks: int) -> Cel
             rate = 1e6 * traffic[f"{phase}_bytes"] / entry[f"{phase}_us"]
             entry[f"{phase}_share"] = rate / setting.rates["bytes_per_s"]
     cell = describe(shape, count) | {"ranks": ranks, "backend": "virtual", **traffic, "contenders": entries}
-    return cell | speedup({name: entries[name] for name in (OURS, "torch")}, OURS)
+    return cell | speedup(entries, OURS)
 
 
 def _check_virtual(exchange: Exchange, tokens: Tokens, tolerance: float, entry: Cell) -> Turn:

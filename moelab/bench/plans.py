@@ -11,7 +11,9 @@ import torch
 from moelab.bench import (
     all_to_all,
     contenders,
+    eager,
     exchanges,
+    models,
     problems,
     quantized,
     racing,
@@ -73,13 +75,21 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
     if (
         args.peer
         and "quantized" in args.suite
-        and {"experts", "training", *tables.SAMPLER_SUITES} & set(args.suite)
+        and {"experts", "training", "eager", *tables.SAMPLER_SUITES} & set(args.suite)
     ):
         raise ValueError(
             "in --suite quantized a --peer takes packed matrices: run the other suites on their own"
         )
-    if args.peer and {"experts", "training"} & set(args.suite) and tables.SAMPLER_SUITES.keys() & args.suite:
+    if (
+        args.peer
+        and {"experts", "training", "eager"} & set(args.suite)
+        and tables.SAMPLER_SUITES.keys() & args.suite
+    ):
         raise ValueError("--peer is either an expert kernel or a sampler: run the samplers on their own")
+    if args.sampler_peer and "eager" not in args.suite:
+        raise ValueError("--sampler-peer needs --suite eager; in sampling and tail, --peer is the sampler")
+    if args.suite == ["eager"] and (args.shapes or args.tokens):
+        raise ValueError("--suite eager has a fixed grid, and takes no --shapes or --tokens")
     if args.memory_peer and "training" not in args.suite:
         raise ValueError("--memory-peer needs --suite training")
     if args.peer and set(args.suite) <= {"all_to_all", "placement"}:
@@ -106,6 +116,11 @@ def make_plans(args: argparse.Namespace, device: torch.device, job: Processes | 
             return (_plan_sampling if suite == "sampling" else _plan_tail)(args, device, entrants[suite])
         if suite == "all_to_all":
             return _plan_all_to_all(args, device, job)
+        if suite == "eager":
+            if importlib.util.find_spec("transformers") is None:
+                raise ValueError(f"--suite eager needs {advice('transformers')}")
+            others = {spec: contenders.load_peer(spec, "--sampler-peer") for spec in args.sampler_peer}
+            return Plan(eager.CELLS, lambda setting: eager.eager_suite(setting, peers, others))
         if suite == "placement":
             return Plan(len(REAL) + 1, lambda _: placement_suite())
         return _plan_experts(suite, args, device, peers)
@@ -133,7 +148,7 @@ def _plan_experts(
     if suite == "dense":
         return Plan(cells, lambda setting: suites.dense_suite(setting, shapes, tokens))
     if suite == "model":
-        return Plan(cells, lambda setting: suites.model_suite(setting, tokens))
+        return Plan(cells, lambda setting: models.model_suite(setting, tokens))
     if suite in tables.QUANTIZED_SUITES:
         formats = args.formats or (["nvfp4"] if suite == "quantized_dense" else list(FORMATS))
         for shape, format in itertools.product(shapes, formats):

@@ -32,6 +32,10 @@ class Problem(NamedTuple):
     ids: Tensor  # [T,K] int32, distinct within a row
     weights: Tensor  # [T,K] fp32
 
+    def copy(self) -> "Problem":
+        """Each contender gets its own copy of all but the matrices, so it cannot spoil another's."""
+        return self._replace(x=self.x.clone(), ids=self.ids.clone(), weights=self.weights.clone())
+
 
 SHAPES = {
     shape.name: shape
@@ -84,7 +88,7 @@ def make_problem(shape: Shape, tokens: int, routing: str, gate_up: Tensor, down:
 
 
 def make_ids(shape: Shape, tokens: int, routing: str) -> Tensor:
-    """[T,K], drawn on the CPU so that every card sees the same routing."""
+    """[T,K], drawn on the CPU so that every device sees the same routing."""
     generator = torch.Generator().manual_seed(tokens)
     if routing == "uniform":
         loads = torch.ones(shape.experts, dtype=torch.float64)

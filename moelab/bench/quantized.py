@@ -47,7 +47,7 @@ def dense_suite(
     """As `suites.dense_suite`. The floor counts the packed bytes."""
     packed = _Packed()
     for format in formats:
-        for cell, problem in racing.grid(setting, shapes, tokens, ["uniform"]):
+        for cell, problem in racing.grid(setting, shapes, tokens):
             grouped = packed.entry(contenders.ours("triton"), problem, format)
             entrants = {"grouped": grouped, "dense": grouped._replace(contender=contenders.ours("dense"))}
             matrices = grouped.problem.gate_up.nbytes + grouped.problem.down.nbytes

@@ -11,13 +11,14 @@ from torch import Tensor
 from moelab.bench import contenders, problems, timing
 from moelab.bench.contenders import Contender, Run
 from moelab.bench.problems import Problem, Shape
-from moelab.bench.tables import OURS, Cell
+from moelab.bench.tables import OURS, VARIANTS, Cell
 from moelab.checks import check_tensor
 
 # The largest relative error that counts as right. fp32's leaves room for a peer that multiplies in tf32.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-3}
 
 Timed = TypeVar("Timed")
+Clock = Callable[[Callable[[], object]], float]  # times one turn of a call
 
 
 class Setting(NamedTuple):
@@ -41,7 +42,7 @@ def own_entrants(setting: Setting) -> dict[str, Contender]:
 
 
 def grid(
-    setting: Setting, shapes: Sequence[Shape], tokens: Sequence[int], routings: Sequence[str]
+    setting: Setting, shapes: Sequence[Shape], tokens: Sequence[int], routings: Sequence[str] = ("uniform",)
 ) -> Iterator[tuple[Cell, Problem]]:
     """Routing varies fastest, so that matrices are made once a shape and torch compiles once a size."""
     for shape in shapes:
@@ -72,16 +73,21 @@ def floor_us(moved: int, flops: int, rates: Mapping[str, float]) -> float:
     return 1e6 * max(moved / rates["bytes_per_s"], flops / rates["flops_per_s"])
 
 
-def race(entrants: Mapping[str, Contender], problem: Problem, rounds: int, wall: bool = False) -> Cell:
+def race(
+    entrants: Mapping[str, Contender], problem: Problem, rounds: int, clock: Clock | None = None
+) -> Cell:
     """All on one problem, against its float64 answer."""
     want, tolerance = problems.exact_output(problem), TOLERANCE[problem.x.dtype]
     return race_each(
-        {name: Entry(own, problem, want, tolerance) for name, own in entrants.items()}, rounds, wall
+        {name: Entry(own, problem, want, tolerance) for name, own in entrants.items()}, rounds, clock
     )
 
 
-def race_each(entrants: Mapping[str, Entry], rounds: int, wall: bool = False) -> Cell:
-    """Check every contender, then time those that are right. One that is not gets a "failure" instead."""
+def race_each(entrants: Mapping[str, Entry], rounds: int, clock: Clock | None = None) -> Cell:
+    """Check every contender, then time those that are right. One that is not gets a "failure" instead.
+
+    On a GPU the time is that of a CUDA graph, unless a `clock` is given.
+    """
     device = next(iter(entrants.values())).want.device
     entries: dict[str, Cell] = {name: {} for name in entrants}
     runs: dict[str, Run] = {}
@@ -89,16 +95,15 @@ def race_each(entrants: Mapping[str, Entry], rounds: int, wall: bool = False) ->
     for name, entry in entries.items():
         contender, problem, want, tolerance = entrants[name]
         with noting_failure(entry):
-            run = runs[name] = contenders.prepare(contender, problem)  # a graph reads what this holds
+            run = runs[name] = contenders.prepare(contender, problem.copy())  # a graph reads what this holds
             check_tensor("the output", run(), tuple(want.shape), device=device)
-            if device.type == "cuda" and not wall:
+            if device.type == "cuda" and clock is None:
                 entry["peak_bytes"] = timing.peak_bytes(run)
                 entry["graph"] = not timing.waits_for_host(run)
                 run = timing.capture(run) if entry["graph"] else run
             entry |= judge(run(), want, tolerance)
             timed[name] = run
-    clock = timing.wall_time if wall else timing.device_time
-    take_turns(timed, entries, rounds, lambda run: clock(run, device))
+    take_turns(timed, entries, rounds, clock or (lambda run: timing.device_time(run, device)))
     return entries
 
 
@@ -132,8 +137,12 @@ def noting_failure(entry: Cell) -> Iterator[None]:
 
 
 def speedup(entries: Mapping[str, Cell], ours: str) -> Cell:
-    others = {name: entry["us"] for name, entry in entries.items() if name != ours and "us" in entry}
-    if not others or "us" not in entries[ours]:
+    others = {
+        name: entry["us"]
+        for name, entry in entries.items()
+        if name not in (ours, *VARIANTS) and "us" in entry
+    }
+    if not others or "us" not in entries.get(ours, {}):
         return {"fastest_peer": None, "speedup": None}
     fastest = min(others, key=others.__getitem__)
     return {"fastest_peer": fastest, "speedup": others[fastest] / entries[ours]["us"]}

@@ -12,7 +12,7 @@ FORMAT, VERSION = "moelab-bench", 1
 MAX_FILE_BYTES = 64 * 2**20
 STORED = {
     suite: Path(__file__).with_name(f"h100_{suite}.json")
-    for suite in ("sampling", "all_to_all", "training", "quantized")
+    for suite in ("sampling", "all_to_all", "training", "quantized", "eager")
 }
 STORED |= {"tail": STORED["sampling"], "quantized_dense": STORED["quantized"]}
 STORED |= dict.fromkeys(EXPERT_SUITES, Path(__file__).with_name("h100.json"))
@@ -22,9 +22,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
     """Read what `python -m moelab.bench` saved, or with no path an H100 run that ships with the package.
 
     Args:
-        suite: A suite that the run must hold. Of the stored runs, "sampling" or "tail" picks that of the
-            samplers, "all_to_all", "training" and the quantised suites their own, and anything else that
-            of the experts.
+        suite: A suite that the run must hold. With no path it picks the stored run, by default the experts'.
 
     Returns:
         The file's JSON as a dict, which docs/benchmarks.md describes.

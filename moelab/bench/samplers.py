@@ -4,6 +4,7 @@ A sampler takes (logits, temperature, top_k, top_p, seed). It returns ids [B], a
 draws them, or NotImplemented for filters that it does not offer.
 """
 
+import functools
 import importlib
 import importlib.metadata
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.bench.tables import OURS, UNSEEDED
+from moelab.bench.tables import CHECKED, OURS, UNSEEDED, UNSEEDED_CHECKED
 from moelab.sampling import sample
 
 Sampler = Callable[[Tensor, float, int, float, int], Any]
@@ -44,12 +45,22 @@ def flashinfer_version(device: torch.device) -> str | None:
     return next((package.version for package in installed), None)
 
 
-def ours(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int | None) -> Any:
-    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, check=False)
+def ours(
+    logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int | None, check: bool = False
+) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, check=check)
 
 
-def ours_unseeded(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
-    return ours(logits, temperature, top_k, top_p, None)
+def ours_unseeded(
+    logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int, check: bool = False
+) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, check=check)
+
+
+CHECKED_SAMPLERS: dict[str, Sampler] = {
+    CHECKED: functools.partial(ours, check=True),
+    UNSEEDED_CHECKED: functools.partial(ours_unseeded, check=True),
+}
 
 
 def torch_race(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Tensor:
@@ -74,21 +85,21 @@ def textbook_gumbel(logits: Tensor, *unused: float) -> Tensor:
     return (logits - torch.rand_like(logits).log_().neg_().log_()).argmax(dim=1)
 
 
-def flashinfer_cdf(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Tensor:
+def flashinfer_cdf(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
     """Inverse CDF, with rejection for the filters. FlashInfer widens bf16 itself where it has to."""
     api, stream = importlib.import_module("flashinfer.sampling"), {"seed": seed, "offset": 0}
     if top_k and top_p < 1:
-        return api.top_k_top_p_sampling_from_logits(logits / temperature, top_k, top_p, **stream)
-    probs = api.softmax(logits, temperature)
+        return lambda: api.top_k_top_p_sampling_from_logits(logits / temperature, top_k, top_p, **stream)
     if top_k:
-        return api.top_k_sampling_from_probs(probs, top_k, **stream)
+        return lambda: api.top_k_sampling_from_probs(api.softmax(logits, temperature), top_k, **stream)
     if top_p < 1:
-        return api.top_p_sampling_from_probs(probs, top_p, **stream)
-    return api.sampling_from_probs(probs, **stream)
+        return lambda: api.top_p_sampling_from_probs(api.softmax(logits, temperature), top_p, **stream)
+    return lambda: api.sampling_from_probs(api.softmax(logits, temperature), **stream)
 
 
 def flashinfer_gumbel(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
     """The kernel takes no temperature, and is not charged for a pass that would apply one."""
     if top_k or top_p < 1:
         return NotImplemented
-    return importlib.import_module("flashinfer.sampling").sampling_from_logits(logits, seed=seed, offset=0)
+    api = importlib.import_module("flashinfer.sampling")
+    return lambda: api.sampling_from_logits(logits, seed=seed, offset=0)

@@ -12,9 +12,9 @@ from torch import Tensor
 from moelab.bench import timing
 from moelab.bench.contenders import Run
 from moelab.bench.logits import FILTERS, TEMPERATURE, Filter, count_forbidden, lowest_allowed, make_logits
-from moelab.bench.racing import Setting, noting_failure, speedup, take_turns
+from moelab.bench.racing import Clock, Setting, noting_failure, speedup, take_turns
 from moelab.bench.samplers import Sampler
-from moelab.bench.tables import OURS, UNSEEDED, Cell
+from moelab.bench.tables import OURS, Cell
 from moelab.checks import check_tensor
 
 ID_DTYPES = (torch.int64, torch.int32)
@@ -39,7 +39,6 @@ def sampling_suite(
         for name in filters:
             seeds = random.Random(f"{rows} {batch} {name}").sample(SEEDS, setting.rounds)
             entries = race(entrants, logits, FILTERS[name], seeds)
-            rivals = {who: entry for who, entry in entries.items() if who != UNSEEDED}
             yield {
                 "rows": rows,
                 "vocab": vocab,
@@ -51,12 +50,21 @@ def sampling_suite(
                 "bytes": logits.nbytes,
                 "floor_us": 1e6 * logits.nbytes / setting.rates["bytes_per_s"],
                 "contenders": entries,
-                **speedup({OURS: {}, **rivals}, OURS),
+                **speedup(entries, OURS),
             }
 
 
-def race(entrants: Mapping[str, Sampler], logits: Tensor, chosen: Filter, seeds: Sequence[int]) -> Cell:
-    """Check every contender's ids at every seed, then time those that drew only allowed tokens."""
+def race(
+    entrants: Mapping[str, Sampler],
+    logits: Tensor,
+    chosen: Filter,
+    seeds: Sequence[int],
+    clock: Clock | None = None,
+) -> Cell:
+    """Check every contender's ids at every seed, then time those that drew only allowed tokens.
+
+    On a GPU the time is that of a CUDA graph, unless a `clock` is given.
+    """
     device, lowest = logits.device, lowest_allowed(logits, *chosen)
     entries: dict[str, Cell] = {name: {} for name in entrants}
     held: list[list[Run]] = []  # a graph reads what these hold
@@ -68,7 +76,7 @@ def race(entrants: Mapping[str, Sampler], logits: Tensor, chosen: Filter, seeds:
                 entry["offered"] = False
                 continue
             held.append(runs)
-            if device.type == "cuda":
+            if device.type == "cuda" and clock is None:
                 entry["graph"] = not timing.waits_for_host(runs[0])
                 if entry["graph"]:
                     pool = torch.cuda.graph_pool_handle()  # the seeds' graphs share their scratch memory
@@ -76,7 +84,8 @@ def race(entrants: Mapping[str, Sampler], logits: Tensor, chosen: Filter, seeds:
             if wrong := sum(count_forbidden(run(), logits, lowest) for run in runs):
                 entry["failure"] = f"wrong: {wrong} of {len(runs) * len(logits)} ids are not allowed tokens"
             timed[name] = iter(runs)
-    take_turns(timed, entries, len(seeds), lambda runs: timing.device_time(next(runs), device, TURN_MS))
+    turn = clock or (lambda run: timing.device_time(run, device, TURN_MS))
+    take_turns(timed, entries, len(seeds), lambda runs: turn(next(runs)))
     return entries
 
 

@@ -8,6 +8,8 @@ Cell = dict[str, Any]
 Results = dict[str, Any]
 
 OURS, UNSEEDED, STAGED, FP8 = "moelab", "moelab-unseeded", "moelab-staged", "moelab-fp8"
+CHECKED, UNSEEDED_CHECKED = "moelab-checked", "moelab-unseeded-checked"
+VARIANTS = (UNSEEDED, STAGED, FP8, CHECKED, UNSEEDED_CHECKED)  # shown, but never counted as peers
 EXPERT_SUITES = {
     "experts": "Experts: median us a call; speed-up over the fastest other contender",
     "dense": "Dense against grouped: median us a call; speed-up of grouped",
@@ -25,6 +27,7 @@ QUANTIZED_SUITES = {
     "quantized_dense": "Dense against grouped, quantised: median us a call; speed-up of grouped",
 }
 SUITES |= QUANTIZED_SUITES
+SUITES["eager"] = "No graph, by the wall clock: us a call in the best turn; speed-up over the fastest peer"
 PLACEMENT_SIZES = ("layers", "experts", "ranks", "slots", "steps")
 # Of the all_to_all suite's table: an entry's key, its heading and its format.
 EXCHANGE_COLUMNS = (
@@ -77,6 +80,8 @@ def heading(results: Results) -> str:
 
 
 def table_head(suite: str, cell: Cell) -> str:
+    if suite == "eager":
+        return f"\n{SUITES[suite]}\n{'call':<17}{'input':<13}{'tokens':>7}  speed-up"
     if suite == "all_to_all":
         ranks = f"{cell['ranks']} virtual ranks"
         if cell["backend"] != "virtual":
@@ -106,9 +111,14 @@ def table_head(suite: str, cell: Cell) -> str:
 
 def table_row(cell: Cell, suite: str = "experts") -> str:
     own = {"tail": _tail_row, "all_to_all": _exchange_rows, "placement": _placement_row}
-    own |= {"training": _training_rows, "quantized": _quantized_row}
+    own |= {"training": _training_rows, "quantized": _quantized_row, "eager": _eager_row}
     line = own[suite](cell) if suite in own else _timed_row(cell, suite)
     return "\n".join([line, *(f"    {note}" for note in _notes(cell))])
+
+
+def _eager_row(cell: Cell) -> str:
+    times = ", ".join(f"{name} {_time(entry)}" for name, entry in cell["contenders"].items())
+    return f"{cell['call']:<17}{cell['input']:<13}{cell['tokens']:>7}{_times(cell['speedup']):>10}  {times}"
 
 
 def _quantized_row(cell: Cell) -> str:

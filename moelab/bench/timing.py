@@ -1,6 +1,5 @@
 """The clocks and gauges. All times are in microseconds."""
 
-import contextlib
 import gc
 import statistics
 import time
@@ -10,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from moelab._compat import abandon_capture
 
 REPEAT_MS = 60
 FLUSH_BYTES = 2**28  # as in triton.testing.do_bench
@@ -43,6 +44,19 @@ def wall_time(run: Callable[[], object], device: torch.device, ms: float | None 
         wait()
         times.append(time.perf_counter() - start)
     return 1e6 * statistics.median(times)
+
+
+def mean_wall_time(run: Callable[[], object], device: torch.device, calls: int, warm_ups: int) -> float:
+    """The time a call in a loop that waits for the device only at its end, as a model's layers do."""
+    wait = torch.get_device_module(device).synchronize
+    for _ in range(warm_ups):
+        run()
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    wait()
+    return 1e6 * (time.perf_counter() - start) / calls
 
 
 def device_times(runs: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
@@ -137,8 +151,7 @@ def _record(run: Callable[[], Result], pool: Any) -> tuple[Callable[[], Result],
     except Exception as error:
         # A capture that CUDA refuses leaves torch on the side stream, allocating from the graph's pool.
         torch.cuda.set_stream(stream)
-        with contextlib.suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        abandon_capture(pool)
         raise RuntimeError(f"cannot be captured in a CUDA graph: {error}") from error
 
     def replay() -> Result:

@@ -34,37 +34,42 @@ def training_suite(
 
 @torch.enable_grad()
 def race(
-    entrants: Mapping[str, Contender], problem: Problem, rounds: int, untimed: Collection[str] = ()
+    entrants: Mapping[str, Contender],
+    problem: Problem,
+    rounds: int,
+    untimed: Collection[str] = (),
+    clock: racing.Clock | None = None,
 ) -> Cell:
     """As `racing.race`, for a forward and a backward without a graph."""
     device = problem.x.device
     grad = torch.empty_like(problem.x).normal_(generator=torch.Generator(device).manual_seed(0))
     want = exact_gradients(problem, grad)
-    leaves = {key: getattr(problem, key).detach().requires_grad_() for key in LEAVES}
     tolerance = 2 * racing.TOLERANCE[grad.dtype]  # a gradient is rounded about twice as often as the output
 
-    def step(forward: Run) -> dict[str, Tensor]:
-        return dict(zip(leaves, torch.autograd.grad(forward(), list(leaves.values()), grad), strict=True))
+    def step(forward: Run, leaves: list[Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(forward(), leaves, grad)
 
     entries: dict[str, Cell] = {name: {"timed": False} if name in untimed else {} for name in entrants}
     steps = {}
     for name, entry in entries.items():
         with racing.noting_failure(entry):
-            forward = contenders.prepare(entrants[name], problem._replace(**leaves))
-            entry |= _judge_all(step(forward), want, tolerance)
+            own = problem.copy()
+            leaves = {key: getattr(own, key).detach().requires_grad_() for key in LEAVES}
+            forward = contenders.prepare(entrants[name], own._replace(**leaves))
+            run = functools.partial(step, forward, list(leaves.values()))
+            entry |= _judge_all(run(), want, tolerance)
             if device.type == "cuda":
-                entry["kept_bytes"] = timing.kept_bytes(forward)
-                entry["peak_bytes"] = timing.peak_bytes(functools.partial(step, forward))
+                entry |= {"kept_bytes": timing.kept_bytes(forward), "peak_bytes": timing.peak_bytes(run)}
             if name not in untimed:
-                steps[name] = functools.partial(step, forward)
-    racing.take_turns(steps, entries, rounds, lambda run: timing.device_time(run, device))
+                steps[name] = run
+    racing.take_turns(steps, entries, rounds, clock or (lambda run: timing.device_time(run, device)))
     return entries
 
 
-def _judge_all(got: Mapping[str, Tensor], want: Mapping[str, Tensor], tolerance: float) -> Cell:
+def _judge_all(gradients: Sequence[Tensor], want: Mapping[str, Tensor], tolerance: float) -> Cell:
     errors = {}
-    for key in LEAVES:
-        verdict = racing.judge(got[key].flatten(1), want[key].flatten(1), tolerance, "token or expert")
+    for key, got in zip(LEAVES, gradients, strict=True):
+        verdict = racing.judge(got.flatten(1), want[key].flatten(1), tolerance, "token or expert")
         if "failure" in verdict:
             return verdict | {"failure": f"the gradient of {key} is {verdict['failure']}"}
         errors[key] = verdict["error"]

@@ -32,10 +32,11 @@ def test_flashinfer_is_called_with_the_filters_and_a_fixed_seed(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer.sampling", api)
     probs, softmax = api.softmax.return_value, mock.call.softmax(logits, 0.8)
     for name in ("none", "k50", "p0.9", "k50-p0.9"):
-        samplers.flashinfer_cdf(logits, 0.8, *FILTERS[name], 7)
-        assert (samplers.flashinfer_gumbel(logits, 0.8, *FILTERS[name], 7) is NotImplemented) == (
-            name != "none"
-        )
+        samplers.flashinfer_cdf(logits, 0.8, *FILTERS[name], 7)()
+        gumbel = samplers.flashinfer_gumbel(logits, 0.8, *FILTERS[name], 7)
+        assert (gumbel is NotImplemented) == (name != "none")
+        if name == "none":
+            gumbel()
     assert api.method_calls == [
         softmax,
         mock.call.sampling_from_probs(probs, **stream),

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-from moelab.bench import contenders, problems, racing, suites, tables, timing
+from moelab.bench import contenders, models, problems, racing, suites, tables, timing
 from moelab.bench.contenders import torch_eager
 
 TINY = problems.SHAPES["tiny"]
@@ -125,7 +125,7 @@ def test_dense_suite(device):
 def test_model_suite_leaves_transformers_its_default():
     pytest.importorskip("transformers")
     with torch.no_grad():
-        (cell,) = suites.model_suite(racing.Setting(torch.device("cpu"), torch.float32, 1, RATES), [5])
+        (cell,) = models.model_suite(racing.Setting(torch.device("cpu"), torch.float32, 1, RATES), [5])
     assert "moelab" not in cell["default"]
     assert cell["contenders"]["moelab"]["difference"] < 1e-5
     assert cell["speedup"] > 0

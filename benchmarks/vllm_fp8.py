@@ -1,4 +1,4 @@
-"""vLLM 0.35's Triton GEMMs on block-FP8 experts, as peers: `--suite quantized --peer vllm_fp8:default`.
+"""vLLM 0.35's Triton GEMMs on block-FP8 experts, as peers of `--suite quantized`.
 
 Its CUDA helpers have stand-ins, which lean its way: moelab's kernels quantise the tokens and add the
 results, the activation and its quantising are one kernel, and sorting the tokens is left out of the time.
@@ -11,12 +11,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.fused_moe import get_default_config, invoke_fused_moe_triton_kernel
 
+from benchmarks.vllm_source import load, sort_pairs
 from moelab import Quantized
-from moelab.kernels.combine import combine
+from moelab.kernels.experts.forward import combine
 from moelab.kernels.quantized.tokens import encode_rows
 
+fused_moe = load("fused_moe")
 BLOCK = [128, 128]
 
 
@@ -24,12 +25,12 @@ BLOCK = [128, 128]
 def _activate(h: tl.tensor, values: tl.tensor, scales: tl.tensor, blocks: tl.tensor, I: tl.constexpr) -> None:
     """SwiGLU on 16 blocks of 128, and their quantising."""
     block = tl.program_id(0).to(tl.int64) * 16 + tl.arange(0, 16)
-    place, live = block[:, None] * 128 + tl.arange(0, 128)[None, :], (block < blocks)[:, None]
+    place, mask = block[:, None] * 128 + tl.arange(0, 128)[None, :], (block < blocks)[:, None]
     gates = h + place + (block // (I // 128) * I)[:, None]
-    gate, up = tl.load(gates, live).to(tl.float32), tl.load(gates + I, live).to(tl.float32)
+    gate, up = tl.load(gates, mask).to(tl.float32), tl.load(gates + I, mask).to(tl.float32)
     wide = gate * tl.sigmoid(gate) * up
     scale = tl.maximum(tl.max(tl.abs(wide), 1), 1e-4) / 448
-    tl.store(values + place, (wide * (1 / scale)[:, None]).to(tl.float8e4nv), live)
+    tl.store(values + place, (wide * (1 / scale)[:, None]).to(tl.float8e4nv), mask)
     tl.store(scales + block, scale, block < blocks)
 
 
@@ -40,19 +41,12 @@ def default(
     (tokens, top_k), (experts, hidden, width) = ids.shape, down.shape
     if width % 128:
         raise ValueError(f"this adapter needs an I that is a multiple of 128, got {width}")
-    config = get_default_config(tokens, experts, width, hidden, top_k, "fp8_w8a8", BLOCK)
-    height, pairs, owners = config["BLOCK_SIZE_M"], [], []
-    for e in range(experts):
-        own = (ids.flatten() == e).nonzero().flatten().tolist()
-        pairs += own + [ids.numel()] * (-len(own) % height)
-        owners += [e] * triton.cdiv(len(own), height)
-    schedule = [
-        torch.tensor(own, dtype=torch.int32, device=x.device) for own in (pairs, owners, [len(pairs)])
-    ]
-    rows = len(pairs) if in_order else ids.numel()
+    config = fused_moe.get_default_config(tokens, experts, width, hidden, top_k, "fp8_w8a8", BLOCK)
+    schedule = sort_pairs(ids, experts, config["BLOCK_SIZE_M"])
+    rows = len(schedule[0]) if in_order else ids.numel()
 
     def gemm(a: Tensor, scales: Tensor | None, w: Quantized, out: Tensor, last: bool) -> None:
-        invoke_fused_moe_triton_kernel(
+        fused_moe.invoke_fused_moe_triton_kernel(
             a, w.values, out, scales, w.scales, weights, *schedule, last, 1 if last else top_k, config,
             getattr(tl, str(x.dtype).removeprefix("torch.")), True, False, False, False, False, BLOCK,
             A_is_sorted=in_order and last, C_is_sorted=in_order and not last,
