@@ -1,4 +1,4 @@
-"""The recipes of docs/packed_checkpoints.md, run as they are printed."""
+"""The recipes of docs/quantization.md, run as they are printed."""
 
 import copy
 
@@ -13,7 +13,7 @@ from tests.test_docs import run_examples
 
 @pytest.fixture
 def page():
-    return run_examples("packed_checkpoints.md")
+    return run_examples("quantization.md")
 
 
 def through_a_file(state):

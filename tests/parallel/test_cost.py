@@ -78,6 +78,7 @@ def test_bad_arguments():
 
 
 def test_the_page_s_examples_print_what_it_shows(capsys):
-    page = (Path(__file__).parents[2] / "docs/communication.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/all_to_all.md").read_text(encoding="utf-8")
+    page = page.partition("\n## Pictures")[0]  # tests/plots runs those
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
     assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
