@@ -17,7 +17,16 @@ PRELUDE = """
 from __future__ import annotations
 import functools, torch, triton, triton.language as tl, types
 envs = types.SimpleNamespace(VLLM_BATCH_INVARIANT=False)
-current_platform = types.SimpleNamespace(is_rocm=lambda: False)
+capability = functools.cache(torch.cuda.get_device_capability)
+current_platform = types.SimpleNamespace(
+    is_rocm=lambda: False,
+    is_cuda=lambda: True,
+    is_device_capability_family=lambda family: capability()[0] == family // 10,
+)
+enable_swap_ab = lambda block_m, block_n: block_m < 64 <= block_n and capability() == (9, 0)
+set_triton_allocator = lambda device: triton.set_allocator(
+    lambda size, *unused: torch.empty(size, dtype=torch.int8, device=device)
+)
 resolve_moe_use_td = lambda: False
 warn_if_moe_use_td_ineffective = lambda *a, **k: None
 @triton.jit
