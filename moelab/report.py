@@ -76,23 +76,23 @@ class Report(Generic[R]):
 
     def __repr__(self) -> str:
         rows, lines = self._rows(), [f"{self.kind} of {self.subject}: {self._summary()}"]
-        widths = {column: max(len(row[column]) for row in rows) for column in rows[0] if column != "evidence"}
         for row in rows:
+            widths = {c: max(len(other[c]) for other in rows) for c in row if c != "evidence"}
             start = "".join(f"  {row[c]:{'>' if c == 'draws' else '<'}{n}}" for c, n in widths.items()) + "  "
             lines.append(start + row["evidence"].replace("\n", "\n" + " " * len(start)))
         return "\n".join([*lines, *self.notes, self.settings])
 
     def _repr_html_(self) -> str:
-        head, *body = (
-            "".join(_html_cell("td" if index else "th", column, text) for column, text in row.items())
+        rows = [
+            f"<tr>{''.join(_html_cell('td' if index else 'th', *cell) for cell in row.items())}</tr>"
             for index, row in enumerate(self._rows())
-        )
+        ]
         footer = "<br>".join(map(_escape, (*self.notes, self.settings)))
         return (
             '<div style="max-width:75em">'
             f"<div><b>{self.kind} of {_escape(self.subject)}:</b> {self._summary()}</div>"
-            f'<table style="margin:6px 0;table-layout:auto;width:100%"><thead><tr>{head}</tr></thead>'
-            f"<tbody>{''.join(f'<tr>{row}</tr>' for row in body)}</tbody></table>"
+            '<table style="margin:6px 0;table-layout:auto;width:100%">'
+            f"<thead>{''.join(rows[:1])}</thead><tbody>{''.join(rows[1:])}</tbody></table>"
             f'<div style="font-size:90%">{footer}</div></div>'
         )
 
@@ -110,7 +110,7 @@ class Report(Generic[R]):
                 detail = f"{first.detail.rstrip('.')}. Likewise: {', '.join(other.name for other in rest)}."
                 first = replace(first, name=f"{first.name}, {len(rest)} more", detail=detail)
             rows.append(first.cells())
-        return [{column: column for column in (rows[0] if rows else ["evidence"])}, *rows]
+        return [{column: column for column in rows[0]}, *rows] if rows else []
 
     def _summary(self) -> str:
         counts = Counter(self.verdicts.values())
