@@ -15,13 +15,19 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from moelab.bench import logits, problems, racing, results, samplers, tables, timing
-from moelab.bench.plans import DTYPES, Plan, make_plans
+from moelab.bench.options import DTYPES, Suite, make_suites
 from moelab.bench.tables import Results
 from moelab.parallel.processes import Processes
 from moelab.quantized.formats import FORMATS
 
 OWN = (tables.OURS, *tables.VARIANTS, "grouped", "dense", *FORMATS)
 TIMEOUT = 120  # seconds that a process waits for the others
+PEER_OPTIONS = {
+    "--peer": "also run function(x, gate_up, down, ids, weights), or in sampling and tail function(logits, "
+    "temperature, top_k, top_p, seed), which returns the output or a function that computes it",
+    "--sampler-peer": "eager: also run a sampler, as --peer does in sampling",
+    "--memory-peer": "training: a peer whose gradients and memory count, but which is not timed",
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -41,29 +47,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--ranks", type=int, metavar="R", help="all_to_all: virtual ranks (default: 8; on a CPU 4)")
     add("--only", nargs="+", metavar="NAME", help="sampling and tail: run these contenders and no others")
     add("--rounds", type=int, help="turns that each contender takes in a cell (default: 3; sampling: 9)")
-    add(
-        "--peer",
-        action="append",
-        default=[],
-        metavar="MODULE:FUNCTION",
-        help="also run function(x, gate_up, down, ids, weights), or in sampling and tail function(logits, "
-        "temperature, top_k, top_p, seed), which returns the output or a function of no arguments that "
-        "computes it; may be repeated",
-    )
-    add(
-        "--sampler-peer",
-        action="append",
-        default=[],
-        metavar="MODULE:FUNCTION",
-        help="eager: also run a sampler, as --peer does in sampling; may be repeated",
-    )
-    add(
-        "--memory-peer",
-        action="append",
-        default=[],
-        metavar="MODULE:FUNCTION",
-        help="training: a peer whose gradients and memory count, but which is not timed; may be repeated",
-    )
+    for option, meaning in PEER_OPTIONS.items():
+        add(
+            option, action="append", default=[], metavar="MODULE:FUNCTION", help=f"{meaning}; may be repeated"
+        )
     add("--out", type=Path, default=Path("moelab-bench.json"), help="default: %(default)s")
     add("--show", nargs="?", const=True, metavar="FILE", help="print a saved run (default: the H100 runs)")
     return parser
@@ -83,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     print(_saved_reports(args.show, args.suite))
                 return 0
             args.suite = args.suite or ["experts"]
-            plans = make_plans(args, device, job)
+            suites = make_suites(args, device, job)
             if leader:
                 _check_out(args.out)
         except (ValueError, OSError) as error:
@@ -93,9 +80,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         rates = timing.measure_rates(dtype, device) if leader else {}  # the others may share its device
         setting = racing.Setting(device, dtype, args.rounds or 3, job.roll_call(rates)[0] if job else rates)
         if leader:
-            return _measure(plans, setting, args)
+            return _measure(suites, setting, args)
         with torch.no_grad():
-            list(plans["all_to_all"].run(setting))
+            list(suites["all_to_all"].run(setting))
         return 0
 
 
@@ -117,10 +104,10 @@ def _join_torchrun(device: torch.device) -> Iterator[Processes | None]:
     if not (dist.is_available() and dist.is_torchelastic_launched()):
         yield None
         return
-    cards = torch.cuda.device_count()
+    gpus = torch.cuda.device_count()
     if device.type == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % cards)
-    dist.init_process_group("nccl" if cards >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     try:
         job = Processes(None, TIMEOUT)
         yield job
@@ -131,18 +118,17 @@ def _join_torchrun(device: torch.device) -> Iterator[Processes | None]:
     dist.destroy_process_group()
 
 
-def _measure(plans: dict[str, Plan], setting: racing.Setting, args: argparse.Namespace) -> int:
+def _measure(suites: dict[str, Suite], setting: racing.Setting, args: argparse.Namespace) -> int:
     run = _new_run(setting, args.dtype)
-    if plans.keys() & {"eager", *tables.SAMPLER_SUITES} and (
-        version := samplers.flashinfer_version(setting.device)
-    ):
+    sampled = suites.keys() & {"eager", *tables.SAMPLER_SUITES}
+    if sampled and (version := samplers.flashinfer_version(setting.device)):
         run["versions"]["flashinfer"] = version
     print(tables.heading(run), flush=True)
 
-    total, done = sum(plan.cells for plan in plans.values()), 0
+    total, done = sum(suite.cells for suite in suites.values()), 0
     with torch.no_grad(), tqdm(total=total, unit="cell", leave=False) as bar:
-        for suite, plan in plans.items():
-            for cell in plan.run(setting):
+        for suite in suites:
+            for cell in suites[suite].run(setting):
                 run[suite].append(cell)
                 done += 1
                 run |= {"summary": tables.summarize(run["experts"]), "complete": done == total}
@@ -153,12 +139,12 @@ def _measure(plans: dict[str, Plan], setting: racing.Setting, args: argparse.Nam
                 sys.stdout.flush()
                 bar.update()
     print(*tables.summary_lines(run), f"Saved to {args.out}", sep="\n")
-    entries = [pair for suite in plans for cell in run[suite] for pair in cell["contenders"].items()]
+    entries = [pair for suite in suites for cell in run[suite] for pair in cell["contenders"].items()]
     return int(any("failure" in entry or entry.get("invalid") for name, entry in entries if name in OWN))
 
 
 def _check_out(path: Path) -> None:
-    if path.is_dir() or (path.exists() and not path.is_file()):
+    if path.exists() and not path.is_file():
         raise ValueError(f"--out must name a file, got {path}")
     if path.exists() and path.stat().st_size:
         try:

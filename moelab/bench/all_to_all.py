@@ -65,8 +65,8 @@ def _check_virtual(exchange: Exchange, tokens: Tokens, tolerance: float, entry: 
     exchange.combine()
     dispatch, combine, round_trip = exchange.dispatch, exchange.combine, exchange.round_trip
     if device.type == "cuda":
-        dispatch = timing.capture_any(dispatch)
-        combine, round_trip = timing.capture(combine), timing.capture(round_trip)
+        dispatch = timing.capture(dispatch)
+        combine, round_trip = map(timing.capture, (combine, round_trip))
 
     def spoil() -> None:
         for batch in batches:
@@ -81,8 +81,8 @@ def _check_virtual(exchange: Exchange, tokens: Tokens, tolerance: float, entry: 
         entry |= judge(round_trip(), want, tolerance)
 
     def turn() -> dict[str, float]:
-        times = _by_phase(*timing.device_times([dispatch, combine], device))
-        times["us"] = timing.device_time(round_trip, device)
+        there, back = timing.device_times([dispatch, combine], device)
+        times = {"dispatch_us": there, "combine_us": back, "us": timing.device_time(round_trip, device)}
         if device.type == "cuda":
             times["eager_us"] = timing.wall_time(exchange.round_trip, device)
         return times
@@ -132,9 +132,8 @@ def _check_real(exchange: Exchange, tokens: Tokens, peers: Processes, entry: Cel
         return [max(times) for times in zip(*peers.roll_call(own), strict=True)]
 
     def turn() -> dict[str, float]:
-        return _by_phase(*slowest(exchange.dispatch, exchange.combine)) | {
-            "us": slowest(exchange.round_trip)[0]
-        }
+        dispatch, combine = slowest(exchange.dispatch, exchange.combine)
+        return {"dispatch_us": dispatch, "combine_us": combine, "us": slowest(exchange.round_trip)[0]}
 
     return turn
 
@@ -151,10 +150,6 @@ def least_bytes(tokens: Tokens, rows_sent: int) -> Cell:
 
 def _rows_sent(all_to_all: AllToAll) -> int:
     return sum(int(all_to_all.view(rank, "send_counters").sum()) for rank in all_to_all.held)
-
-
-def _by_phase(dispatch: float, combine: float) -> dict[str, float]:
-    return {"dispatch_us": dispatch, "combine_us": combine}
 
 
 def _take_turns(turns: Mapping[str, Turn], entries: Mapping[str, Cell], rounds: int) -> None:

@@ -49,7 +49,11 @@ def _compile(sizes: object) -> Contender:
     return torch.compile(torch_eager, dynamic=False, fullgraph=True)  # fullgraph: raise, never run eagerly
 
 
-def load_peer(spec: str, option: str = "--peer") -> Contender:
+def load_peers(specs: list[str], option: str) -> dict[str, Contender]:
+    return {spec: _load_peer(spec, option) for spec in specs}
+
+
+def _load_peer(spec: str, option: str) -> Contender:
     module, _, name = spec.partition(":")
     if not module or not name:
         raise ValueError(f"{option} must be module:function, got {spec!r}")

@@ -11,7 +11,7 @@ from moelab.bench import contenders, models, problems, racing, samplers, samplin
 from moelab.bench.contenders import Contender
 from moelab.bench.logits import FILTERS
 from moelab.bench.racing import Setting
-from moelab.bench.tables import OURS, Cell
+from moelab.bench.tables import CHECKED, OURS, UNSEEDED_CHECKED, Cell
 from moelab.experts import run_experts
 from moelab.routing import Routing
 
@@ -48,7 +48,8 @@ def _measure(
 
     generator = torch.Generator(device).manual_seed(0)
     ranks = torch.rand(1, 151_936 if gpu else 2048, device=device, generator=generator).argsort(dim=1) + 1
-    everyone = {**samplers.timed(device), **samplers.CHECKED_SAMPLERS, **sampler_peers}
+    checked = {CHECKED: samplers.ours_checked, UNSEEDED_CHECKED: samplers.ours_unseeded_checked}
+    everyone = {**samplers.timed(device), **checked, **sampler_peers}
     for name in ("none", "p0.9"):
         entries = sampling.race(everyone, -1.1 * ranks.log(), FILTERS[name], [1] * rounds, clock(200, 5))
         yield {"call": "sample", "input": f"filter {name}", "tokens": 1, "contenders": entries}

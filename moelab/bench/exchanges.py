@@ -99,7 +99,7 @@ def torch_indexing(tokens: Tokens, entry: Cell) -> Exchange:
     def fastest(*forms: Callable[[], Any]) -> Callable[[], Any]:
         for form in forms:
             form()
-            run = timing.capture_any(form) if device.type == "cuda" else form
+            run = timing.capture(form) if device.type == "cuda" else form
             times[form.__name__] = round(timing.device_time(run, device), 2)
         return min(forms, key=lambda form: times[form.__name__])
 

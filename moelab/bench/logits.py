@@ -42,7 +42,7 @@ def make_logits(rows: str, batch: int, vocab: int, device: torch.device) -> Tens
 
 
 def lowest_allowed(logits: Tensor, top_k: int, top_p: float) -> Tensor:
-    """[B] float64: the least logit that a row's token may have, with room for rounding in the logits' dtype.
+    """[B] float64: the least logit that a row's token may have, allowing for rounding in the logits' dtype.
 
     A peer that divides bf16 logits by the temperature can tie a kept token with the next one down.
     """

@@ -14,7 +14,7 @@ from moelab.bench.problems import Problem, Shape
 from moelab.bench.tables import OURS, VARIANTS, Cell
 from moelab.checks import check_tensor
 
-# The largest relative error that counts as right. fp32's leaves room for a peer that multiplies in tf32.
+# The largest relative error that counts as right. fp32's allows for a peer that multiplies in tf32.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 3e-3, torch.float32: 3e-3}
 
 Timed = TypeVar("Timed")

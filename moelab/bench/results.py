@@ -10,10 +10,7 @@ from moelab.traces.format import replacing
 
 FORMAT, VERSION = "moelab-bench", 1
 MAX_FILE_BYTES = 64 * 2**20
-STORED = {
-    suite: Path(__file__).with_name(f"h100_{suite}.json")
-    for suite in ("sampling", "all_to_all", "training", "quantized", "eager")
-}
+STORED = {suite: Path(__file__).with_name(f"h100_{suite}.json") for suite in SUITES if suite != "placement"}
 STORED |= {"tail": STORED["sampling"], "quantized_dense": STORED["quantized"]}
 STORED |= dict.fromkeys(EXPERT_SUITES, Path(__file__).with_name("h100.json"))
 
@@ -45,7 +42,7 @@ def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | Non
         raise ValueError(f'{expected} lacks "format": "{FORMAT}"')
     if results.get("version") != VERSION:
         raise ValueError(f"{expected} has version {results.get('version')!r}, where we read {VERSION}")
-    for name in SUITES.keys() - EXPERT_SUITES.keys():
+    for name in SUITES.keys() - EXPERT_SUITES:  # an older run lacks the newer suites
         results.setdefault(name, [])
     try:
         report(results)

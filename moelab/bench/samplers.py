@@ -4,7 +4,6 @@ A sampler takes (logits, temperature, top_k, top_p, seed). It returns ids [B], a
 draws them, or NotImplemented for filters that it does not offer.
 """
 
-import functools
 import importlib
 import importlib.metadata
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab.bench.tables import CHECKED, OURS, UNSEEDED, UNSEEDED_CHECKED
+from moelab.bench.tables import OURS, UNSEEDED
 from moelab.sampling import sample
 
 Sampler = Callable[[Tensor, float, int, float, int], Any]
@@ -21,22 +20,18 @@ Sampler = Callable[[Tensor, float, int, float, int], Any]
 
 def timed(device: torch.device) -> dict[str, Sampler]:
     """The `sampling` suite's own contenders."""
-    found: dict[str, Sampler] = {OURS: ours, UNSEEDED: ours_unseeded, "torch": torch_race}
-    if flashinfer_version(device):
-        found |= {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
-    return found
+    return {OURS: ours, UNSEEDED: ours_unseeded, "torch": torch_race, **_flashinfer(device)}
 
 
 def counted(device: torch.device) -> dict[str, Sampler]:
     """The `tail` suite's own contenders. It gives them equal rows, temperature 1 and no filter."""
-    found: dict[str, Sampler] = {
-        OURS: ours,
-        "torch.multinomial": torch_multinomial,
-        "textbook-gumbel": textbook_gumbel,
-    }
-    if flashinfer_version(device):
-        found |= {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
-    return found
+    others = {"torch.multinomial": torch_multinomial, "textbook-gumbel": textbook_gumbel}
+    return {OURS: ours, **others, **_flashinfer(device)}
+
+
+def _flashinfer(device: torch.device) -> dict[str, Sampler]:
+    both = {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
+    return both if flashinfer_version(device) else {}
 
 
 def flashinfer_version(device: torch.device) -> str | None:
@@ -45,22 +40,20 @@ def flashinfer_version(device: torch.device) -> str | None:
     return next((package.version for package in installed), None)
 
 
-def ours(
-    logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int | None, check: bool = False
-) -> Any:
-    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, check=check)
+def ours(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, check=False)
 
 
-def ours_unseeded(
-    logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int, check: bool = False
-) -> Any:
-    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, check=check)
+def ours_unseeded(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, check=False)
 
 
-CHECKED_SAMPLERS: dict[str, Sampler] = {
-    CHECKED: functools.partial(ours, check=True),
-    UNSEEDED_CHECKED: functools.partial(ours_unseeded, check=True),
-}
+def ours_checked(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+
+
+def ours_unseeded_checked(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
+    return sample(logits, temperature=temperature, top_k=top_k, top_p=top_p)
 
 
 def torch_race(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Tensor:

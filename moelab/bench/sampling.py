@@ -27,17 +27,18 @@ GPU_LOGITS_A_CALL, CPU_LOGITS_A_CALL = 2**27, 2**22
 
 def sampling_suite(
     setting: Setting,
-    entrants: Mapping[str, Sampler],
-    vocab: int,
     kinds: Sequence[str],
     batches: Sequence[int],
     filters: Sequence[str],
+    entrants: Mapping[str, Sampler],
+    vocab: int,
+    rounds: int,
 ) -> Iterator[Cell]:
     """`moelab.sample` against the other entrants, with one seed a round."""
     for rows, batch in itertools.product(kinds, batches):
         logits = make_logits(rows, batch, vocab, setting.device)
         for name in filters:
-            seeds = random.Random(f"{rows} {batch} {name}").sample(SEEDS, setting.rounds)
+            seeds = random.Random(f"{rows} {batch} {name}").sample(SEEDS, rounds)
             entries = race(entrants, logits, FILTERS[name], seeds)
             yield {
                 "rows": rows,

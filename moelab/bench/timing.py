@@ -33,17 +33,8 @@ def device_time(run: Callable[[], object], device: torch.device, ms: float | Non
 
 def wall_time(run: Callable[[], object], device: torch.device, ms: float | None = None) -> float:
     """The median time on the host's clock from a call until the device has finished it."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    run()
-    wait()
-    times: list[float] = []
-    deadline = time.perf_counter() + (ms or REPEAT_MS) / 1e3
-    while len(times) < 5 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        wait()
-        times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times)
+    (once,) = wall_times([run], device, 1)
+    return wall_times([run], device, max(5, round(1e3 * (ms or REPEAT_MS) / once)))[0]
 
 
 def mean_wall_time(run: Callable[[], object], device: torch.device, calls: int, warm_ups: int) -> float:
@@ -127,22 +118,11 @@ def waits_for_host(run: Callable[[], object]) -> bool:
     return False
 
 
-def capture(run: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
-    """`run` as the replay of a CUDA graph. Its output is first poisoned, so a replay must write all of it.
+def capture(run: Callable[[], Result], pool: Any = None) -> Callable[[], Result]:
+    """`run` as the replay of a CUDA graph. A tensor output is first poisoned, so a replay must write it.
 
     Where graphs share a memory `pool`, an output holds only until another of them is replayed.
     """
-    replay, out = _record(run, pool)
-    out.fill_(torch.nan if out.is_floating_point() else -1)
-    return replay
-
-
-def capture_any(run: Callable[[], Result]) -> Callable[[], Result]:
-    """As `capture`, for a result of any type, which is not poisoned."""
-    return _record(run, None)[0]
-
-
-def _record(run: Callable[[], Result], pool: Any) -> tuple[Callable[[], Result], Result]:
     graph, pool = torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
     stream = torch.cuda.current_stream()
     try:
@@ -153,12 +133,14 @@ def _record(run: Callable[[], Result], pool: Any) -> tuple[Callable[[], Result],
         torch.cuda.set_stream(stream)
         abandon_capture(pool)
         raise RuntimeError(f"cannot be captured in a CUDA graph: {error}") from error
+    if isinstance(out, Tensor):
+        out.fill_(torch.nan if out.is_floating_point() else -1)
 
     def replay() -> Result:
         graph.replay()
         return out
 
-    return replay, out
+    return replay
 
 
 def measure_rates(dtype: torch.dtype, device: torch.device) -> dict[str, float]:

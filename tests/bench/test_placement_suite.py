@@ -23,7 +23,6 @@ def test_a_run_scores_held_out_steps_and_prints_what_it_saves(tmp_path, monkeypa
     )
     monkeypatch.setattr(placement, "example_trace", lambda name: granite)
     monkeypatch.setattr(placement, "REAL", placement.REAL[-1:])
-    monkeypatch.setattr("moelab.bench.plans.REAL", placement.REAL)
     assert main(["--suite", "placement", "--out", str(tmp_path / "run.json")]) == 0
     run = load_results(tmp_path / "run.json", suite="placement")
     assert run["complete"] and capsys.readouterr().out.startswith(tables.report(run))

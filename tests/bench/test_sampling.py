@@ -18,7 +18,7 @@ def brief(monkeypatch):
 
 def run_suite(device, entrants, rows=("zipf",), filters=("k50",), rounds=3):
     setting = racing.Setting(device, torch.float32, rounds, {"bytes_per_s": 1e9})
-    return list(sampling.sampling_suite(setting, entrants, 1024, rows, [4], filters))
+    return list(sampling.sampling_suite(setting, rows, [4], filters, entrants, 1024, rounds))
 
 
 def test_torch_passes_the_check_in_every_kind_of_cell(device):

@@ -129,7 +129,7 @@ def test_model_suite_leaves_transformers_its_default():
     assert "moelab" not in cell["default"]
     assert cell["contenders"]["moelab"]["difference"] < 1e-5
     assert cell["speedup"] > 0
-    assert "logits differ" in tables.table_row(cell)
+    assert "logits differ" in tables.table_row(cell, "model")
 
 
 @pytest.mark.gpu
