@@ -59,7 +59,7 @@ def _measure(
             entries = training.race(entrants, problem, rounds, clock=clock(40, 5))
             yield {"call": "forward+backward", **cell, "contenders": entries}
 
-    shape, pair = models.make_granites(setting)
+    granite, pair = models.make_granites(setting)
     vocab = pair[OURS].config.vocab_size
     batch = torch.randint(vocab, (8, 1024 if gpu else 16), device=device, generator=generator)
     jobs: dict[str, tuple[Callable[[Any, Tensor], object], Tensor]] = {
@@ -69,7 +69,7 @@ def _measure(
     }
     for call, (job, ids) in jobs.items():
         cell = models.race(pair, job, ids, rounds, clock(1, 1))
-        yield {"call": call, "input": shape.name, "tokens": ids.numel(), **cell}
+        yield {"call": call, "input": granite.name, "tokens": ids.numel(), **cell}
 
 
 def _ours(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

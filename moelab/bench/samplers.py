@@ -30,7 +30,7 @@ def counted(device: torch.device) -> dict[str, Sampler]:
 
 
 def _flashinfer(device: torch.device) -> dict[str, Sampler]:
-    both = {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
+    both: dict[str, Sampler] = {"flashinfer": flashinfer_cdf, "flashinfer-gumbel": flashinfer_gumbel}
     return both if flashinfer_version(device) else {}
 
 
