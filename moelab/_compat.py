@@ -1,14 +1,19 @@
-"""Every use of a private name of torch, Triton or transformers. Each has a test in tests/test_compat.py."""
+"""Every use of a private name of torch, Triton or transformers. Each has a test in tests/test_compat.py.
+
+Two kinds stay in the modules that need them: overrides of `nn.Module`'s hooks for subclasses, such as
+`_apply`, `_load_from_state_dict` and `_version`, and a module's use of its own `_parameters` and `_buffers`.
+"""
 
 import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,6 +61,54 @@ def abandon_capture(pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
+def forward_hook_tables(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
+    """By attribute, the dicts that hold a module's forward hooks and their options, by handle id."""
+    return {k: v for k, v in vars(module).items() if k.startswith("_forward_") and isinstance(v, dict)}
+
+
+# torch.distributed
+
+
+def ddp_ignore(model: torch.nn.Module, names: Iterable[str]) -> None:
+    """Add to the parameters and buffers that a DDP around `model` will neither broadcast nor reduce."""
+    ignored = {*names, *getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(ignored))
+
+
+def ddp_stop_broadcasting(ddp: DistributedDataParallel, buffers: Iterable[str]) -> None:
+    ddp.parameters_to_ignore.update(buffers)
+    ddp._assign_modules_buffers()
+
+
+def ddp_tensors(ddp: DistributedDataParallel) -> list[torch.Tensor]:
+    """The parameters and buffers that `ddp` keeps equal on all ranks."""
+    return [*ddp._module_parameters, *ddp.modules_buffers]
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DDP whose forward pass is in progress."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_is_fsdp_managed_module")
+
+
+def symmetric_buffers(nbytes: int, device: torch.device, group: Any) -> list[torch.Tensor]:
+    """Every rank's bytes in torch's symmetric memory, on GPUs. Each rank zeroes its own."""
+    from torch.distributed import _symmetric_memory
+
+    with torch.cuda.device(device):
+        own = _symmetric_memory.empty(nbytes, dtype=torch.uint8, device=device).zero_()
+        torch.cuda.synchronize()
+        handle: Any = _symmetric_memory.rendezvous(own, group)
+        # A peer's view is valid only while `own` lives, so the list holds `own` itself.
+        return [
+            own if rank == group.rank() else handle.get_buffer(rank, (nbytes,), torch.uint8)
+            for rank in range(group.size())
+        ]
+
+
 # Triton
 
 
@@ -82,7 +135,19 @@ def triton_entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, .
 
 # transformers
 
+STOPPING_CRITERIA_METHOD = "_get_stopping_criteria"  # `generate` calls it, for what tells that a row is done
+
 
 def experts_implementation(config: Any) -> Any:
     """The name of the function that computes a model's experts, such as "grouped_mm"."""
     return config._experts_implementation
+
+
+def force_experts_implementation(config: Any, name: str) -> None:
+    """`model.set_experts_implementation` silently skips model classes whose source it cannot read."""
+    config._experts_implementation = name
+
+
+def experts_activation(experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What an experts module applies between its two projections, with any gate and clamp."""
+    return experts._apply_gate if experts.has_gate else experts.act_fn

@@ -44,7 +44,7 @@ class WorkspaceLayout:
         hidden: H.
         top_k: K, up to 22.
         dtype: of the unquantised activations, and of the experts' outputs.
-        extra_bytes: more room for each token, for payloads that outgrow the activations.
+        extra_bytes: more bytes for each token, for payloads that outgrow the activations.
         eplb_experts: reserve TensorRT-LLM's load statistics for this many experts. moelab leaves them zero.
     """
 
@@ -141,7 +141,7 @@ class WorkspaceLayout:
 
 
 def split(total: int, parts: int) -> list[range]:
-    """Consecutive near-equal runs, the longer ones first: each rank's experts, or its share of a width."""
+    """Consecutive near-equal runs, the longer ones first: each rank's experts, or its slice of a width."""
     size, longer = divmod(total, parts)
     edges = [part * size + min(part, longer) for part in range(parts + 1)]
     return [range(edges[part], edges[part + 1]) for part in range(parts)]

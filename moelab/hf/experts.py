@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from moelab._compat import experts_activation, experts_implementation, force_experts_implementation
 from moelab.checks import FLOATS, check_flags
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
@@ -18,7 +19,7 @@ NAME = "moelab"  # in transformers' table of experts implementations
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class _Plan(NamedTuple):
+class _Options(NamedTuple):
     """How to run one experts module. It holds no tensor, so the model can still be moved, cast or copied."""
 
     activation: str
@@ -30,10 +31,13 @@ class _Plan(NamedTuple):
         return _restore_plan, tuple(self)
 
 
-def _restore_plan(*fields: Any) -> _Plan:
-    """A model that is loaded in a new process names an implementation that must be registered there too."""
+def _restore_plan(*fields: Any) -> _Options:
+    """Unpickling also registers our implementation, since a new process does not have it yet.
+
+    Saved models refer to this function and to the attribute `_moelab_plan`, so both keep their names.
+    """
     _register()
-    return _Plan(*fields)
+    return _Options(*fields)
 
 
 def _register() -> None:
@@ -62,66 +66,83 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
     check_backend(backend)
     check_flags(batch_invariant=batch_invariant)
 
-    plans: dict[Any, _Plan] = {
-        module: _plan(module, f"{name} ({type(module).__name__})", backend, batch_invariant)
+    found: dict[Any, _Options] = {
+        module: _options_for(module, f"{name} ({type(module).__name__})", backend, batch_invariant)
         for name, module in model.named_modules()
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed")  # set by transformers' decorator
     }
-    if not plans:
+    if not found:
         raise ValueError(f"model ({type(model).__name__}) cannot be accelerated: {_why_no_experts(model)}")
 
     model.set_experts_implementation(NAME)
-    for module, plan in plans.items():
-        module._moelab_plan = plan
-        # The call above passes over model classes whose source it cannot read, and says nothing.
-        module.config._experts_implementation = NAME
+    for module, options in found.items():
+        module._moelab_plan = options
+        force_experts_implementation(module.config, NAME)
     return model
+
+
+def is_accelerated(module: Any) -> bool:
+    return hasattr(module, "_moelab_plan") and experts_implementation(module.config) == NAME
 
 
 def weights_of(module: Any) -> ExpertWeights:
     """An accelerated module's tensors, as `run_experts` takes them."""
-    first, plan = first_projection(module), module._moelab_plan
-    gate_up, down = getattr(module, first), module.down_proj
-    if module.is_transposed:  # a Quantized always has its blocks along the summed axis
-        gate_up, down = (w.mT if isinstance(w, Tensor) else w for w in (gate_up, down))
-    gate_up_bias = getattr(module, f"{first}_bias") if module.has_bias else None
-    down_bias = module.down_proj_bias if module.has_bias else None
-    return ExpertWeights(gate_up, down, plan.activation, gate_up_bias, down_bias, plan.interleaved)
+    gate_up, down, *biases = _tensors_of(module)
+    activation, interleaved, _, _ = module._moelab_plan
+    return ExpertWeights(gate_up, down, activation, biases[0], biases[1], interleaved)
 
 
 def first_projection(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
+def _tensors_of(module: Any) -> tuple[Any, Any, Tensor | None, Tensor | None]:
+    """The two matrices and their biases. Read at each call, since anything may replace them."""
+    first = first_projection(module)
+    gate_up, down = getattr(module, first), module.down_proj
+    if module.is_transposed:  # a Quantized always has its blocks along the summed axis
+        gate_up = gate_up.mT if isinstance(gate_up, Tensor) else gate_up
+        down = down.mT if isinstance(down, Tensor) else down
+    if module.has_bias:
+        return gate_up, down, getattr(module, f"{first}_bias"), module.down_proj_bias
+    return gate_up, down, None, None
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """transformers calls this in place of an experts module's `forward`, under its own argument names."""
+    """transformers calls this in place of an experts module's `forward`, under its own argument names.
+
+    It runs for each layer of each generated token, so keep its work on the host small.
+    """
     if not hasattr(module, "_moelab_plan"):  # another model, built from an accelerated one's config
-        module._moelab_plan = _plan(module, type(module).__name__, "auto", False)
-    plan, weights = module._moelab_plan, weights_of(module)
-    plain = weights.down if weights.down_bias is None else weights.down_bias
-    dtype = plain.dtype if isinstance(plain, Tensor) else hidden_states.dtype
+        module._moelab_plan = _options_for(module, type(module).__name__, "auto", False)
+    activation, interleaved, backend, batch_invariant = module._moelab_plan
+    gate_up, down, gate_up_bias, down_bias = _tensors_of(module)
+    plain, given = down if down_bias is None else down_bias, hidden_states.dtype
+    dtype = plain.dtype if isinstance(plain, Tensor) else given
     y = run_experts(
-        hidden_states if hidden_states.dtype == dtype else hidden_states.to(dtype),
+        hidden_states if given == dtype else hidden_states.to(dtype),
         Routing(top_k_index, top_k_weights),
-        weights.gate_up,
-        weights.down,
-        activation=weights.activation,
-        gate_up_bias=weights.gate_up_bias,
-        down_bias=weights.down_bias,
-        backend=plan.backend,
-        interleaved=weights.interleaved,
-        batch_invariant=plan.batch_invariant,
+        gate_up,
+        down,
+        activation=activation,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        backend=backend,
+        interleaved=interleaved,
+        batch_invariant=batch_invariant,
     )
-    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
+    return y if y.dtype == given else y.to(given)
 
 
-def _plan(module: Any, name: str, backend: str | Backend, batch_invariant: bool) -> _Plan:
+def _options_for(module: Any, name: str, backend: str | Backend, batch_invariant: bool) -> _Options:
     reason = _why_not_plain(module)
     if reason is None:
         if found := _identify_activation(module):
-            return _Plan(*found, backend, batch_invariant)
+            return _Options(*found, backend, batch_invariant)
+        known = ("act_fn", "limit", "alpha", "swiglu_limit", "swiglu_alpha")
+        facts = ", ".join(f"{key}={getattr(module, key)}" for key in known if hasattr(module, key))
         reason = (
-            f"its activation{_describe_activation(module)} is none of {', '.join(ACTIVATIONS)} "
+            f"its activation{f' ({facts})' if facts else ''} is none of {', '.join(ACTIVATIONS)} "
             f"(swiglu_clamped is gpt-oss's form, with limit {CLAMP_LIMIT} and alpha {CLAMP_ALPHA})"
         )
     raise ValueError(f"model cannot be accelerated because of {name}: {reason}")
@@ -151,11 +172,10 @@ def _identify_activation(module: Any) -> tuple[str, bool] | None:
     sizes = torch.logspace(-2, 5, 44, dtype=torch.float64, device="cpu")
     values = torch.cat([-sizes, sizes])
     gate, up = torch.meshgrid(values, values, indexing="ij")
-    own = module._apply_gate if module.has_gate else module.act_fn
     for interleaved in (False, True) if module.has_gate else (False,):
         h = torch.stack([gate, up], dim=2 if interleaved else 1).flatten(1)
         try:
-            got = own(h.clone()).double()
+            got = experts_activation(module)(h.clone()).double()
         except RuntimeError:  # it has learned tensors, which the probe's shape or device does not fit
             return None
         for activation in ACTIVATIONS:
@@ -163,12 +183,6 @@ def _identify_activation(module: Any) -> tuple[str, bool] | None:
             if got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-5, atol=1e-5):
                 return activation, interleaved
     return None
-
-
-def _describe_activation(module: nn.Module) -> str:
-    known = ("act_fn", "limit", "alpha", "swiglu_limit", "swiglu_alpha")
-    facts = [f"{name}={getattr(module, name)}" for name in known if hasattr(module, name)]
-    return f" ({', '.join(facts)})" if facts else ""
 
 
 def _why_no_experts(model: nn.Module) -> str:

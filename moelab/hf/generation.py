@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moelab._compat import STOPPING_CRITERIA_METHOD
 from moelab.hf.hooks import Hooks
 
 
@@ -21,7 +22,7 @@ class Generation:
     def watch(self, model: nn.Module, hooks: Hooks) -> None:
         hooks.wrap(model, "generate", self._generate)
         hooks.wrap(model, "prepare_inputs_for_generation", self._prepare_inputs)
-        hooks.wrap(model, "_get_stopping_criteria", self._stopping_criteria)
+        hooks.wrap(model, STOPPING_CRITERIA_METHOD, self._stopping_criteria)
 
     def is_unwatched(self) -> bool:
         """Whether we are inside the `generate` of a model that holds the recorded one."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from moelab._compat import forward_hook_tables
+
 
 class Hooks(ExitStack):
     """Forward hooks and wrapped methods, all removed on exit.
@@ -46,9 +48,8 @@ class Hooks(ExitStack):
     def _call_bare(self, module: nn.Module, original: Callable[..., Any], *args: Any) -> Any:
         own = vars(module)
         hooked = dict(own)
-        for name, hooks in hooked.items():
-            if name.startswith("_forward_") and isinstance(hooks, dict):
-                own[name] = type(hooks)(item for item in hooks.items() if item[0] not in self._handles)
+        for name, hooks in forward_hook_tables(module).items():
+            own[name] = type(hooks)(item for item in hooks.items() if item[0] not in self._handles)
         for name, earlier in self._replaced[id(module)].items():
             _restore(own, name, earlier)
         try:

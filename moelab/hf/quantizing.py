@@ -1,14 +1,15 @@
 """`quantize_experts`: pack the routed experts of a layer or a model, and calibrate their static scales."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moelab._compat import experts_implementation
 from moelab.experts.arguments import check_routing
-from moelab.hf.experts import NAME, first_projection, weights_of
+from moelab.hf.experts import NAME, Model, first_projection, is_accelerated, weights_of
 from moelab.hf.hooks import Hooks
 from moelab.hf.taps import experts_inputs
 from moelab.layer import MoE
@@ -19,8 +20,6 @@ from moelab.quantized.formats import FORMATS
 from moelab.quantized.matrices import check_recipe
 from moelab.reference import activate
 from moelab.weights import ExpertWeights
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Site(NamedTuple):
@@ -89,8 +88,9 @@ def _guard_transformers(model: nn.Module, sites: list[_Site]) -> None:
             vars(owner)["save_pretrained"] = _refuse_save_pretrained
 
 
+# Saved models refer to the next two functions by name.
 def _refuse_other_implementations(module: Any, args: object) -> None:
-    if (name := module.config._experts_implementation) != NAME:
+    if (name := experts_implementation(module.config)) != NAME:
         raise RuntimeError(f"quantised experts cannot run on {name!r}: call moelab.accelerate(model) again")
 
 
@@ -106,19 +106,17 @@ def _find_sites(model: nn.Module) -> list[_Site]:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
     sites = []
     for path, module in model.named_modules():
-        name, site = f"{path}." * bool(path), None
         if isinstance(module, ShardedMoE):
             raise ValueError("a rank's part would get scales of its own: quantise the layer, then shard it")
-        if isinstance(module, MoE):
-            site = _Site(name, module, ("gate_up", "down"))
-        elif hasattr(module, "_moelab_plan") and module.config._experts_implementation == NAME:
-            site = _Site(name, module, (first_projection(module), "down_proj"))
-        if site is not None:
-            if site.weights.quantized:
+        if isinstance(module, MoE) or is_accelerated(module):
+            names = (
+                ("gate_up", "down") if isinstance(module, MoE) else (first_projection(module), "down_proj")
+            )
+            sites.append(_Site(f"{path}." * bool(path), module, names))
+            if sites[-1].weights.quantized:
                 raise ValueError(
                     f"{path or 'the layer'} is quantised already: start from its original weights"
                 )
-            sites.append(site)
     if not sites:
         raise ValueError(
             f"model ({type(model).__name__}) has no moelab.MoE and no accelerated experts: for a "
@@ -157,13 +155,12 @@ def _gauge(site: _Site, amax: Tensor, hooks: Hooks) -> None:
     """Until `hooks` closes, raise `amax` to the largest inputs that the site's two projections get."""
     weights, weight_input = site.weights, isinstance(site.module, MoE) and site.module.weight_input
 
-    def note(x: Tensor, ids: Tensor, shares: Tensor) -> None:
+    def note(x: Tensor, ids: Tensor, topk_weights: Tensor) -> None:
         for e, gate_up in enumerate(weights.gate_up):
             tokens, choices = torch.where(ids.long() == e)
             if len(tokens):
-                rows = (x[tokens] * shares[tokens, choices, None] if weight_input else x[tokens]).to(
-                    gate_up.dtype
-                )
+                rows = x[tokens] * topk_weights[tokens, choices, None] if weight_input else x[tokens]
+                rows = rows.to(gate_up.dtype)
                 h = F.linear(rows, gate_up, None if weights.gate_up_bias is None else weights.gate_up_bias[e])
                 h = activate(h.float(), weights.activation, weights.interleaved)
                 amax.copy_(amax.maximum(torch.stack([rows.abs().amax().float(), h.abs().amax()])))

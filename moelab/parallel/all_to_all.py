@@ -67,10 +67,9 @@ class AllToAll:
         if "TLLM_MOE_A2A_ONE_BLOCK_PER_TOKEN" in os.environ:
             _warn_of_block_policy()
         like = torch.empty(0, dtype=layout.dtype, device=device)
-        obstacle = checks.why_not_interpreted(layout.dtype)
         self._phases: Any = reference
         checks.check_choice("backend", backend, checks.BACKENDS)
-        if checks.use_kernel(backend, like, "exchanging tokens", obstacle):
+        if checks.use_kernel(backend, like, "exchanging tokens", checks.why_not_interpreted(layout.dtype)):
             from moelab.kernels import all_to_all as kernels
 
             self._phases = kernels
@@ -198,8 +197,8 @@ class AllToAll:
                 "tokens_per_rank and payloads; the workspace is lost"
             )
 
-    def _close(self) -> None:
-        """End a dispatch that has no results. Its views hold no longer."""
+    def skip_combine(self) -> None:
+        """End a dispatch that has no results to bring back. Its views are then invalid."""
         assert self._open is not None
         step, self._open = self._open[0], None
         self._run("meet", step, "combine_flags")
@@ -231,7 +230,7 @@ class AllToAll:
             self.synchronize()
 
     def _place(self, tokens: int, x: Row, scales: Row | None) -> tuple[dict[str, Region], list[Batch]]:
-        """A step's regions and its views of them, which take longer to make than the kernels to run."""
+        """A step's regions and views. The last step's are kept: making them takes longer than the kernels."""
         if (key := (tokens, x, scales)) not in self._placed:
             regions = self.layout.regions(tokens, activations=x, scales=scales)
 

@@ -78,7 +78,8 @@ class Tape:
         self.plain = x.shape[1:], x.dtype
         self.anchor = x.new_empty(0).requires_grad_()  # for a rank on which nothing else needs a gradient
         self.parts: list[Tensor] = []
-        self.chunks, self.refusal = 0, ""  # why there will be no backward pass
+        self.chunks = 0
+        self.refusal = ""  # why there will be no backward pass
         self.chunk_tokens, self.all_slots = strategy.chunk_tokens, strategy.all_slots
         self.first_replicas = strategy.first_replicas
 
@@ -113,7 +114,7 @@ class Tape:
         if any(b.scales is not None or (b.x.shape[1:], b.x.dtype) != self.plain for b in batches):
             self.refusal = self.refusal or QUANTISED
         with torch.no_grad():
-            arrived, combine, backward = self.strategy.travel(batches, counts)
+            arrived, combine, dispatch_backward, combine_backward = self.strategy.travel(batches, counts)
             if self.refusal:  # `end` refuses. A tracked result must still stay out of the workspace.
                 return [batch._replace(out=None) for batch in arrived], torch.no_grad()(combine)
             sizes = [len(self.strategy.experts[rank]) for rank in peers.held]
@@ -127,7 +128,7 @@ class Tape:
 
         def bring_home(grads: list[Tensor]) -> list[Tensor]:
             with _together(peers, call, f"chunk {chunk}'s dispatch"):
-                return backward.dispatch(grads[:held]) + backward.dispatch(grads[held:])
+                return dispatch_backward(grads[:held]) + dispatch_backward(grads[held:])
 
         rows = self._tie(bring_home, rows, _payloads(batches))
 
@@ -140,14 +141,14 @@ class Tape:
                 if call.same_loss:
                     step += f", with gradient {fingerprint(*grads)} (the same tokens need the same loss)"
                 with _together(peers, call, step, reason if any(work.any() for work in cut_off) else None):
-                    return backward.combine(grads)
+                    return combine_backward(grads)
 
             with torch.no_grad():
                 ys = combine(partials)
             return self._tie(send_out, ys, [*partials, *rows, *self.parts])
 
         own = zip(rows[:held], arrived, rows[held:], strict=True)
-        return [Batch(x, None, Routing(b.routing.ids, shares)) for x, b, shares in own], tied_combine
+        return [Batch(x, None, Routing(b.routing.ids, weights)) for x, b, weights in own], tied_combine
 
     def end(self, ys: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         """The first node of the backward pass, which refuses if there is no way back to the `inputs`.

@@ -15,8 +15,8 @@ from moelab.parallel import modes
 from moelab.parallel.all_to_all import AllToAll, check_timeout
 from moelab.parallel.gradients import Call
 from moelab.parallel.placing import Row, check_row_for
-from moelab.parallel.plan import Plan, Work, prepare_work
 from moelab.parallel.processes import Processes, fingerprint
+from moelab.parallel.runner import Runner, Work, prepare_work
 from moelab.parallel.sharded import ShardedMoE, describe_row
 from moelab.parallel.virtual import Virtual
 from moelab.routing import Routing
@@ -77,12 +77,12 @@ def simulate(
             raise ValueError(f"in mode {mode} all ranks must have the same tokens, and rank {rank}'s differ")
     counts = [len(own.x) for own in work]
     rows = max(*counts, 1) * (top_k if layer.weight_input else 1)
-    plan = Plan(Virtual(ranks), mode, comm, max_tokens or min(rows, MAX_TOKENS), fp8_combine)
-    plan.choose(layer, top_k)
+    runner = Runner(Virtual(ranks), mode, comm, max_tokens or min(rows, MAX_TOKENS), fp8_combine)
+    runner.choose(layer, top_k)
     slots = SlotMap(row, layer.num_experts, layer.down.device) if row else None
-    ys = plan.run(layer, work, counts, slots, Call() if any(own.needing_grad() for own in work) else None)
+    ys = runner.run(layer, work, counts, slots, Call() if any(own.needing_grad() for own in work) else None)
     outputs = [shape_as(y, x) for x, y in zip(inputs, ys, strict=True)]
-    return Simulation(outputs, mode, plan.comm, plan.reason, plan.exchange)
+    return Simulation(outputs, mode, runner.comm, runner.reason, runner.exchange)
 
 
 def shard(
@@ -132,9 +132,9 @@ def shard(
     peers.agree(f"weights {weights} (build the layer from one seed or checkpoint)")
     if not row:
         modes.check_divisible(layer, mode, peers.size)
-    plan = Plan(peers, mode, comm, max_tokens, fp8_combine, timeout, check)
-    plan.choose(layer, layer.top_k)
-    return ShardedMoE(layer, plan, f"layer {weights} ({options})", row)
+    runner = Runner(peers, mode, comm, max_tokens, fp8_combine, timeout, check)
+    runner.choose(layer, layer.top_k)
+    return ShardedMoE(layer, runner, f"layer {weights} ({options})", row)
 
 
 def _check_options(layer: object, mode: str, comm: str, max_tokens: int, fp8_combine: bool) -> None:

@@ -61,10 +61,10 @@ def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int, row: Sequence[
         own = split(len(row) or experts, ranks)[rank]
         held = list(row[own.start : own.stop]) if row else slice(own.start, own.stop)
         return along_experts(weights, lambda t: t[held])
-    share = widths.shares_of(width, widths.unit_of(weights), ranks)[rank]
+    own = widths.slices_of(width, widths.unit_of(weights), ranks)[rank]
 
     def narrow(t: Tensor, size: int) -> Tensor:
-        kept = widths.entries(share, size)
+        kept = widths.entries(own, size)
         return t.narrow(2, kept.start, len(kept))
 
     bias = weights.down_bias if rank == 0 else None  # it must be added once
@@ -74,7 +74,8 @@ def cut(weights: ExpertWeights, mode: str, rank: int, ranks: int, row: Sequence[
 def along_experts(weights: ExpertWeights, move: Callable[[Tensor], Tensor]) -> ExpertWeights:
     """With `move` done to every tensor that has an entry for each expert."""
     moved: Any = (
-        t._map(move) if isinstance(t, Quantized) else move(t) if isinstance(t, Tensor) else t for t in weights
+        t.map_experts(move) if isinstance(t, Quantized) else move(t) if isinstance(t, Tensor) else t
+        for t in weights
     )
     return ExpertWeights(*moved)
 
@@ -94,9 +95,9 @@ def join(
         sizes = [len(own) for own in split(len(row) or layer.num_experts, ranks)]
         first = [row.index(expert) for expert in range(layer.num_experts)] if row else slice(None)
         return along_experts(part, lambda t: gather(t, 0, sizes)[first])
-    shares = widths.shares_of(layer.width, widths.unit_of(part), ranks)
+    slices = widths.slices_of(layer.width, widths.unit_of(part), ranks)
     part = widths.along_width(
-        part, lambda t, size: gather(t, 2, [len(widths.entries(own, size)) for own in shares])
+        part, lambda t, size: gather(t, 2, [len(widths.entries(own, size)) for own in slices])
     )
     if part.gate_up_bias is None:
         return part

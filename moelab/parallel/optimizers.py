@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from moelab._compat import managed_by_fsdp
+
 _layers: weakref.WeakSet[Any] = weakref.WeakSet()
 _labels: weakref.WeakKeyDictionary[Optimizer, dict[Tensor, str]] = weakref.WeakKeyDictionary()  # of its state
 
@@ -31,7 +33,7 @@ def unlabel(value: Any, label: str) -> Any:
 def adopt(optimizer: Optimizer, *, up_to_date: bool = False) -> None:
     """Record the label of each part that it trains. Unless `up_to_date`, refuse state under another."""
     held = {p for group in optimizer.param_groups for p in group["params"]}
-    labels = {p: layer._part_label for layer in _layers for p in layer._parts.values() if p in held}
+    labels = {p: layer.part_label for layer in _layers for p in layer.parts.values() if p in held}
     if not labels:
         return
     if optimizer not in _labels:
@@ -63,12 +65,12 @@ def _before_step(optimizer: Optimizer) -> None:
     idle = {id(p) for p in held if p.grad is None}
     cut = any(hasattr(p, "device_mesh") for p in held)
     for layer in _layers:
-        trained = {p for p in layer._parts.values() if p.grad is not None}
-        if trained and idle.intersection(layer._replaced):
+        trained = {p for p in layer.parts.values() if p.grad is not None}
+        if trained and idle.intersection(layer.replaced):
             raise RuntimeError(
                 "this optimiser holds experts that shard() or place() has replaced: make it after shard(), "
                 "and pass it to place()"
             )
-        fsdp = cut or hasattr(layer, "_is_fsdp_managed_module")
-        if layer._mean.pending and (layer._mean.copies or fsdp) and trained.intersection(held):
+        fsdp = cut or managed_by_fsdp(layer)
+        if layer.averaging.pending and (layer.averaging.copies or fsdp) and trained.intersection(held):
             raise RuntimeError("call moelab.parallel.average_gradients before this optimiser's step")

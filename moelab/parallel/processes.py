@@ -27,7 +27,7 @@ class PeerError(RuntimeError):
 
 
 @dataclasses.dataclass
-class Link:
+class GroupLink:
     """What all the layers on one group share."""
 
     line: Any  # connections of our own, on the host: they work beside NCCL, and after a collective has failed
@@ -40,7 +40,7 @@ class Link:
     exchanges: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
 
-_links: "weakref.WeakKeyDictionary[Any, Link]" = weakref.WeakKeyDictionary()
+_links: "weakref.WeakKeyDictionary[Any, GroupLink]" = weakref.WeakKeyDictionary()
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -72,7 +72,7 @@ class Processes:
         self._group, self.timeout = weakref.ref(group), timeout
         self.size, self.held = group.size(), range(group.rank(), group.rank() + 1)
         if group not in _links:
-            _links[group] = Link(self._connect(group.get_group_store()))
+            _links[group] = GroupLink(self._connect(group.get_group_store()))
         self.link = _links[group]
         self.exchanges = self.link.exchanges
 
@@ -102,7 +102,7 @@ class Processes:
 
     @contextlib.contextmanager
     def before_roll_call(self) -> Iterator[None]:
-        """An error here answers the next roll call, so that all ranks raise at once and stay in step."""
+        """Report an error here in place of the next roll call, so that all ranks raise and stay in step."""
         try:
             yield
         except Exception as error:
@@ -112,8 +112,9 @@ class Processes:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """An error here ends the group's work: our next transfer would be taken for the one that we owe."""
-        self._check_link()
+        """An error here loses the group: the peers would take our next transfer for the one that failed."""
+        if self.link.lost is not None:
+            raise PeerError(f"this group's ranks are out of step since an earlier error: {self.link.lost}")
         try:
             yield
         except BaseException as error:
@@ -164,12 +165,18 @@ class Processes:
         return list(messages)
 
     def why_no_shared_memory(self, device: torch.device) -> str | None:
+        """Every rank must call it, and gets the same answer."""
         if device not in self.link.obstacles:
-            self.link.obstacles[device] = symmetric.obstacle(self, device)
+            reason = symmetric.obstacle(self.roll_call, device)
+            self.link.obstacles[device] = reason or self._try_mapping(device)
         return self.link.obstacles[device]
 
     def allocate(self, nbytes: int, device: torch.device) -> list[Tensor]:
-        return symmetric.allocate(self, nbytes, device)
+        """Every rank's `nbytes`, zeroed. Every rank must call it, and if one fails, all do."""
+        with self.before_roll_call():
+            workspaces = symmetric.allocate(self.roll_call, self.group, nbytes, device)
+        self.roll_call()  # nobody writes to a peer that has yet to zero its bytes
+        return workspaces
 
     def all_to_all(
         self, rows: list[Tensor], sent: Sequence[list[int]], received: Sequence[list[int]]
@@ -192,6 +199,15 @@ class Processes:
         out = partials[0].clone(memory_format=torch.contiguous_format)  # the backend may own its result
         self._run(out, self.group.allreduce, out)
         return [out]
+
+    def _try_mapping(self, device: torch.device) -> str | None:
+        try:
+            self.allocate(128, device)
+        except (RuntimeError, OSError) as error:
+            if self.link.lost:
+                raise
+            return f"the ranks cannot map each other's memory: {error}"
+        return None
 
     def _run(self, out: Tensor, collective: Callable[..., Any], *args: Any) -> None:
         on_host = not out.is_cuda or "cuda:gloo" in dist.get_backend_config(self.group)
@@ -234,10 +250,6 @@ class Processes:
                 f"within {self.timeout:g} s"
             )
             raise PeerError(self.link.lost)
-
-    def _check_link(self) -> None:
-        if self.link.lost is not None:
-            raise PeerError(f"this group's ranks are out of step since an earlier error: {self.link.lost}")
 
 
 def _describe(error: BaseException) -> str:

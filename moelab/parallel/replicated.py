@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import get_total_norm
 
+from moelab._compat import ddp_ignore, ddp_stop_broadcasting
 from moelab.parallel.modes import MODES
 from moelab.parallel.placing import by_rank
 from moelab.parallel.processes import Processes, fingerprint
-from moelab.parallel.sharded import ShardedMoE
+from moelab.parallel.sharded import ShardedMoE, describe_row
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
@@ -24,25 +25,23 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     a layer's group, its all-reduces could come before the layer's transfers on one rank and after on another.
     """
     layers = _layers(model)
-    sharded = {p for layer in layers for p in layer._parts.values()}
+    sharded = {p for layer in layers for p in layer.parts.values()}
     ignored = {name for name, p in model.named_parameters(remove_duplicate=False) if p in sharded}
     for path, module in model.named_modules(remove_duplicate=False):  # DDP also spells names this way
         ignored |= {f"{path}.{name}" for name, p in module.named_parameters(recurse=False) if p in sharded}
-    packed = {t for layer in layers for t in layer._packed.values()}
+    packed = {t for layer in layers for t in layer.packed_parts.values()}
     ignored |= {name for name, t in model.named_buffers(remove_duplicate=False) if t in packed}
-    ignored.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(ignored))
+    ddp_ignore(model, ignored)
     if options.get("process_group") is None and options.get("device_mesh") is None:
         options["process_group"] = dist.new_group()
     wrapped = DistributedDataParallel(model, **options)
     # After the first sync, a broadcast would hide biases that have drifted, by keeping only rank 0's.
     biases = {getattr(layer.router, "selection_bias", None) for layer in layers}
-    wrapped.parameters_to_ignore |= {k for k, t in model.named_buffers(remove_duplicate=False) if t in biases}
-    wrapped._assign_modules_buffers()
+    ddp_stop_broadcasting(wrapped, [k for k, t in model.named_buffers(remove_duplicate=False) if t in biases])
     everyone = set(dist.get_process_group_ranks(wrapped.process_group))
     for layer in layers:
         _take_the_mean(layer)
-        layer._mean.copies = bool(everyone - set(dist.get_process_group_ranks(layer._peers.group)))
+        layer.averaging.copies = bool(everyone - set(dist.get_process_group_ranks(layer.peers.group)))
     return wrapped
 
 
@@ -58,7 +57,7 @@ def average_gradients(model: nn.Module, copies: Any = None) -> Tensor:
     Returns:
         The 2-norm of the whole model's gradients, as one process would have them.
     """
-    sharded = {p for layer in _layers(model) for p in layer._parts.values()}
+    sharded = {p for layer in _layers(model) for p in layer.parts.values()}
     norms = [_average(layer, copies) for layer in _layers(model)]
     others = [p.grad for p in model.parameters() if p not in sharded and p.grad is not None]
     others = [g.norm().full_tensor() if hasattr(g, "device_mesh") else g for g in others]  # FSDP's are cut up
@@ -77,11 +76,11 @@ def _layers(model: nn.Module) -> list[ShardedMoE]:
 @torch.no_grad()
 def _take_the_mean(layer: ShardedMoE) -> None:
     """The backward pass adds up the ranks' own losses. Divide the gradients so far, and all that follow."""
-    if MODES[layer.mode].own_tokens and layer._mean.divisor == 1:
-        layer._mean.divisor = layer._peers.size
-        for part in layer._parts.values():
+    if MODES[layer.mode].own_tokens and layer.averaging.divisor == 1:
+        layer.averaging.divisor = layer.peers.size
+        for part in layer.parts.values():
             if part.grad is not None:
-                part.grad /= layer._peers.size
+                part.grad /= layer.peers.size
 
 
 @torch.no_grad()
@@ -89,14 +88,16 @@ def _average(layer: ShardedMoE, group: Any) -> Tensor:
     """Average its parts' gradients in place, over its ranks' batches and their copies'. Gives their norm."""
     if layer.expert_weights.quantized:
         return torch.zeros((), device=layer.down.device)
-    peers, parts, row = layer._peers, layer._parts, layer._row
-    label = f"the gradients of {layer._label}, {layer._placed}"
+    peers, parts, row = layer.peers, layer.parts, layer.row
+    label = f"the gradients of {layer.label}, {describe_row(row)}"
     grads, like = {name: p.grad for name, p in parts.items() if p.grad is not None}, parts["down"]
     me, wide = peers.held.start, torch.promote_types(like.dtype, torch.float32)
     with peers.before_roll_call():
         copies = _copies(group, peers)
         if copies:
-            held = f"{fingerprint(*parts.values())} router {layer._replicated()}" if layer._plan.check else ""
+            held = ""
+            if layer.runner.check:
+                held = f"{fingerprint(*parts.values())} router {layer.replicated_checksum()}"
             copies.agree(f"rank {me}'s part {held} (copies must all hold the same) of {label}, {list(grads)}")
     number = copies.size if copies else 1
     peers.agree(f"{label}, in {number} copies")
@@ -104,7 +105,7 @@ def _average(layer: ShardedMoE, group: Any) -> Tensor:
     replicas = like.new_tensor([counts[expert] for expert in own] or 1, dtype=wide)
     squares = like.new_zeros(1, dtype=wide)
     _take_the_mean(layer)
-    layer._mean.pending = False
+    layer.averaging.pending = False
     for grad in grads.values():
         if copies:
             grad /= number

@@ -17,17 +17,13 @@ from moelab.routing import Routing
 Move = Callable[[list[Tensor]], list[Tensor]]  # rows, for each held rank
 
 
-class Backward(NamedTuple):
-    """For a dispatch and its combine, what takes the gradients of their results to those of their inputs.
+class Trip(NamedTuple):
+    """A dispatch that has run. The two backward functions may be called at any later time."""
 
-    They may run at any later time. `dispatch` takes rows of any width and float type.
-    """
-
-    dispatch: Move
-    combine: Move
-
-
-Trip = tuple[list[Batch], Combine, Backward]
+    arrived: list[Batch]
+    combine: Combine
+    dispatch_backward: Move  # takes rows of any width and float type
+    combine_backward: Move
 
 
 @dataclasses.dataclass
@@ -37,10 +33,8 @@ class Strategy:
     max_tokens: int  # a rank, in one exchange
 
     def chunk_tokens(self, max_rows: int | None) -> int:
-        # Every rank's tokens may arrive at one.
-        return (
-            self.max_tokens if max_rows is None else min(self.max_tokens, max(max_rows // self.peers.size, 1))
-        )
+        each = max_rows and max(max_rows // self.peers.size, 1)  # every rank's tokens may arrive at one
+        return min(self.max_tokens, each or self.max_tokens)
 
     def all_slots(self) -> int:
         return self.experts[-1].stop
@@ -54,24 +48,19 @@ class Strategy:
     def travel(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
         """A backend's values and scales may have any shape after the token's axis. They travel as rows."""
         with torch.autocast(batches[0].x.device.type, enabled=False):  # whose `cat` refuses fp8
-            arrived, combine, backward = self._send([_as_rows(batch) for batch in batches], counts)
+            trip = self._send([_as_rows(batch) for batch in batches], counts)
         shaped = [
             batch._replace(x=_shape_as(batch.x, own.x), scales=_shape_as(batch.scales, own.scales))
-            for batch, own in zip(arrived, batches, strict=True)
+            for batch, own in zip(trip.arrived, batches, strict=True)
         ]
-        return self._localize(shaped), combine, backward
+        return trip._replace(arrived=self._localize(shaped))
 
     def _send(self, batches: list[Batch], counts: Sequence[int]) -> Trip:
         raise NotImplementedError
 
     def _localize(self, batches: list[Batch]) -> list[Batch]:
         """Count ids from each rank's first expert. Other ranks' ids fall out of range: "no expert"."""
-        return [
-            batch._replace(
-                routing=Routing(batch.routing.ids - self.experts[rank].start, batch.routing.weights)
-            )
-            for rank, batch in zip(self.peers.held, batches, strict=True)
-        ]
+        return [_shift_ids(b, -self.experts[r].start) for r, b in zip(self.peers.held, batches, strict=True)]
 
 
 class AllReduce(Strategy):
@@ -87,8 +76,8 @@ class AllReduce(Strategy):
         # Real ranks each compute the one loss, and need the whole gradient of their copy of the tokens.
         # Virtual ranks' outputs feed one loss together.
         add = self.peers.all_reduce
-        backward = Backward(add, list) if isinstance(self.peers, Processes) else Backward(list, add)
-        return self._localize(batches), add, backward
+        backward: tuple[Move, Move] = (add, list) if isinstance(self.peers, Processes) else (list, add)
+        return Trip(self._localize(batches), add, *backward)
 
 
 class AllGather(Strategy):
@@ -106,7 +95,7 @@ class AllGather(Strategy):
 
         # Padding is zeros, which must read as "no expert": so ids travel one too high.
         arrived = _move([_shift_ids(batch, 1) for batch in batches], gather)
-        return [_shift_ids(batch, -1) for batch in arrived], combine, Backward(combine, gather)
+        return Trip([_shift_ids(batch, -1) for batch in arrived], combine, combine, gather)
 
 
 class TwoSided(Strategy):
@@ -136,7 +125,7 @@ class TwoSided(Strategy):
                 results.append(y.to(rows.dtype))
             return results
 
-        return _move(batches, exchange), combine, Backward(combine, exchange)
+        return Trip(_move(batches, exchange), combine, combine, exchange)
 
 
 @dataclasses.dataclass
@@ -162,7 +151,7 @@ class OneSided(Strategy):
         def send_out(grads: list[Tensor]) -> list[Tensor]:
             there = exchange.dispatch(grads[0] if len(grads) == 1 else torch.cat(grads), routing, counts)
             grads = [copy_taken(batch.x, (batch.routing.ids >= 0).any(dim=1)) for batch in there]
-            exchange._close()
+            exchange.skip_combine()
             return grads
 
         def bring_home(grads: list[Tensor]) -> list[Tensor]:
@@ -171,7 +160,7 @@ class OneSided(Strategy):
             way.dispatch(empty.x, routing, counts)
             return list(way.combine(grads).split(own))
 
-        return arrived, combine, Backward(bring_home, send_out)
+        return Trip(arrived, combine, bring_home, send_out)
 
     def _exchange_for(self, batch: Batch, hidden: int, dtype: torch.dtype) -> AllToAll:
         """A workspace that takes `batch` out, and brings rows of `hidden` and `dtype` back."""
@@ -187,10 +176,10 @@ class OneSided(Strategy):
         )
         experts, device = self.experts[-1].stop, batch.x.device
         key = (layout, experts, device, *self.options.values())
-        if key not in self.peers.exchanges:
-            group = self.peers.group if isinstance(self.peers, Processes) else None
-            self.peers.exchanges[key] = AllToAll(layout, experts, group=group, device=device, **self.options)
-        return self.peers.exchanges[key]
+        exchanges, group = self.peers.exchanges, self.peers.group
+        if key not in exchanges:
+            exchanges[key] = AllToAll(layout, experts, group=group, device=device, **self.options)
+        return exchanges[key]
 
 
 def copy_taken(rows: Tensor, taken: Tensor) -> Tensor:

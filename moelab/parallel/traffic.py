@@ -129,9 +129,9 @@ def count_traffic(
     elif comm == "allgather":
         buffers = (1 + ranks) * max(counts) * (row + wide)
     else:
-        # A rank sends each peer that peer's share of its partial sums, and then its own share of the total.
-        shares = torch.tensor([len(run) for run in split(len(ids) * hidden, ranks)]) * dtype.itemsize
-        combine, buffers = shares + shares[:, None], 2 * len(ids) * wide
+        # A rank sends each peer that peer's slice of its partial sums, and then its own slice of the total.
+        slices = torch.tensor([len(run) for run in split(len(ids) * hidden, ranks)]) * dtype.itemsize
+        combine, buffers = slices + slices[:, None], 2 * len(ids) * wide
     return Traffic(
         mode=mode, comm=comm, tokens_per_rank=counts, dispatch=dispatch, combine=combine, rows=rows,
         pairs=pairs, buffer_bytes=buffers,
@@ -174,8 +174,7 @@ def _count_rows(ids: Tensor, counts: tuple[int, ...], num_experts: int) -> tuple
     for source, own in enumerate(ids.split(counts)):
         for chunk in own.split(2**16):
             targets = owner[chunk.long()]
-            rows[source] += (
-                torch.zeros(len(chunk), ranks + 1, dtype=torch.bool).scatter_(1, targets, True).sum(0)
-            )
+            needed = torch.zeros(len(chunk), ranks + 1, dtype=torch.bool).scatter_(1, targets, True)
+            rows[source] += needed.sum(0)
             pairs[source] += torch.bincount(targets.flatten(), minlength=ranks + 1)
     return rows[:, :ranks].clone(), pairs[:, :ranks].clone()

@@ -14,7 +14,7 @@ class Virtual:
     """Each list, in and out, has an entry for each held rank. `Processes` has the same methods."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.held = size, range(size)
+        self.size, self.held, self.group = size, range(size), None
         self.exchanges: dict[Any, Any] = {}
 
     def in_step(self) -> contextlib.AbstractContextManager[None]:
@@ -24,9 +24,8 @@ class Virtual:
         return None
 
     def allocate(self, nbytes: int, device: torch.device) -> list[Tensor]:
-        check_fits(
-            f"a workspace of {nbytes:,} bytes on each of {self.size} ranks", self.size * nbytes, device
-        )
+        what = f"a workspace of {nbytes:,} bytes on each of {self.size} ranks"
+        check_fits(what, self.size * nbytes, device)
         return list(torch.zeros(self.size, nbytes, dtype=torch.uint8, device=device))
 
     def all_to_all(

@@ -12,7 +12,7 @@ from moelab.quantized.formats import FORMATS
 from moelab.quantized.matrices import assemble, by_bytes
 from moelab.weights import ExpertWeights
 
-Move = Callable[[Tensor, int], Tensor]  # of a tensor whose axis 2 runs along I, with so many of I to an entry
+Move = Callable[[Tensor, int], Tensor]  # (a tensor whose axis 2 runs along I, the units of I in one entry)
 
 
 def unit_of(weights: ExpertWeights) -> int:
@@ -40,13 +40,13 @@ def check_sliceable(weights: ExpertWeights, mode: str, ranks: int) -> None:
         )
 
 
-def shares_of(width: int, unit: int, ranks: int) -> list[range]:
+def slices_of(width: int, unit: int, ranks: int) -> list[range]:
     return [range(own.start * unit, min(own.stop * unit, width)) for own in split(cdiv(width, unit), ranks)]
 
 
-def entries(share: range, size: int) -> range:
-    """Where a share of the width lies in a tensor with `size` of it to an entry."""
-    return range(share.start // size, cdiv(share.stop, size))
+def entries(own: range, size: int) -> range:
+    """Where a slice of the width lies in a tensor with `size` of it to an entry."""
+    return range(own.start // size, cdiv(own.stop, size))
 
 
 def along_width(weights: ExpertWeights, move: Move) -> ExpertWeights:
@@ -62,9 +62,8 @@ def along_width(weights: ExpertWeights, move: Move) -> ExpertWeights:
     gate_up, down = weights.gate_up, weights.down
     if isinstance(gate_up, Quantized):
         scale = gate_up.global_scale
-        if (
-            scale is not None and scale.shape[1] > sides
-        ):  # finer than one for the gate and one for the up rows
+        # A scale for the whole gate and one for the whole up rows need no cutting. Finer ones do.
+        if scale is not None and scale.shape[1] > sides:
             scale = rows(scale.repeat_interleave(gate_up.shape[1] // scale.shape[1], dim=1), 1).contiguous()
         gate_up = _repacked(gate_up, rows, 1, FORMATS[gate_up.format].height, scale)
     else:
@@ -78,7 +77,7 @@ def along_width(weights: ExpertWeights, move: Move) -> ExpertWeights:
     return weights._replace(gate_up=gate_up, down=down, gate_up_bias=bias)
 
 
-def _repacked(w: Quantized, move: Move, to_a_value: int, to_a_scale: int, scale: Tensor | None) -> Quantized:
-    values = by_bytes(lambda t: move(t, to_a_value), w.values)
-    scales = None if w.scales is None else by_bytes(lambda t: move(t, to_a_scale), w.scales)
+def _repacked(w: Quantized, move: Move, per_value: int, per_scale: int, scale: Tensor | None) -> Quantized:
+    values = by_bytes(lambda t: move(t, per_value), w.values)
+    scales = None if w.scales is None else by_bytes(lambda t: move(t, per_scale), w.scales)
     return assemble(w.format, w.fp4_activations, values, scales, scale, w.input_scale)

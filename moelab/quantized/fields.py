@@ -20,6 +20,14 @@ def check_width(format: str, width: int, name: str) -> None:
         )
 
 
+def check_matrices(name: str, t: Tensor) -> None:
+    if t.ndim < 2 or 0 in t.shape:
+        hint = f": pass a vector as one row, {name}[None]" * (t.ndim == 1)
+        raise ValueError(
+            f"{name} must have shape [..., rows, width], none of them 0, got {list(t.shape)}{hint}"
+        )
+
+
 def as_values(format: str, values: Any, scales: Any) -> Tensor:
     form = FORMATS[format]
     dtypes = (torch.uint8, torch.int8, FP4) if form.bits == 4 else (E4M3, torch.uint8)
@@ -27,10 +35,7 @@ def as_values(format: str, values: Any, scales: Any) -> Tensor:
     values = values.detach().view(torch.uint8).contiguous().view(form.dtype)
     if isinstance(scales, Tensor) and values.shape == (*scales.shape, form.block * form.bits // 8):
         values = values.flatten(-2)  # gpt-oss gives each block's bytes an axis
-    if values.ndim < 2 or 0 in values.shape:
-        raise ValueError(
-            f"values must have shape [..., rows, width], none of them 0, got {list(values.shape)}"
-        )
+    check_matrices("values", values)
     check_width(format, values.shape[-1] * 8 // form.bits, "values")
     if form.bits == 8 and not values.is_meta:
         for e, matrix in enumerate(values.view(torch.uint8).view(-1, *values.shape[-2:])):
@@ -53,8 +58,7 @@ def as_scales(format: str, values: Tensor, scales: Any) -> Tensor | None:
     dtypes = {E4M3: (E4M3, torch.uint8), torch.uint8: (torch.uint8, E8M0)}.get(form.scale_dtype)
     check_tensor(f"scales of {format}", scales, shape, dtypes or (*FLOATS, E8M0), values.device)
     scales = (scales.detach().view(form.scale_dtype) if exact else scales.detach().float()).contiguous()
-    for place, own in enumerate(scales.flatten(0, -3) if leading else [scales]):  # no fp32 copy of them all
-        _check_scales("scales", scale_values(own), place if leading else None)
+    _check_scales("scales", scales.flatten(0, -3) if leading else scales, bool(leading))
     return scales
 
 
@@ -69,15 +73,14 @@ def as_global_scale(format: str, values: Tensor, scale: Any) -> Tensor | None:
     scale, leading = _as_numbers("global_scale", scale, values), values.shape[:-2]
     if scale.numel() == 1:
         scale = scale.reshape(()).expand(leading)
-    if scale.shape[: len(leading)] != leading or not scale.numel() or (
-        values.shape[-2] % (scale.numel() // leading.numel())
-    ):  # fmt: skip
+    runs = scale.numel() // leading.numel()
+    if scale.shape[: len(leading)] != leading or not runs or values.shape[-2] % runs:
         raise ValueError(
             f"global_scale must have shape {list(leading)}, or one more axis for equal runs of the "
             f"{values.shape[-2]} rows, such as gate and up; got {list(scale.shape)}"
         )
     scale = scale.reshape(*leading, -1).contiguous()
-    _check_each("global_scale", scale, bool(leading))
+    _check_scales("global_scale", scale, bool(leading))
     return scale
 
 
@@ -96,7 +99,7 @@ def as_input_scale(format: str, values: Tensor, scale: Any) -> Tensor | None:
     if not scale.numel() or (each and len(scale) != len(values)):
         expected = f" or one for each of the {len(values)} experts" * (values.ndim > 2)
         raise ValueError(f"input_scale must be one number{expected}, got shape {list(scale.shape)}")
-    _check_each("input_scale", scale, each, zero_is_missing=True)
+    _check_scales("input_scale", scale, each, zero_is_missing=True)
     return scale.max().clamp(min=LEAST_GLOBAL)
 
 
@@ -110,20 +113,16 @@ def _as_numbers(name: str, scale: Any, values: Tensor) -> Tensor:
         raise TypeError(f"{name} must be a number or a tensor, got {type(scale).__name__}") from None
 
 
-def _check_each(name: str, scales: Tensor, by_expert: bool, zero_is_missing: bool = False) -> None:
-    if not scales.is_meta:
-        for place, own in enumerate(scales.cpu() if by_expert else [scales]):
-            _check_scales(name, own, place if by_expert else None, zero_is_missing)
-
-
-def _check_scales(name: str, scales: Tensor, expert: int | None, zero_is_missing: bool = False) -> None:
+def _check_scales(name: str, scales: Tensor, by_expert: bool, zero_is_missing: bool = False) -> None:
+    """An expert at a time, so that there is never an fp32 copy of all the block scales."""
     if scales.is_meta:
         return
-    whose = name if expert is None else f"{name} of expert {expert}"
-    if len(bad := scales[~(scales.isfinite() & (scales >= 0))]):
-        raise ValueError(f"{whose} must be finite and not negative, got {bad[0].item()}")
-    if zero_is_missing and not scales.all():
-        raise ValueError(
-            f"{whose} is missing or 0, as when calibration never reached it. Give it one, such as the "
-            "largest of the other experts'"
-        )
+    for expert, own in enumerate(map(scale_values, scales if by_expert else [scales])):
+        whose = f"{name} of expert {expert}" if by_expert else name
+        if len(bad := own[~(own.isfinite() & (own >= 0))]):
+            raise ValueError(f"{whose} must be finite and not negative, got {bad[0].item()}")
+        if zero_is_missing and not own.all():
+            raise ValueError(
+                f"{whose} is missing or 0, as when calibration never reached it. Give it one, such as the "
+                "largest of the other experts'"
+            )

@@ -74,7 +74,7 @@ class Quantized(nn.Module):
             if not parts or not all(isinstance(part, Quantized) and part.ndim == 2 for part in parts):
                 raise TypeError(f"expert {e} must be one Quantized matrix [N,D], or (gate, up), got {parts}")
             first = rows[0][0]
-            if len(parts) != len(rows[0]) or any(part._kind != first._kind for part in parts):
+            if len(parts) != len(rows[0]) or any(_kind(part) != _kind(first) for part in parts):
                 raise ValueError(f"expert {e} must be made as expert 0's {first} is, got {parts}")
         if len(rows[0]) > 1 and len(first) % FORMATS[first.format].height:
             raise ValueError(
@@ -94,6 +94,11 @@ class Quantized(nn.Module):
         values, scales, global_scale = map(joined, PER_MATRIX)
         input_scale = fields.as_input_scale(first.format, values, each) if calibrated else None
         return assemble(first.format, first.fp4_activations, values, scales, global_scale, input_scale)
+
+    def map_experts(self, move: Callable[[Tensor], Tensor]) -> "Quantized":
+        """With `move` done to the leading axes of each tensor that has them."""
+        moved = (t if t is None else by_bytes(move, t) for t in self.tensors[:3])
+        return assemble(self.format, self.fp4_activations, *moved, self.input_scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The numbers that are stored, rounded to `dtype`. One beyond its range becomes its largest."""
@@ -119,13 +124,20 @@ class Quantized(nn.Module):
         return "fp8_block" if self.format == "fp8" and self.input_scale is None else self.format
 
     @property
+    def tensors(self) -> list[Tensor | None]:
+        """In the order of `TENSORS`, as `assemble` takes them."""
+        return list(self._buffers.values())
+
+    _tensors = tensors
+
+    @property
     def shape(self) -> torch.Size:
         *leading, width = self.values.shape
         return torch.Size([*leading, width * 8 // FORMATS[self.format].bits])
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in self._tensors if t is not None)
+        return sum(t.nbytes for t in self.tensors if t is not None)
 
     @property
     def ndim(self) -> int:
@@ -161,7 +173,7 @@ class Quantized(nn.Module):
             raise IndexError(
                 "a Quantized takes one index, which picks whole matrices: dequantize() it for more"
             )
-        return self._map(lambda t: t[experts])
+        return self.map_experts(lambda t: t[experts])
 
     def extra_repr(self) -> str:
         tokens = f"{self.input_format} activations" if self.input_format else "weights only"
@@ -190,7 +202,7 @@ class Quantized(nn.Module):
             saved = Quantized(format, **found, fp4_activations=bool(recipe[2]))
             if saved.shape != self.shape:
                 raise ValueError(f"{prefix}values must hold {list(self.shape)}, got {list(saved.shape)}")
-            for name, new in saved._buffers.items():
+            for name, new in zip(TENSORS, saved.tensors, strict=True):
                 if getattr(new, "shape", None) != getattr(self._buffers[name], "shape", None):
                     self._buffers[name] = None if new is None else torch.empty_like(new, device=self.device)
                 if new is not None:
@@ -213,31 +225,17 @@ class Quantized(nn.Module):
         self.__dict__.update(format=format, fp4_activations=fp4_activations)
         self._buffers.update(zip(TENSORS, tensors, strict=True))
 
-    def _map(self, move: Callable[[Tensor], Tensor]) -> "Quantized":
-        """With `move` done to the leading axes of each tensor that has them."""
-        moved = (t if t is None else by_bytes(move, t) for t in self._tensors[:3])
-        return assemble(self.format, self.fp4_activations, *moved, self.input_scale)
-
-    @property
-    def _tensors(self) -> list[Tensor | None]:
-        return list(self._buffers.values())
-
-    @property
-    def _kind(self) -> tuple[Any, ...]:
-        return (
-            self.format,
-            self.fp4_activations,
-            self.shape,
-            self.device,
-            getattr(self.global_scale, "shape", 0),
-        )
-
 
 def assemble(format: str, fp4_activations: bool, *tensors: Tensor | None) -> Quantized:
     """A `Quantized` from tensors that are already right: in the order of `TENSORS`, and unchecked."""
     made = Quantized.__new__(Quantized)
     made._hold(format, fp4_activations, *tensors)
     return made
+
+
+def _kind(w: Quantized) -> tuple[Any, ...]:
+    """What the matrices of one stack must have in common."""
+    return w.format, w.fp4_activations, w.shape, w.device, getattr(w.global_scale, "shape", None)
 
 
 def check_recipe(format: str, fp4_activations: bool, calibrated: bool, argument: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_tensor
-from moelab.quantized.fields import check_width
+from moelab.quantized.fields import check_matrices, check_width
 from moelab.quantized.formats import FORMATS, decode, encode, global_scale_for
 from moelab.quantized.matrices import Quantized, assemble, cat_bytes, check_recipe
 
@@ -27,11 +27,7 @@ def quantize(
     """
     check_recipe(format, fp4_activations, input_amax is not None, "input_amax")
     check_tensor("tensor", tensor, getattr(tensor, "shape", ()))
-    if tensor.ndim < 2 or 0 in tensor.shape:
-        raise ValueError(
-            f"tensor must have shape [..., rows, width], none of them 0, got {list(tensor.shape)}"
-            + ": pass a vector as one row, tensor[None]" * (tensor.ndim == 1)
-        )
+    check_matrices("tensor", tensor)
     check_width(format, tensor.shape[-1], "tensor")
     form, input_scale = FORMATS[format], None
     if input_amax is not None:

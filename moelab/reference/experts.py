@@ -40,6 +40,6 @@ def experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         h = F.linear(x[tokens], gate_up, up_bias[e])
         h = activate(h.to(wide), weights.activation, weights.interleaved).to(x.dtype)
         y = F.linear(h, down, down_bias[e])
-        share = torch.where(chosen[tokens], routing.weights[tokens].to(wide), 0).sum(dim=1, keepdim=True)
-        out.index_add_(0, tokens, share * y)  # no token repeats here, so the order of the sum is fixed
+        weight = torch.where(chosen[tokens], routing.weights[tokens].to(wide), 0).sum(dim=1, keepdim=True)
+        out.index_add_(0, tokens, weight * y)  # no token repeats here, so the order of the sum is fixed
     return out.to(x.dtype)

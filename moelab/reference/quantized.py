@@ -33,8 +33,7 @@ def experts(x: Tensor, scales: Tensor | None, routing: Routing, weights: ExpertW
             h = activate(h, weights.activation, weights.interleaved)
             h = h if input_format(weights.down) else h.to(weights.dtype)
             h = decode_tokens(*encode_tokens(h, weights.down), weights.down, wide)
-            share = torch.where(ids[tokens] == e, routing.weights[tokens].to(wide), 0).sum(
-                dim=1, keepdim=True
-            )
-            out.index_add_(0, tokens, share * project(h, weights.down, weights.down_bias, e))
+            chosen = torch.where(ids[tokens] == e, routing.weights[tokens].to(wide), 0)
+            weight = chosen.sum(dim=1, keepdim=True)
+            out.index_add_(0, tokens, weight * project(h, weights.down, weights.down_bias, e))
     return out.to(weights.dtype)

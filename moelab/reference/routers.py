@@ -49,7 +49,7 @@ def probabilities(logits: Tensor, score: str) -> Tensor:
 
 
 def sparse_mixer(logits: Tensor, top_k: int, *, epsilon: float = 0.01) -> Routing:
-    """Phi-3.5-MoE at inference: in each of K rounds the best expert left shares with its close rivals."""
+    """Phi-3.5-MoE at inference: K times, pick the best expert left, and softmax over it and its near ties."""
     ids = _rank(_widen(logits.detach()))[:, :top_k].contiguous()
     z = _tame(_widen(logits))
     weights = []

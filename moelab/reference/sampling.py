@@ -107,9 +107,8 @@ def _column(value: float | Tensor, z: Tensor) -> Tensor:
     exact = value.double() if isinstance(value, Tensor) else z.new_full((), value, dtype=torch.float64)
     limits = torch.finfo(z.dtype)
     rounded = exact.clamp(limits.tiny, limits.max).to(z.dtype).double()
-    return torch.where((exact > 0) & (exact < inf) & ((rounded != 1) | (exact < 1)), rounded, exact).view(
-        -1, 1
-    )
+    may_round = (exact > 0) & (exact < inf) & ((rounded != 1) | (exact < 1))
+    return torch.where(may_round, rounded, exact).view(-1, 1)
 
 
 def _maybe(on: Tensor) -> bool:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import moelab
+from tests.hf.models import tiny_config
 
 transformers = pytest.importorskip("transformers")
 
@@ -24,3 +25,16 @@ print(model.config._experts_implementation)
         [sys.executable, "-c", script, tmp_path / "model.pt"], capture_output=True, text=True
     )
     assert done.stdout == "moelab\n", done.stderr
+
+
+def test_the_names_in_models_saved_by_0_1_0_remain(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config("mixtral"))
+    torch.save(moelab.quantize_experts(moelab.accelerate(model), "fp8"), tmp_path / "model.pt")
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "model.pt")
+    assert {name for name in names if name.startswith("moelab")} == {
+        "moelab.hf.experts._restore_plan",
+        "moelab.hf.quantizing._refuse_other_implementations",
+        "moelab.hf.quantizing._refuse_save_pretrained",
+        "moelab.quantized.matrices.Quantized",
+    }
+    assert model.model.layers[0].mlp.experts._moelab_plan == ("swiglu", False, "auto", False)

@@ -80,7 +80,7 @@ def steps(rank, size):
     assert shards[0].all_to_all is shards[1].all_to_all is not None
     for mode, comm in VALID[1:]:
         sharded = shard(layers[0], mode=mode, comm=comm)
-        with mock.patch.object(type(sharded._peers), "roll_call", side_effect=AssertionError):
+        with mock.patch.object(type(sharded.peers), "roll_call", side_effect=AssertionError):
             compare(sharded, layers[0], range(size), rank, tell=True)
 
 

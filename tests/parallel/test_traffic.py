@@ -33,7 +33,7 @@ def run_and_count(layer, ids, counts, mode, comm):
     inputs = [torch.ones(len(part), HIDDEN, dtype=dtype) for part in parts]
     routings = [moelab.Routing(part, torch.ones(part.shape)) for part in parts]
     run = simulate(layer, inputs, mode=mode, comm=comm, routings=routings)
-    trace = moelab.RoutingTrace.from_ids(ids[:, None], layer.num_experts)
+    trace = moelab.RoutingTrace.from_ids(ids[:, None], layer.num_experts, no_expert=layer.num_experts)
     options = {"mode": mode, "comm": comm, "dtype": dtype, "tokens_per_rank": None if shared else counts}
     traffic = count_traffic(trace, ranks=len(counts), hidden=HIDDEN, **options)
     assert traffic.comm == run.comm

@@ -37,18 +37,18 @@ def own_part(layer, sharded, of=lambda p: p):
     found = {name: of(p) for name, p in layer.named_parameters()}
     whole = {name: found.get(name) for name in PARTS}
     stand_ins = {name: getattr(layer, name) for name in PARTS if whole[name] is None}
-    peers = sharded._peers
+    peers = sharded.peers
     part = modes.cut(
-        ExpertWeights(**whole | stand_ins), sharded.mode, peers.held.start, peers.size, sharded._row
+        ExpertWeights(**whole | stand_ins), sharded.mode, peers.held.start, peers.size, sharded.row
     )
     return found | {name: getattr(part, name) for name in PARTS if name not in stand_ins}
 
 
 def assert_replicas_equal(sharded, name, of=lambda p: p.grad):
     own = of(getattr(sharded, name)).detach().cpu()
-    everyone = [torch.empty_like(own) for _ in range(sharded._peers.size)]
-    dist.all_gather(everyone, own, sharded._peers.group)
-    slots, row = torch.cat(everyone), sharded._row
+    everyone = [torch.empty_like(own) for _ in range(sharded.peers.size)]
+    dist.all_gather(everyone, own, sharded.peers.group)
+    slots, row = torch.cat(everyone), sharded.row
     assert torch.equal(slots, slots[[row.index(expert) for expert in row]])
 
 
@@ -78,7 +78,7 @@ def compare_gradients(layers, mode, comm, counts, way=WAYS[0], *, tolerance=2e-5
             sharded(seeds[rank])
     if comm == "one_sided":
         meet(x.device)
-        poison(sharded._peers.exchanges.values())
+        poison(sharded.peers.exchanges.values())
         meet(x.device)
     got.backward()
 
@@ -99,7 +99,7 @@ def compare_gradients(layers, mode, comm, counts, way=WAYS[0], *, tolerance=2e-5
                 assert p.grad is None
                 continue
             assert_same(p.grad, want[name], tolerance)
-            if name in PARTS and sharded._row:
+            if name in PARTS and sharded.row:
                 assert_replicas_equal(sharded, name)
 
 
@@ -212,7 +212,7 @@ def averaging(rank, size):
                         optimizer.step()
                     continue
                 optimizer.step()
-                for name, part in sharded._parts.items():
+                for name, part in sharded.parts.items():
                     assert_same(part.grad, want[name], 1e-12)
 
 

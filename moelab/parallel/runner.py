@@ -49,12 +49,12 @@ def prepare_work(layer: MoE, x: Tensor, routing: Routing | None, weights: Expert
 
 
 @dataclasses.dataclass
-class Plan:
-    """The options of `shard` or `simulate`, and the strategy that they came to."""
+class Runner:
+    """Chooses a strategy from the options of `shard` or `simulate`, and runs a layer with it."""
 
     peers: Virtual | Processes
     mode: str
-    asked: str
+    asked: str  # the `comm` option
     max_tokens: int
     fp8_combine: bool
     timeout: float = 60.0
@@ -63,7 +63,7 @@ class Plan:
     reason: str = dataclasses.field(init=False)
     exchange: AllToAll | None = None
 
-    def __deepcopy__(self, memo: object) -> "Plan":
+    def __deepcopy__(self, memo: object) -> "Runner":
         """A copy of a layer uses the same connections and workspaces."""
         return copy.copy(self)
 
@@ -102,7 +102,7 @@ class Plan:
     def run(
         self, layer: MoE, work: list[Work], counts: Sequence[int], slots: SlotMap | None, call: Call | None
     ) -> list[Tensor]:
-        """[T,H] for each held rank, by the strategy that `choose` came to. Gradients need a `call`."""
+        """[T,H] for each held rank, by the strategy that `choose` picked. Gradients need a `call`."""
         strategy = self._strategy(layer, work[0].x.dtype, len(slots.row) if slots else layer.num_experts)
         backend = work[0].backend
         tape = call and Tape(strategy, call, work[0].x, describe_untracked(backend))
