@@ -6,6 +6,7 @@ calls the compiled kernel directly.
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,13 @@ from moelab.kernels.device import properties
 
 cached = functools.lru_cache(maxsize=512)  # for functions of sizes and options, never of tensors
 specialize = _compat.triton_specializer()
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 class Launcher:
@@ -45,6 +53,10 @@ class Launcher:
         elif self.gpu != _compat.current_gpu():
             with torch.cuda.device(self.gpu):
                 self(grid, *args)
+        elif not _thread.has_context:  # a new thread has none, and Triton needs one for a TMA descriptor
+            torch.cuda.set_device(self.gpu)
+            _thread.has_context = True
+            self(grid, *args)
         elif variant := self.variants.get(key := specialize(args, False, True, True)):
             run, handles = variant
             run(x, y, 1, _compat.current_stream(self.gpu), *handles, *args, *self.fixed)

@@ -1,9 +1,11 @@
-"""Routing in one launch. The twin, and the specification, is `moelab.reference.route`.
+"""Routing in one launch, and its backward in another. The specification is `moelab.reference.route`.
 
 A program holds whole rows of logits in registers, in one warp up to 512 experts. It ranks integer keys, which
 gives NaN, infinities and ties one total order, by K rounds of argmax. Each chosen expert then writes its id
 and weight at its rank. The tile depends on E alone, so a token's bits do not depend on its batch.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -61,20 +63,22 @@ def _softmax(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _softplus(z: tl.tensor) -> tl.tensor:
+    """max(z, 0) + log1p(exp(-|z|)). The ratio undoes the rounding of 1 + small."""
+    small = tl.exp(-tl.abs(z))
+    rounded = (1.0 + small) - 1.0
+    ratio = small / tl.where(rounded == 0.0, 1.0, rounded)
+    return tl.maximum(z, 0.0) + tl.where(rounded == 0.0, small, tl.log(1.0 + small) * ratio)
+
+
+@triton.jit
 def _log_scores(z: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     if SCORE == "softmax":
         result = z
+    elif SCORE == "sigmoid":
+        result = -_softplus(-z)
     else:
-        small = tl.exp(-tl.abs(z))
-        # log1p(small): the ratio undoes the rounding of 1 + small.
-        rounded = (1.0 + small) - 1.0
-        ratio = small / tl.where(rounded == 0.0, 1.0, rounded)
-        tail = tl.where(rounded == 0.0, small, tl.log(1.0 + small) * ratio)
-        if SCORE == "sigmoid":
-            result = tl.minimum(z, 0.0) - tail
-        else:
-            softplus = tl.where(z < -40.0, 1.0, tl.maximum(z, 0.0) + tail)
-            result = 0.5 * tl.where(z < -40.0, z, tl.log(softplus))
+        result = 0.5 * tl.where(z < -40.0, z, tl.log(tl.where(z < -40.0, 1.0, _softplus(z))))
     return result
 
 
@@ -165,17 +169,70 @@ def _route_kernel(
     tl.store(weights_ptr + token * K + rank, scores * scale, chosen)
 
 
+@triton.jit(do_not_specialize=["tokens", "token_stride"])
+def _route_backward(
+    logits_ptr: tl.tensor,  # [T,E]
+    ids_ptr: tl.tensor,  # [T,K], packed
+    grad_ptr: tl.tensor,  # [T,K], packed: the weights' gradient
+    out_ptr: tl.tensor,  # [T,E], packed: the logits' gradient
+    tokens: tl.tensor,
+    token_stride: tl.tensor,
+    expert_stride: tl.tensor,
+    scale: tl.tensor,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    SCORE: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    expert = tl.arange(0, BLOCK_E)[None, :].to(tl.int64)
+    mask = (token < tokens) & (expert < E)
+    raw = tl.load(logits_ptr + token * token_stride + expert * expert_stride, mask, 0.0).to(tl.float32)
+    z = _finite(raw, expert < E)
+    grad, chosen = tl.zeros(z.shape, tl.float32), tl.zeros(z.shape, tl.int1)
+    for k in range(K):
+        here = expert == tl.load(ids_ptr + token * K + k, token < tokens, 0)
+        grad, chosen = (
+            tl.where(here, tl.load(grad_ptr + token * K + k, token < tokens, 0.0), grad),
+            chosen | here,
+        )
+
+    # First the gradient of the scores' logarithms, of which normalised weights are a softmax.
+    log_scores = _log_scores(z, SCORE)
+    if NORMALIZE or SCORE == "softmax":
+        p = _softmax(tl.where(chosen, log_scores, NEG_INF) if NORMALIZE else z)
+        grad = p * (grad - tl.sum(p * grad, axis=1)[:, None])
+    else:
+        grad *= _scores(z, SCORE)
+    if SCORE == "sigmoid":
+        grad *= _scores(-z, "sigmoid")
+    elif SCORE == "sqrt_softplus":  # sigmoid(z) / softplus(z) / 2
+        safe = tl.maximum(z, -40.0)
+        grad *= 0.5 * _scores(safe, "sigmoid") / _softplus(safe)
+    diverged = tl.max((raw != raw).to(tl.int32), axis=1)[:, None] > 0
+    grad = tl.where(diverged | (tl.abs(raw) > FP32_MAX), 0.0, grad * scale)
+    tl.store(out_ptr + token * E + expert, grad, mask)
+
+
 @cached
 def bind_route(
-    device: torch.device, experts: int, top_k: int, score: str, normalize: bool, groups: int, top_groups: int
+    device: torch.device,
+    experts: int,
+    top_k: int,
+    score: str,
+    normalize: bool,
+    groups: int = 0,
+    top_groups: int = 0,
 ) -> tuple[Launcher, int]:
-    """The kernel, and the tokens that one program routes."""
-    group_size = next_power_of_2(experts // groups)
+    """The kernel, and the tokens that one program routes. Without `groups`, the backward's."""
+    group_size = next_power_of_2(experts // (groups or 1))
     block_e = group_size * next_power_of_2(groups)
     block_m = max(1, 256 // block_e)
+    own: Any = {"GROUPS": groups, "TOP_GROUPS": top_groups, "GROUP_SIZE": group_size} if groups else {}
     launcher = Launcher(
-        _route_kernel, device, E=experts, K=top_k, SCORE=score, NORMALIZE=normalize, GROUPS=groups,
-        TOP_GROUPS=top_groups, GROUP_SIZE=group_size, BLOCK_E=block_e, BLOCK_M=block_m,
-        num_warps=max(1, block_e // 512),
+        _route_kernel if groups else _route_backward, device, E=experts, K=top_k, SCORE=score,
+        NORMALIZE=normalize, BLOCK_E=block_e, BLOCK_M=block_m, num_warps=max(1, block_e // 512), **own,
     )  # fmt: skip
     return launcher, block_m

@@ -176,7 +176,7 @@ class MoE(nn.Module):
         """x as [T,H], and its routing."""
         leading = x.shape[:-1] if isinstance(x, Tensor) else ()
         check_tensor("x", x, (*leading, self.hidden), device=self.down.device)
-        tokens = x.reshape(-1, self.hidden)
+        tokens = x if x.ndim == 2 else x.reshape(-1, self.hidden)
         if routing is None:
             routing = self.router(tokens)
             if not isinstance(routing, Routing):

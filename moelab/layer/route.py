@@ -58,14 +58,15 @@ def route(
         Distinct int64 ids, best first, and their weights. Ties go to the lower id. A logit of -inf has
         weight 0, and a NaN makes all its token's weights NaN. The weights have gradients on every backend.
     """
-    options = _checked(
-        logits, selection_bias, top_k, score, normalize, groups, top_groups, scale, backend, batch_invariant
-    )
-    run = _route_op if tracing() and (options[-2] or torch.compiler.is_compiling()) else _route
-    ids, weights = run(
-        logits.detach(), selection_bias if selection_bias is None else selection_bias.detach(), *options
-    )
-    if (logits.requires_grad and torch.is_grad_enabled()) or transforming():
+    choice = top_k, score, normalize, groups, top_groups, scale
+    kernel, options = _checked(logits, selection_bias, *choice, backend, batch_invariant)
+    training = logits.requires_grad and torch.is_grad_enabled()
+    if kernel and not tracing():
+        return Routing(*(_Route.apply if training else _route)(logits, selection_bias, *options))
+    run = _route_op if kernel or torch.compiler.is_compiling() else _route
+    bias = selection_bias if selection_bias is None else selection_bias.detach()
+    ids, weights = run(logits.detach(), bias, *options)
+    if training or transforming():
         # Adding this zero keeps the weights' bits and gives them the reference formula's gradient.
         formula = reference.weigh(logits, ids, score, normalize, float(scale))
         weights = weights + (formula - formula.detach())
@@ -99,8 +100,8 @@ def check_options(
             )
 
 
-def _check(logits: Tensor, selection_bias: Tensor | None, *options: Any) -> tuple[Any, ...]:
-    """The arguments of `_route` after its two tensors."""
+def _check(logits: Tensor, selection_bias: Tensor | None, *options: Any) -> tuple[bool, tuple[Any, ...]]:
+    """Whether the kernel runs, and the arguments of `_route` after its two tensors."""
     top_k, score, normalize, groups, top_groups, scale, backend, batch_invariant = options
     check_tensor("logits", logits, ("T", "E"))
     experts, obstacle = logits.shape[1], why_not_transformed()
@@ -112,16 +113,8 @@ def _check(logits: Tensor, selection_bias: Tensor | None, *options: Any) -> tupl
     if experts > MAX_KERNEL_EXPERTS:
         obstacle = f"the kernel takes at most {MAX_KERNEL_EXPERTS} experts, and logits has {experts}"
     kernel = use_kernel(backend, logits, "routing", obstacle)
-    return (
-        int(top_k),
-        score,
-        normalize,
-        int(groups),
-        int(top_groups or 1),
-        float(scale),
-        kernel,
-        batch_invariant,
-    )
+    choice = int(top_k), score, normalize, int(groups), int(top_groups or 1), float(scale)
+    return kernel, (*choice, kernel, batch_invariant)
 
 
 def _signature(logits: Tensor, bias: Tensor | None, *options: Any) -> Hashable:
@@ -178,6 +171,36 @@ def _route(
     else:
         ids, weights = reference.route(logits, top_k, **options)
     return ids, weights
+
+
+class _Route(torch.autograd.Function):
+    """The kernel and its backward kernel, for an eager call."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, selection_bias: Tensor | None, *options: Any
+    ) -> tuple[Tensor, Tensor]:
+        ids, weights = _route(logits, selection_bias, *options)
+        ctx.save_for_backward(logits, ids)
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        return ids, weights
+
+    @staticmethod
+    def backward(ctx: Any, _: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        (logits, ids), (top_k, score, normalize, _, _, scale, *_) = ctx.saved_tensors, ctx.options
+        result = None
+        if grad is not None and (torch.is_grad_enabled() or tracing()):  # the formula has second derivatives
+            (result,) = torch.func.vjp(lambda z: reference.weigh(z, ids, score, normalize, scale), logits)[1](
+                grad
+            )
+        elif grad is not None and len(result := logits.new_empty(logits.shape)):
+            from moelab.kernels.route import bind_route
+
+            (T, E), grad = logits.shape, grad.contiguous()
+            launch, block_m = bind_route(logits.device, E, top_k, score, normalize)
+            launch(1 + (T - 1) // block_m, logits, ids, grad, result, T, *logits.stride(), scale)
+        return result, None, *[None] * len(ctx.options)
 
 
 _route_op = torch.library.custom_op("moelab::route", _route, mutates_args=())

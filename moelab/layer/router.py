@@ -115,14 +115,14 @@ class Router(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """[T,H] -> [T,E], in the precision that the preset's model uses."""
         check_tensor("x", x, ("T", self.hidden), device=self.weight.device)
-        kind, dtype = x.device.type, self.weight.dtype
-        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        weight, bias, kind = self.weight, self.bias, x.device.type
+        dtype, autocast = weight.dtype, kind != "meta" and torch.is_autocast_enabled(kind)
         if PRESETS[self.preset].fp32_logits:
             dtype = torch.promote_types(dtype, torch.float32)
         elif autocast and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(kind)
-        x, weight = x.to(dtype), self.weight.to(dtype)
-        bias = None if self.bias is None else self.bias.to(dtype)
+        if not x.dtype == weight.dtype == dtype or bias is not None:
+            x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         with torch.autocast(kind, enabled=False) if autocast else nullcontext():
             if not self.batch_invariant:
                 return F.linear(x, weight, bias)

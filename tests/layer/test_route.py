@@ -238,3 +238,23 @@ def test_offsets_past_int32(transposed):
     logits = logits.view(experts, tokens).T if transposed else logits.view(tokens, experts)
     logits[-1, 255], logits[-1, 7] = 2, 1
     assert moelab.route(logits, 2, backend="triton").ids[-2:].tolist() == [[0, 1], [255, 7]]
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_the_backward_kernel_and_second_derivatives_match_float64(device, score, normalize):
+    logits, grad = 3 * torch.randn(11, 37), torch.randn(11, 3)
+    logits[0] -= 60
+    logits[1] -= 20
+    logits[2, ::2], logits[3, 5], logits[4, 0] = -inf, nan, inf
+
+    def derivatives(z, backend):
+        z = z.T.contiguous().T.requires_grad_()
+        weights = moelab.route(z, 3, score=score, normalize=normalize, scale=1.5, backend=backend).weights
+        (plain,) = torch.autograd.grad(weights, z, grad.to(weights), retain_graph=True)
+        (first,) = torch.autograd.grad(weights, z, grad.to(weights), create_graph=True)
+        return plain, torch.autograd.grad(first[5:].square().sum(), z)[0][5:]
+
+    got, want = derivatives(logits.to(device), "triton"), derivatives(logits.double(), "reference")
+    for ours, right in zip(got, want, strict=True):
+        assert ((ours.cpu() - right).norm(dim=1) <= 1e-4 * right.norm(dim=1) + 1e-12).all()
