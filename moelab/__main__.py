@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from moelab.extras import advice
+from moelab.extras import EXTRAS, advice
 from moelab.traces.format import replacing
 
 PACKAGE = Path(__file__).parent
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "These differ from moelab's and were kept. To get moelab's, move yours away and run this again:"
         )
         print(*(f"  {folder / name}" for name in kept), sep="\n")
-    if not all(map(importlib.util.find_spec, ("jupyterlab", "matplotlib", "ipywidgets", "pandas"))):
+    if not all(map(importlib.util.find_spec, EXTRAS["notebooks"].split())):
         print(f"To run them you need {advice('notebooks')}")
     print(f'Start with notebooks/01_start_here.ipynb in: python -m jupyterlab "{folder}"')
 

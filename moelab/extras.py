@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 # As in pyproject.toml.
 EXTRAS = {
-    "notebooks": "jupyterlab matplotlib ipywidgets pandas",
+    "notebooks": "jupyterlab matplotlib ipywidgets",
     "transformers": '"transformers>=5.17,<6"',
 }
 

@@ -1,4 +1,4 @@
-"""A placement as an engine's file. docs/placement.md specifies each."""
+"""A placement's rows as an engine's file. docs/placement.md specifies each."""
 
 import gzip
 import io
@@ -18,8 +18,8 @@ import numpy as np
 import torch
 import yaml
 
-from moelab.checks import check_choice, check_int
-from moelab.placement.placement import MAX_SLOTS, File, Placement, check_nodes, check_slots, contiguous_row
+from moelab.checks import check_choice
+from moelab.placement.slots import MAX_SLOTS, check_nodes, check_slots, contiguous_row
 from moelab.traces.fields import MAX_LAYERS
 from moelab.traces.format import replacing
 from moelab.traces.integers import Integer, as_int
@@ -31,14 +31,20 @@ MAP, SLOTS, ASSIGNMENTS = "physical_to_logical_map", "num_slots", "initial_globa
 UPDATES = "layer_updates_per_iter"
 DAMAGED = (json.JSONDecodeError, yaml.YAMLError, zipfile.BadZipFile, zlib.error)
 
+File = str | os.PathLike[str]
 Rows = dict[int, list[int]]  # by the file's layer number
 
 
-def save(placement: Placement, path: File, engine: str, depth: Integer | None, nodes: Integer | None) -> None:
-    _check_path(path)
+def save(
+    path: File, engine: str, rows: Rows, ranks: int, depth: Integer | None, nodes: Integer | None
+) -> None:
+    check_path(path)
     check_choice("engine", engine, ENGINES)
-    rows = dict(zip(placement.layers, placement.table.tolist(), strict=True))
-    experts, slots, ranks = placement.num_experts, placement.table.shape[1], placement.ranks
+    if engine == "sglang":
+        if not os.fspath(path).endswith(".json"):
+            raise ValueError(f"path must end in .json, or SGLang will not open it, got {path}")
+        _check_sglang_balance(rows, ranks, nodes)
+    experts, slots = max(rows[min(rows)]) + 1, len(rows[min(rows)])  # a row holds every expert
     if engine == "sglang" or depth is not None:
         depth = as_int("num_layers", max(rows) + 1 if depth is None else depth, max(rows) + 1, MAX_LAYERS)
         cyclic = [slot % experts for slot in range(slots)]
@@ -48,9 +54,6 @@ def save(placement: Placement, path: File, engine: str, depth: Integer | None, n
     # A list of integers prints as both JSON and YAML spell it. Their loaders fail on a key they do not know.
     file = io.BytesIO()
     if engine == "sglang":
-        if not os.fspath(path).endswith(".json"):
-            raise ValueError(f"path must end in .json, or SGLang will not open it, got {path}")
-        _check_sglang_shares(placement, nodes)
         file.write((f'{{"{MAP}": [\n' + ",\n".join(f"  {row}" for row in rows.values()) + "\n]}\n").encode())
     elif engine == "tensorrt-llm":
         text = f"{ASSIGNMENTS}:\n" + "".join(f"  {layer}: {row}\n" for layer, row in rows.items())
@@ -63,17 +66,17 @@ def save(placement: Placement, path: File, engine: str, depth: Integer | None, n
         draft.write_bytes(file.getvalue())
 
 
-def _check_sglang_shares(placement: Placement, nodes: Integer | None) -> None:
+def _check_sglang_balance(rows: Rows, ranks: int, nodes: Integer | None) -> None:
     """SGLang sends to an expert's first replica on the sender's GPU, else on its node if that has only some,
-    else to any. So the shares are equal if no rank or node has several replicas without having them all.
+    else to any. So replicas get equal loads if no rank or node has several without having them all.
     """
-    ranks, replicas = placement.ranks, placement.replicas().numpy()
+    replicas = np.array([np.bincount(row) for row in rows.values()])
     if nodes is None and ranks > 8 and replicas.max() > 2:
         raise ValueError(f"SGLang's balance on {ranks} ranks depends on the machines: plan with nodes=")
     nodes = check_nodes(ranks, nodes)
-    for layer, row, total in zip(placement.layers, placement.table.numpy(), replicas, strict=True):
+    for (layer, row), total in zip(rows.items(), replicas, strict=True):
         for kind, parts in (("rank", ranks), ("node", nodes)):
-            most = np.max([np.bincount(own, minlength=len(total)) for own in row.reshape(parts, -1)], axis=0)
+            most = np.max([np.bincount(own, minlength=len(total)) for own in np.reshape(row, (parts, -1))], 0)
             if len(uneven := np.flatnonzero((most > 1) & (most < total))):
                 raise ValueError(
                     f"SGLang would not give this score: in layer {layer} one {kind} has several of expert "
@@ -81,26 +84,7 @@ def _check_sglang_shares(placement: Placement, nodes: Integer | None) -> None:
                 )
 
 
-def load(
-    path: File, ranks: Integer | None, experts: Integer | None, layers: Sequence[int] | None
-) -> Placement:
-    _check_path(path)
-    ranks = None if ranks is None else as_int("ranks", ranks, 1, MAX_SLOTS)
-    experts = None if experts is None else as_int("num_experts", experts, 1, MAX_SLOTS)
-    if not isinstance(layers, list | tuple | range | None):
-        raise TypeError(f"layers must be a list of layer numbers, such as trace.layers, got {layers!r:.80}")
-    if layers is not None:
-        check_int("the number of layers", len(layers), 1, MAX_LAYERS)
-        layers = [as_int("each of layers", layer, 0) for layer in layers]
-    try:
-        return _build(_parse(Path(path).expanduser()), ranks, experts, layers)
-    except KeyError as error:
-        raise ValueError(f"cannot load {path}: it lacks the key {error}") from None
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
-
-
-def _check_path(path: object) -> None:
+def check_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
 
@@ -158,7 +142,9 @@ class _Yaml(yaml.SafeLoader):
         return _distinct(self.construct_pairs(node, deep))
 
 
-def _build(content: Any, ranks: int | None, experts: int | None, layers: Sequence[int] | None) -> Placement:
+def read(path: File, ranks: int | None, experts: int | None, layers: Sequence[int] | None) -> dict[str, Any]:
+    """The arguments for a `Placement`."""
+    content = _parse(Path(path).expanduser())
     rows, stated = _rows_and_ranks(content if isinstance(content, dict) else {})
     ranks = ranks or stated
     if stated not in (None, ranks):
@@ -183,7 +169,7 @@ def _build(content: Any, ranks: int | None, experts: int | None, layers: Sequenc
     found = max(map(max, table)) + 1  # a row holds every expert
     if experts not in (None, found):
         raise ValueError(f"num_experts={experts} was given, but the file has {found}")
-    return Placement(table, ranks=ranks, num_experts=found, layers=layers)
+    return dict(table=table, ranks=ranks, num_experts=found, layers=layers)
 
 
 def _rows_and_ranks(content: dict[Any, Any]) -> tuple[Rows, int | None]:

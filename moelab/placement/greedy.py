@@ -12,8 +12,8 @@ def replicate(load: np.ndarray, slots: int, ranks: int) -> np.ndarray:
 
 
 def pack(load: np.ndarray, replicas: np.ndarray, ranks: int) -> np.ndarray:
-    """[R, slots a rank]: replicas go, heaviest first, to the lightest rank that has room and lacks them."""
-    share, room = load / replicas, replicas.sum() // ranks
+    """[R, slots a rank]: replicas go, heaviest first, to the lightest rank with a free slot and no copy."""
+    share, capacity = load / replicas, replicas.sum() // ranks
     holds = np.zeros((ranks, len(load)), dtype=bool)
     total, filled = np.zeros(ranks), np.zeros(ranks, dtype=np.int64)
 
@@ -24,12 +24,13 @@ def pack(load: np.ndarray, replicas: np.ndarray, ranks: int) -> np.ndarray:
 
     for expert in np.argsort(-share, kind="stable"):
         for _ in range(replicas[expert]):
-            rank = int(np.where((filled < room) & ~holds[:, expert], total, np.inf).argmin())
-            if filled[rank] == room or holds[rank, expert]:
-                # Every rank with room has this expert. A full one that lacks it hands another over.
-                rank, roomy = int(np.where(holds[:, expert], np.inf, total).argmin()), int(filled.argmin())
-                other = int(np.where(holds[rank] & ~holds[roomy], share, np.inf).argmin())
+            rank = int(np.where((filled < capacity) & ~holds[:, expert], total, np.inf).argmin())
+            if filled[rank] == capacity or holds[rank, expert]:
+                # Every rank with a free slot has this expert. A full one that lacks it hands another over.
+                rank = int(np.where(holds[:, expert], np.inf, total).argmin())
+                emptiest = int(filled.argmin())
+                other = int(np.where(holds[rank] & ~holds[emptiest], share, np.inf).argmin())
                 put(rank, other, -1)
-                put(roomy, other)
+                put(emptiest, other)
             put(rank, expert)
-    return holds.nonzero()[1].reshape(ranks, room)
+    return holds.nonzero()[1].reshape(ranks, capacity)

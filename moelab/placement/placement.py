@@ -1,22 +1,21 @@
 """`Placement`: the expert in each slot of each layer, and how evenly that spreads a trace's load."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moelab.checks import INTEGERS
+from moelab.checks import check_int
+from moelab.placement import engines
+from moelab.placement.engines import File
+from moelab.placement.slots import MAX_SLOTS, check_slots, contiguous_row
 from moelab.traces import RoutingTrace
-from moelab.traces.fields import as_tensor, layer_numbers
+from moelab.traces.fields import MAX_LAYERS, as_tensor, layer_numbers
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.stats.counting import Steps
 from moelab.traces.table import plural
 from moelab.traces.trace import check_trace
-
-MAX_SLOTS = 4096
-File = str | os.PathLike[str]
 
 
 class Placement:
@@ -33,7 +32,7 @@ class Placement:
         self, table: Any, *, ranks: Integer, num_experts: Integer, layers: Sequence[int] | None = None
     ) -> None:
         self.num_experts = as_int("num_experts", num_experts, 1, MAX_SLOTS)
-        self.table = as_tensor("table", table, ("L", "slots"), INTEGERS).to("cpu", torch.int64, copy=True)
+        self.table = as_tensor("table", table, ("L", "slots")).to("cpu", torch.int64, copy=True)
         self.layers = layer_numbers(layers, len(self.table))
         self.ranks, _ = check_slots(self.num_experts, ranks, self.table.shape[1], repeats=True)
         low, high = map(int, self.table.aminmax())
@@ -91,9 +90,8 @@ class Placement:
         every hidden layer, dense ones too, so there it defaults to the last MoE layer's number plus one.
         A table is refused if SGLang would not give its `score` on `nodes` machines, by default the plan's.
         """
-        from moelab.placement import engines  # it imports this module
-
-        engines.save(self, path, engine, num_layers, self.nodes if nodes is None else nodes)
+        rows = dict(zip(self.layers, self.table.tolist(), strict=True))
+        engines.save(path, engine, rows, self.ranks, num_layers, self.nodes if nodes is None else nodes)
 
     @staticmethod
     def load(
@@ -109,9 +107,20 @@ class Placement:
         layers alone, so there it names the rows. A file that cannot be opened raises OSError, and a bad one
         or one over 2 MiB ValueError; both name it.
         """
-        from moelab.placement import engines
-
-        return engines.load(path, ranks, num_experts, layers)
+        engines.check_path(path)
+        ranks = None if ranks is None else as_int("ranks", ranks, 1, MAX_SLOTS)
+        experts = None if num_experts is None else as_int("num_experts", num_experts, 1, MAX_SLOTS)
+        if not isinstance(layers, list | tuple | range | None):
+            raise TypeError(f"layers must be a list of numbers, such as trace.layers, got {layers!r:.80}")
+        if layers is not None:
+            check_int("the number of layers", len(layers), 1, MAX_LAYERS)
+            layers = [as_int("each of layers", layer, 0) for layer in layers]
+        try:
+            return Placement(**engines.read(path, ranks, experts, layers))
+        except KeyError as error:
+            raise ValueError(f"cannot load {path}: it lacks the key {error}") from None
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
 
     def _scores(self, trace: RoutingTrace, step_tokens: Integer | None) -> Tensor:
         """[steps,L]: the busiest rank over the mean, or NaN where there are no tokens."""
@@ -150,32 +159,3 @@ class Placement:
         layers, slots = self.table.shape
         held = f"{self.num_experts} experts in {slots} slots"
         return f"Placement({plural(layers, 'layer')}, {held} on {plural(self.ranks, 'rank')})"
-
-
-def contiguous_row(experts: int, slots: int, ranks: int) -> list[int]:
-    return [(r * experts // ranks + slot) % experts for r in range(ranks) for slot in range(slots // ranks)]
-
-
-def check_nodes(ranks: int, nodes: Integer | None) -> int:
-    if ranks % (nodes := 1 if nodes is None else as_int("nodes", nodes)):
-        raise ValueError(f"nodes must divide the {ranks} ranks, got {nodes}")
-    return nodes
-
-
-def check_slots(
-    experts: int, ranks: Integer, slots: Integer | None, repeats: bool = False
-) -> tuple[int, int]:
-    """By default, the fewest slots that hold every expert and give the ranks equal numbers."""
-    ranks = as_int("ranks", ranks, 1, MAX_SLOTS)
-    fewest = -(-experts // ranks) * ranks
-    slots = as_int("slots", fewest if slots is None else slots, 1, MAX_SLOTS)
-    if slots < experts or slots % ranks:
-        raise ValueError(
-            f"slots must be a multiple of the {ranks} ranks and hold all {experts} experts, as {fewest} "
-            f"would, got {slots}"
-            + ": count all the slots, not the spare ones or one rank's"
-            * (slots < experts)
-        )
-    if not repeats and slots > ranks * experts:
-        raise ValueError(f"slots must be at most {ranks * experts}, every expert on every rank, got {slots}")
-    return ranks, slots

@@ -7,9 +7,10 @@ from tqdm.auto import trange
 
 from moelab.checks import check_choice, check_number
 from moelab.placement import greedy
-from moelab.placement.placement import Placement, check_nodes, check_slots
+from moelab.placement.placement import Placement
 from moelab.placement.samples import Samples
 from moelab.placement.search import Search, holdings
+from moelab.placement.slots import check_nodes, check_slots
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import check_trace
@@ -49,9 +50,9 @@ def plan_placement(
         decay: a step counts this many times as much as the one after it. TensorRT-LLM takes 0.95.
     """
     experts = check_trace(trace).num_experts
-    if previous is not None and not isinstance(previous, Placement):
-        raise TypeError(f"previous must be a Placement, got {type(previous).__name__}")
     if previous is not None:
+        if not isinstance(previous, Placement):
+            raise TypeError(f"previous must be a Placement, got {type(previous).__name__}")
         slots = previous.table.shape[1] if slots is None else slots
         nodes = previous.nodes if nodes is None else nodes
     ranks, slots = check_slots(experts, ranks, slots)

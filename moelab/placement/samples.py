@@ -11,8 +11,8 @@ import numpy as np
 from moelab.placement.search import holdings
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.traces.stats.counting import Steps, one_layer
-from moelab.traces.trace import cut_into_steps
+from moelab.traces.stats.counting import Steps
+from moelab.traces.trace import cut_into_steps, one_layer
 
 DRAWN = 32  # tokens in a made-up step; its noise is scaled to the real steps' size
 # A step weighs its size to this power. At 0, the chance in small decode steps unbalances the large prefill

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from moelab.numerics.audit_run import Check
+from moelab.plots.arguments import check_named
 from moelab.plots.numerics import COLORS
 from moelab.plots.style import ACCENT, INK, WARNING, axes, side_legend
 from moelab.report import UNSURE, Report
@@ -20,12 +21,9 @@ def plot_audit(reports: Report[Check] | Mapping[str, Report[Check]], *, ax: Axes
     Where there were not enough draws, only the interval is drawn, dotted. A triangle is above the scale.
     """
     named = {reports.subject: reports} if isinstance(reports, Report) else reports
-    if not isinstance(named, Mapping) or not all(
-        isinstance(r, Report) and r.kind == "Audit" for r in named.values()
-    ):
+    check_named("reports", named, "reports", len(_COLORS))
+    if not all(isinstance(report, Report) and report.kind == "Audit" for report in named.values()):
         raise TypeError(f"reports must be a result of audit or a dict of them, got {type(reports).__name__}")
-    if not 1 <= len(named) <= len(_COLORS):
-        raise ValueError(f"reports must hold between 1 and {len(_COLORS)} reports, got {len(named)}")
     gaps = sorted({check.gap for report in named.values() for check in report.checks if check.gap})
     if not gaps:
         raise ValueError("reports must hold a measurement of the tail, but no tail check got any ids")

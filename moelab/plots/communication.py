@@ -7,12 +7,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from moelab.checks import check_choice, check_flags
 from moelab.parallel.cost import TimeModel, fit_time_model
 from moelab.parallel.traffic import Traffic, byte_unit, format_bytes
+from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend, text_color, whole_ticks
+from moelab.traces.fields import strings
 
 PHASES = ("dispatch", "combine")
 COLORS = {"one_sided": ACCENT, "two_sided": "#5ab4d6", "allgather": WARNING, "allreduce": "#d2963c"}
@@ -29,8 +31,7 @@ def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None 
 
     `phase` is "dispatch" or "combine". By default it is the dispatch, unless the strategy has none.
     """
-    if not isinstance(traffic, Traffic):
-        raise TypeError(f"traffic must be a result of count_traffic, got {type(traffic).__name__}")
+    check_result("traffic", traffic, Traffic, "count_traffic")
     phase = PHASES[traffic.comm == "allreduce"] if phase is None else phase
     check_choice("phase", phase, PHASES)
     ax = axes(ax, (5.2, 4.2))
@@ -75,7 +76,8 @@ def plot_traffic_costs(
     values: list[float] = [t.nbytes if cost == "bytes" else t.buffer_bytes for t in traffics]
     guessed = [False] * len(traffics)
     if cost == "time":
-        model = fit_time_model() if model is None else _checked(model)
+        model = fit_time_model() if model is None else model
+        check_result("model", model, TimeModel, "fit_time_model")
         estimates = [model.estimate(t) for t in traffics]
         values, guessed = [e.total_us for e in estimates], [not e.fitted for e in estimates]
     show = (lambda value: f"{value:,.0f}") if cost == "time" else format_bytes
@@ -107,7 +109,7 @@ def plot_traffic_costs(
     ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label, title=title)
     ticks = counts[:1]
     for count in counts:
-        if count / ticks[-1] >= (counts[-1] / counts[0]) ** (1 / 12):  # room for its label
+        if count / ticks[-1] >= (counts[-1] / counts[0]) ** (1 / 12):  # far enough from the last label
             ticks.append(count)
     ax.set_xticks(ticks, map(str, ticks))
     low, high = ax.get_ylim()
@@ -115,7 +117,7 @@ def plot_traffic_costs(
         ax.update_datalim([(counts[0], (low * high * factor) ** 0.5) for factor in (1 / 5, 5)])
         ax.autoscale_view()  # fixed limits would cut off a neighbour that shares the axis
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
+    ax.yaxis.set_major_formatter(lambda value, _: show(value))
     ax.minorticks_off()
     side_legend(ax, lines)
     return ax
@@ -127,7 +129,8 @@ def plot_time_model(
     """The model's curve among the published timings, or with `errors` how far it is from each."""
     check_choice("phase", phase, PHASES)
     check_flags(errors=errors)
-    rows = [row for row in _checked(model).rows if row.phase == phase]
+    check_result("model", model, TimeModel, "fit_time_model")
+    rows = [row for row in model.rows if row.phase == phase]
     ax = axes(ax)
     sizes = np.geomspace(min(row.nbytes for row in rows), max(row.nbytes for row in rows), 100)
     curve = [0 if errors else getattr(model, phase).microseconds(size) for size in sizes]
@@ -142,7 +145,7 @@ def plot_time_model(
             label=f"{name}, {'fitted' if own[0].fitted else 'held out'}",
         )  # fmt: skip
     ax.set(xscale="log", xlabel="bytes that leave a rank")
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_bytes(value)))
+    ax.xaxis.set_major_formatter(lambda value, _: format_bytes(value))
     if errors:
         limit = 110 * max(abs(row.error) for row in model.rows)
         ax.set(ylabel="error, % (below 0: model too fast)", ylim=(-limit, limit))
@@ -161,18 +164,10 @@ def _name(traffic: Traffic) -> str:
 
 
 def _names(traffics: Sequence[Traffic], labels: Sequence[str] | None) -> Sequence[str]:
-    names = [_name(t) for t in traffics] if labels is None else labels
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"labels must be a list of strings, got {labels!r:.80}")
+    names = [_name(t) for t in traffics] if labels is None else strings("labels", labels)
     if len(names) != len(traffics):
         raise ValueError(f"labels must name each of the {len(traffics)} traffics, got {len(names)}")
     (name, ranks), times = Counter(zip(names, (t.ranks for t in traffics), strict=True)).most_common(1)[0]
     if times > 1:
         raise ValueError(f"labels must tell traffics apart, got {times} named {name!r:.80} on {ranks} ranks")
     return names
-
-
-def _checked(model: TimeModel) -> TimeModel:
-    if not isinstance(model, TimeModel):
-        raise TypeError(f"model must be a result of fit_time_model, got {type(model).__name__}")
-    return model

@@ -5,6 +5,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
+from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, label_x
 from moelab.traces import RoutingTrace
 from moelab.traces.diff import RoutingDiff
@@ -15,7 +16,7 @@ _EDGES = np.logspace(-4, 1, 26)
 
 def plot_diff(result: RoutingDiff, *, ax: Axes | None = None) -> Axes:
     """The share of tokens that flip in each layer, and the share that have flipped by then."""
-    _check_result(result)
+    check_result("result", result, RoutingDiff, "moelab.diff")
     ax = axes(ax, (7, 3.4))
     places = np.arange(len(result.layers))
     so_far = np.cumsum(result.to_dict()["first_flips"]) / len(result.differs)
@@ -34,9 +35,8 @@ def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | No
 
     Negative margins, which a selection bias or groups give, are not near ties. They are left out and counted.
     """
-    _check_result(result)
-    check_trace(trace)
-    margins = trace.margins()
+    check_result("result", result, RoutingDiff, "moelab.diff")
+    margins = check_trace(trace).margins()
     margins = margins[:, [trace.layers.index(layer) for layer in result.layers if layer in trace.layers]]
     if margins.shape != result.differs.shape or not any(
         known is not None and torch.allclose(margins[result.differs], known, rtol=0, atol=0, equal_nan=True)
@@ -56,8 +56,3 @@ def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | No
         )
     ax.legend(loc="upper left", frameon=False)
     return ax
-
-
-def _check_result(result: RoutingDiff) -> None:
-    if not isinstance(result, RoutingDiff):
-        raise TypeError(f"result must be what moelab.diff returns, got {type(result).__name__}")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.collections import PathCollection, PolyCollection
+from matplotlib.collections import PathCollection
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import FancyArrowPatch, Rectangle
 from matplotlib.path import Path
@@ -20,25 +20,25 @@ from matplotlib.transforms import Affine2D
 
 from moelab.checks import check_choice
 from moelab.parallel.recording import PHASES, ExchangeRecording, check_recording
-from moelab.plots.style import ACCENT, INK, MUTED, axes
+from moelab.plots.style import ACCENT, INK, MUTED, axes, boxes
 
 STATES = {  # fill, text, meaning
     "new": ("#ffd166", INK, "written in this phase"),
-    "live": ("#d3e5f7", INK, "written earlier in this step"),
+    "earlier": ("#d3e5f7", INK, "written earlier in this step"),
     "stale": ("#dcdee2", "#59626d", "stale, from an earlier step"),
     "zero": ("#ffffff", "#a3adb8", "zero bytes"),
     "outside": ("#ffffff", INK, ""),
 }
 NONE = "#b3122e"  # the ink of a -1
 TITLES = {
-    "before": "Before the step",
-    "take_slots": "Dispatch: take slots",
-    "send": "Dispatch: send",
-    "meet": "Dispatch: flag and wait",
-    "clear_unused": "Dispatch: clear unused ids",
-    "compute": "Compute",
-    "meet_again": "Combine: flag and wait",
-    "pull": "Combine: pull",
+    "before": "0. Before the step",
+    "take_slots": "1. Dispatch: take slots",
+    "send": "2. Dispatch: send",
+    "meet": "3. Dispatch: flag and wait",
+    "clear_unused": "4. Dispatch: clear unused ids",
+    "compute": "5. Compute",
+    "meet_again": "6. Combine: flag and wait",
+    "pull": "7. Combine: pull",
 }
 WRITTEN_IN = {
     "topk_target_ranks": "take_slots",
@@ -56,7 +56,7 @@ WRITTEN_IN = {
 TABLES = ("topk_target_ranks", "topk_send_indices")
 COUNTERS = ("send_counters", "recv_counters", "dispatch_flags", "combine_flags", "epoch")
 PAYLOADS = ("activations", "expert_ids", "weights", "combine")
-LEFT, TOP = -3.3, -4.6  # room for the ranks' names, and for the title and headings
+LEFT, TOP = -3.3, -4.6  # margins for the ranks' names, and for the title and headings
 
 
 class Cell(NamedTuple):
@@ -93,7 +93,7 @@ def read_cells(recording: ExchangeRecording, phase: str) -> Iterator[Cell]:
                 elif region == "epoch" and now >= PHASES.index("meet_again"):
                     when = "meet_again"
                 if when is not None and PHASES.index(when) <= now:
-                    state = "new" if when == phase else "live"
+                    state = "new" if when == phase else "earlier"
                 elif region in TABLES:  # the two make one row: a 0 in either is a real rank or slot
                     used = any(recording.view(phase, rank, table)[at[0]].any() for table in TABLES)
                     state = "stale" if used else "zero"
@@ -148,24 +148,21 @@ def plot_exchange(
     ax.set(xlim=(LEFT, sheet.right), ylim=(sheet.bottom, TOP))
     ax.set_axis_off()
     _frame(ax, sheet, recording)
-    title = f"{PHASES.index(phase)}. {TITLES[phase]}" + (
-        "" if token is None else f", following token {token}"
-    )
-    _write(ax, LEFT + 0.2, TOP + 0.8, title, ha="left", size=12, weight="bold")
+    following = "" if token is None else f", following token {token}"
+    _write(ax, LEFT + 0.2, TOP + 0.8, TITLES[phase] + following, ha="left", size=12, weight="bold")
 
-    boxes, fills, edges, numbers, middles, inks = [], [], [], [], [], []
-    for cell in read_cells(recording, phase):
-        x, y, width = sheet.place(*cell[:3])
-        fill, color, _ = STATES[cell.state]
-        boxes.append([(x, y), (x + width, y), (x + width, y + 1), (x, y + 1)])
-        fills.append(fill)
-        edges.append("#d5dae0" if fill == "#ffffff" else "#ffffff")
+    cells = list(read_cells(recording, phase))
+    x, y, width = np.array([sheet.place(*cell[:3]) for cell in cells]).T
+    fills = [STATES[cell.state][0] for cell in cells]
+    edges = ["#d5dae0" if fill == "#ffffff" else "#ffffff" for fill in fills]
+    boxes(ax, x, x + width, y, y + 1, facecolors=fills, edgecolors=edges, lw=0.8)
+    numbers, middles, inks = [], [], []
+    for cell, middle in zip(cells, np.column_stack([x + width / 2, y + 0.7]), strict=True):
         if cell.value is not None:
-            cleared = cell.value == -1 and isinstance(cell.value, int) and cell.state in ("new", "live")
+            cleared = cell.value == -1 and isinstance(cell.value, int) and cell.state in ("new", "earlier")
             numbers.append(_glyphs(number_text(cell.value), cleared, cell.state == "stale"))
-            middles.append((x + width / 2, y + 0.7))
-            inks.append(NONE if cleared else color)
-    ax.add_collection(PolyCollection(boxes, facecolors=fills, edgecolors=edges, lw=0.8), autolim=False)
+            middles.append(middle)
+            inks.append(NONE if cleared else STATES[cell.state][1])
     written = PathCollection(numbers, offsets=middles, offset_transform=ax.transData, facecolors=inks, lw=0)
     written.set_transform(ax.figure.dpi_scale_trans)
     ax.add_collection(written, autolim=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moelab.bench.tables import Results
 from moelab.numerics.predict import ReplyCost
+from moelab.plots.arguments import check_named
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend
 
 # A sampler keeps its colour in every figure.
@@ -52,7 +53,7 @@ def plot_tail_ratios(
     names stand for, with two standard errors, at the gaps where at least ten tail tokens were expected.
     """
     x = _series("gaps", gaps)
-    _check_named("ratios", ratios)
+    check_named("ratios", ratios, "series", MAX_LINES)
     lines = {name: _series(f"ratios[{name!r:.40}]", values, len(x)) for name, values in ratios.items()}
     if measured is not None and not (isinstance(measured, Mapping) and measured.get("tail")):
         raise ValueError(f"measured must be a benchmark run with the tail suite, got {measured!r:.60}")
@@ -125,13 +126,6 @@ def _draw_counts(ax: Axes, name: str, run: Results) -> list[Any]:
     x, y, errors = zip(*points, strict=True)
     label = f"{CONTENDERS[name]}, measured"
     return [ax.errorbar(x, y, errors, fmt="o", color=COLORS[name], mec="white", label=label, zorder=4)]
-
-
-def _check_named(name: str, value: Any) -> None:
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise TypeError(f"{name} must be a dict from names to numbers, got {value!r:.80}")
-    if not 1 <= len(value) <= MAX_LINES:
-        raise ValueError(f"{name} must have 1 to {MAX_LINES} entries, got {len(value)}")
 
 
 def _series(name: str, values: Any, length: int | None = None) -> list[float]:

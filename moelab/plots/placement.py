@@ -3,24 +3,18 @@
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 
 from moelab.placement import Placement
-from moelab.plots.style import (
-    ACCENT,
-    INK,
-    MUTED,
-    WARNING,
-    axes,
-    expert_colors,
-    label_x,
-    side_legend,
-    whole_ticks,
-)
+from moelab.plots import style
+from moelab.plots.arguments import check_named
+from moelab.plots.style import ACCENT, MUTED, WARNING, axes, label_x
 from moelab.plots.traces import relative_load
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.traces.stats.counting import one_layer
-from moelab.traces.trace import check_trace
+from moelab.traces.trace import check_trace, one_layer
+
+COLORBAR: dict = {"ticks": [0, 1, 2], "extend": "max", "label": "rank's load / mean"}
 
 
 def plot_placement(
@@ -41,10 +35,9 @@ def plot_placement(
     (layer,), score = trace.layers, _checked("placement", placement).score(trace, step_tokens=step_tokens)
     loads = relative_load(placement.rank_loads(trace, step_tokens=step_tokens)[:, 0])
     ax = axes(ax, (7, 3.2))
-    image = ax.imshow(loads.T.numpy(), cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", interpolation="nearest")
+    image = style.heat_map(ax, loads.T, Normalize(0, 2))
     if colorbar:
-        label = "rank's load / mean"
-        ax.figure.colorbar(image, ax=ax, ticks=[0, 1, 2], extend="max", pad=0.02, label=label)
+        ax.figure.colorbar(image, ax=ax, pad=0.02, **COLORBAR)
     row = placement.layers.index(layer)
     held, replicas = placement.table[row].view(placement.ranks, -1).tolist(), placement.replicas()[row]
     if len(held) <= 16 and len(held[0]) <= 10:
@@ -52,7 +45,7 @@ def plot_placement(
         ax.set_yticks(range(len(held)), names, fontsize=8)
         ax.set_ylabel("each rank's experts")
     else:
-        whole_ticks(ax.yaxis, 5)
+        style.whole_ticks(ax.yaxis, 5)
         ax.set_ylabel("rank")
     label_x(ax, "step", range(len(loads)), 6)
     ax.set_title(f"Layer {layer}: score {score:.2f}")
@@ -70,21 +63,18 @@ def plot_placement_scores(
 
     The legend gives `Placement.score`. The last placement is drawn in blue.
     """
-    if not isinstance(placements, Mapping):
-        raise TypeError(f"placements must be a dict of named placements, got {type(placements).__name__}")
-    if not 1 <= len(placements) <= 8:
-        raise ValueError(f"placements must hold 1 to 8 placements, got {len(placements)}")
+    check_named("placements", placements, "placements", 8)
     peaks = {
         name: _checked(f"placements[{name!r:.40}]", placement)._scores(trace, step_tokens)
         for name, placement in placements.items()
     }
     ax, lines = axes(ax, (8, 2.8)), []
-    colors = [*[MUTED, WARNING, *expert_colors(13)[8:]][: len(peaks) - 1], ACCENT]
+    colors = [*[MUTED, WARNING, *style.expert_colors(13)[8:]][: len(peaks) - 1], ACCENT]
     for (name, peak), color in zip(peaks.items(), colors, strict=True):
         label = f"{name!s:.32}: {peak.nanmean():.2f}"
         marker = "." if len(peak) <= 64 else None
         lines += ax.plot(peak.nanmean(dim=1).numpy(), color=color, marker=marker, linewidth=1.2, label=label)
-    side_legend(ax, [*lines, ax.axhline(1, color=INK, linewidth=0.8, linestyle="--", label="even load")])
+    style.side_legend(ax, [*lines, style.even_line(ax)])
     label_x(ax, "step", range(len(peak)), 6)
     ax.set_ylabel("busiest rank / mean")
     return ax

@@ -10,6 +10,7 @@ from torch import Tensor
 from moelab.checks import check_choice, check_number, check_tensor
 from moelab.numerics.grids import row_blocks
 from moelab.numerics.quantized_examples import EMULATED, QuantizedRuns
+from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
 from moelab.quantized import Quantized
 
@@ -90,8 +91,7 @@ def plot_quantized(
 
 def plot_quantized_runs(result: QuantizedRuns, measure: str = "kl", *, ax: Axes | None = None) -> Axes:
     """Each run's mean "kl", "loss_change" or "flips", with whiskers of two standard errors."""
-    if not isinstance(result, QuantizedRuns):
-        raise TypeError(f"result must be what example_quantized_runs returns, got {type(result).__name__}")
+    check_result("result", result, QuantizedRuns, "example_quantized_runs")
     check_choice("measure", measure, MEASURES)
     label, unit = MEASURES[measure]
     mean, error = (unit * part.numpy() for part in result.mean(measure))

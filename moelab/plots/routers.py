@@ -4,19 +4,18 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from torch import Tensor
 
 from moelab.checks import check_int
 from moelab.experts.arguments import check_routing
-from moelab.plots.style import axes, expert_colors, text_color, whole_ticks
+from moelab.plots.style import axes, boxes, expert_colors, text_color, whole_ticks
 from moelab.plots.traces import draw_loads, relative_load
 from moelab.routing import Routing
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.table import plural
 
 MAX_GRID = 40  # experts that each get a column; beyond that a cell is narrower than a number
 _MAX_CHOSEN = 32  # fewer, as each of these columns needs a label of three digits
-_CORNERS = ((-0.47, -0.45), (0.47, -0.45), (0.47, 0.45), (-0.47, 0.45))  # of a cell, from its centre
 
 
 def plot_routing(
@@ -41,19 +40,18 @@ def plot_routing(
 
     colors, cells = expert_colors(num_experts), chosen.nonzero().tolist()
     narrow = columns > (8 if listed else 12)
-    boxes = []
     for row, expert in cells:
         text = f"{weights[row, expert]:.2f}"
-        if narrow:  # room for three characters
+        if narrow:  # only three characters fit
             text = text[1:] if text.startswith("0") else f"{weights[row, expert]:.1f}"
         if listed:
             text = f"{expert}:\n{text}" if columns > 16 else f"{expert}: {text}"
         color, size = text_color(colors[expert]), 7.5 if narrow else 10
         column = int(places[row, expert])
-        boxes.append([(column + x, row + y) for x, y in _CORNERS])
         ax.text(column, row, text, ha="center", va="center", color=color, size=size, in_layout=False)
+    x, y = places[chosen].numpy(), chosen.nonzero()[:, 0].numpy()
     fills = [colors[expert] for _, expert in cells]
-    ax.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0, in_layout=False), autolim=False)
+    boxes(ax, x - 0.47, x + 0.47, y - 0.45, y + 0.45, facecolors=fills, linewidths=0, in_layout=False)
 
     _label_axes(ax, labels, columns)
     meaning = "expert"
@@ -100,7 +98,7 @@ def _spread(routing: Routing, num_experts: int, max_tokens: int) -> tuple[Tensor
 def _left_out(routings: Iterable[Routing], num_experts: int) -> str:
     """A line for the axis label, since too small a `num_experts` would otherwise pass unnoticed."""
     count = sum(routing.ids.numel() - int(count_tokens(routing, num_experts).sum()) for routing in routings)
-    return f"\nnot drawn: {count:,} id{'s' * (count > 1)} outside 0 to {num_experts - 1}" if count else ""
+    return f"\nnot drawn: {plural(count, 'id')} outside 0 to {num_experts - 1}" if count else ""
 
 
 def _label_axes(ax: Axes, rows: Sequence[str], columns: int) -> None:

@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from moelab.checks import check_choice, check_int
-from moelab.plots.style import INK, MUTED, axes, expert_colors, text_color
+from moelab.plots.style import INK, MUTED, axes, boxes, expert_colors, text_color
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.table import plural
 
 MAX_TILES, MAX_EXPERTS = 100_000, 65_536
 MAX_LABELLED_PAIRS, MAX_DRAWN_PAIRS = 32, 4096
@@ -51,10 +52,10 @@ def _draw_tiles(
     below = height.cumsum() - height
     base = below - below[np.searchsorted(expert, expert)]  # the rows of the same expert's earlier tiles
     left, right = expert - 0.42, expert + 0.42
-    ax.add_collection(_boxes(left, right, base, base + rows, facecolor=colors[expert], gid="rows"))
-    ax.add_collection(_boxes(left, right, base + rows, base + height, gid="padding", **PADDING))
+    boxes(ax, left, right, base, base + rows, facecolor=colors[expert], gid="rows")
+    boxes(ax, left, right, base + rows, base + height, gid="padding", **PADDING)
     line = 0.7 if len(colors) <= 64 else 0.2
-    ax.add_collection(_boxes(left, right, base, base + height, facecolor="none", edgecolor=INK, lw=line))
+    boxes(ax, left, right, base, base + height, facecolor="none", edgecolor=INK, lw=line)
     # On a dark colour, the outlines would not show where one tile ends and the next begins.
     joins = (base > 0) & np.array([text_color(color) == "#ffffff" for color in colors])[expert]
     ax.hlines(base[joins], left[joins], right[joins], color="white", lw=1.5 * line, gid="joins")
@@ -63,7 +64,7 @@ def _draw_tiles(
     ax.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
     ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 1.6, 3.2, 6.4, 10]))
     wasted = (height - rows).sum() / max(height.sum(), 1)
-    tiles = f"{len(rows):,} tile{'s' * (len(rows) != 1)}"
+    tiles = plural(len(rows), "tile")
     ax.set_title(f"{rows.sum():,} pairs in {tiles}: {wasted:.0%} of the computed rows are padding")
     key = [Patch(facecolor="none", edgecolor=INK, label="one tile"), Patch(label="padding", **PADDING)]
     ax.legend(handles=key, loc="upper right", ncols=2, frameon=False, borderaxespad=0)
@@ -73,9 +74,8 @@ def _draw_tiles(
 def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarray) -> Axes:
     place, few = np.arange(len(order)), order.max(initial=0) < MAX_LABELLED_PAIRS
     for x, y, name in ((order, 1.0, "unsorted"), (place, 0.0, "sorted")):
-        ends = np.full(len(x), y - 0.16), np.full(len(x), y + 0.16)
         style = {"facecolor": colors[expert], "edgecolor": "white", "lw": 2 if few else 0}
-        ax.add_collection(_boxes(x - 0.5, x + 0.5, *ends, gid=name, **style))
+        boxes(ax, x - 0.5, x + 0.5, y - 0.16, y + 0.16, gid=name, **style)
         for at, pair, e in zip(x, order, expert, strict=True) if few else ():
             label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
             ax.text(float(at), y, label, ha="center", va="center", color=text_color(colors[e]), fontsize=9)
@@ -87,8 +87,3 @@ def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarr
     ax.spines[:].set_visible(False)
     ax.set_title(f"Sorting {len(order):,} (token, expert) pairs; the colour is the expert")
     return ax
-
-
-def _boxes(left: Any, right: Any, bottom: Any, top: Any, **style: Any) -> PolyCollection:
-    corners = np.array([(left, bottom), (right, bottom), (right, top), (left, top)])
-    return PolyCollection(list(corners.transpose(2, 0, 1)), **style)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, WARNING, axes, drawable, label_x, label_y, whole_ticks
-from moelab.plots.traces import draw_loads, map_height, relative_load
+from moelab.plots import style
+from moelab.plots.style import ACCENT, INK, WARNING, axes, label_x, label_y, whole_ticks
+from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces.integers import Integer
 from moelab.traces.stats.steps import Balance, Drops, Load
 from moelab.traces.stats.tokens import Coactivation, Specialization
@@ -18,7 +19,6 @@ from moelab.traces.stats.totals import DeadExperts, Entropy
 from moelab.traces.trace import layer_index
 
 _LABELS = 20  # rows of a specialisation map
-_BLANK = "#d9dde2"  # cells with no value
 
 
 def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = None) -> Axes:
@@ -42,12 +42,8 @@ def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = N
 
 
 def _load(ax: Axes, load: Load, index: int) -> None:
-    loads = relative_load(load.counts[:, index]).T
-    draw_loads(ax, loads if loads.numel() else torch.full((len(loads), 1), torch.nan))
-    ax.set_facecolor(_BLANK)
+    draw_load_map(ax, load.counts[:, index], "step", load.steps.tolist(), load.unit)
     ax.set_title(f"Load on each {load.unit} in layer {load.layers[index]}")
-    label_x(ax, "step", load.steps.tolist(), 6)
-    label_y(ax, load.unit, len(loads))
 
 
 def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
@@ -62,7 +58,7 @@ def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
     else:
         _by_step(ax, balance.steps, factor[:, index])
         ax.set_title(f"Balance in layer {balance.layers[index]}")
-    ax.axhline(1, color=INK, linewidth=0.8, linestyle="--")
+    style.even_line(ax)
     ax.set_ylabel(f"busiest {balance.unit} / mean (1 is even)")
 
 
@@ -79,7 +75,7 @@ def _drops(ax: Axes, drops: Drops, index: int | None) -> None:
 
 def _entropy(ax: Axes, entropy: Entropy, index: int | None) -> None:
     _bars(ax, entropy.layers, entropy.effective_experts, index)
-    ax.axhline(entropy.num_experts, color=INK, linewidth=0.8, linestyle="--")
+    style.even_line(ax, entropy.num_experts)
     ax.set(title="Entropy of the load (dashes: even)", ylabel="effective experts (2 ^ bits)")
     ax.set_ylim(0, entropy.num_experts * 1.05)
 
@@ -98,7 +94,7 @@ def _coactivation(ax: Axes, result: Coactivation, index: int) -> None:
     values = Coactivation(result.layers[rows], result.tokens[rows], result.counts[rows]).correlation[0]
     most = float(values.fill_diagonal_(torch.nan).nan_to_num().abs().max())
     limit = next((limit for limit in (0.1, 0.2, 0.5) if most <= 1.5 * limit), 1)
-    _heat_map(ax, values, limit, "correlation", [-limit, -limit / 2, 0, limit / 2, limit])
+    _expert_map(ax, values, limit, "correlation")
     ax.set_title(f"Experts that fire together in layer {result.layers[index]}")
     label_y(ax, "expert", len(values))
 
@@ -108,7 +104,7 @@ def _specialization(ax: Axes, result: Specialization, index: int) -> None:
     shown = one.counts[0].sum(1).argsort(descending=True, stable=True)[:_LABELS].sort().values
     values = one.lift[0, shown].log2().clamp(min=-9)
     values = values if len(values) else torch.full((1, values.shape[1]), torch.nan)
-    bar = _heat_map(ax, values, 2, "lift (1: no preference)", [-2, -1, 0, 1, 2])
+    bar = _expert_map(ax, values, 2, "lift (1: no preference)")
     bar.set_ticklabels(["1/4", "1/2", "1", "2", "4"])
     ax.set_yticks(range(len(shown)), [_tick(result.labels[row]) for row in shown.tolist()], parse_math=False)
     some = f" (the {_LABELS} commonest of {len(result.labels):,})" if len(result.labels) > _LABELS else ""
@@ -119,13 +115,14 @@ def _tick(label: str | int) -> str:
     """Characters that the font lacks are spelt out. The end is kept, since requests' ids differ there."""
     name = str(label)
     name = name if name.isprintable() and name == name.strip() != "" else repr(name)
-    name = "".join(drawable(name))
+    name = "".join(style.drawable(name))
     return name if len(name) <= 20 else f"{name[:11]}…{name[-8:]}"
 
 
-def _heat_map(ax: Axes, values: Tensor, limit: float, label: str, ticks: list[float]) -> Any:
-    colors = colormaps["RdBu_r"].with_extremes(bad=_BLANK)
-    image = ax.imshow(values.numpy(), colors, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+def _expert_map(ax: Axes, values: Tensor, limit: float, label: str) -> Any:
+    """Returns its colour bar, which runs from -`limit` to `limit`."""
+    image = style.heat_map(ax, values, Normalize(-limit, limit))
+    ticks = [-limit, -limit / 2, 0, limit / 2, limit]
     ax.set_xlabel("expert")
     whole_ticks(ax.xaxis)
     return ax.figure.colorbar(image, ax=ax, ticks=ticks, extend="both", pad=0.02, label=label)

@@ -14,7 +14,7 @@ from moelab.checks import INTEGERS, check_choice, check_tensor
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, drawable
 from moelab.sampling import sampling_probs
 
-_BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave room for a legend
+_BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave space for a legend
 _LABEL_SIZE, _LABEL_WIDTH, _LONGEST = 9, 112, 32  # in points, points and characters
 _RESAMPLED = "#e9a23b"
 

@@ -1,14 +1,19 @@
-"""What every figure shares: the Axes it is drawn on, its ticks, a legend, and each expert's colour."""
+"""What every figure shares: its Axes, ticks and legend, heat maps and boxes, and each expert's colour."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib import pyplot
+import numpy as np
+from matplotlib import colormaps, pyplot
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.colors import to_rgb
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import Normalize, to_rgb
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.image import AxesImage
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
 INK, MUTED, ACCENT, WARNING = "#1f2933", "#9aa5b1", "#2166ac", "#d1495b"
 
@@ -51,6 +56,22 @@ def label_y(ax: Axes, name: str, count: int) -> None:
     """A y axis with one place for each of `count` experts or ranks, from the bottom up."""
     ax.set(ylabel=name, ylim=(-0.5, count - 0.5))
     whole_ticks(ax.yaxis)
+
+
+def even_line(ax: Axes, height: float = 1) -> Line2D:
+    return ax.axhline(height, color=INK, linewidth=0.8, linestyle="--", label="even load")
+
+
+def heat_map(ax: Axes, values: Tensor, scale: Normalize) -> AxesImage:
+    """Blue is low, red is high, and grey has no value."""
+    colors = colormaps["RdBu_r"].with_extremes(bad="#d9dde2")
+    return ax.imshow(values.numpy(), colors, scale, aspect="auto", interpolation="nearest")
+
+
+def boxes(ax: Axes, left: Any, right: Any, bottom: Any, top: Any, **style: Any) -> None:
+    """Rectangles from arrays of edges. As one collection, they draw far faster than as bars or patches."""
+    corners = np.stack(np.broadcast_arrays(left, bottom, right, bottom, right, top, left, top), axis=1)
+    ax.add_collection(PolyCollection(list(corners.reshape(-1, 4, 2)), **style), autolim=False)
 
 
 def drawable(text: str) -> list[str]:

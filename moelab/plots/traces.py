@@ -1,13 +1,13 @@
 """Pictures of a `RoutingTrace`. Layers run along the x axis in all of them."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, label_x, label_y
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, heat_map, label_x, label_y
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import check_trace, ids_of
@@ -15,11 +15,9 @@ from moelab.traces.trace import check_trace, ids_of
 
 def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     """Each expert's tokens in each layer, as a multiple of an even share."""
-    check_trace(trace)
+    counts = check_trace(trace).counts()
     ax = axes(ax, (7, map_height(trace.num_experts, 4)))
-    draw_loads(ax, relative_load(trace.counts()).T)
-    label_x(ax, "layer", trace.layers)
-    label_y(ax, "expert", trace.num_experts)
+    draw_load_map(ax, counts, "layer", trace.layers)
     ax.set_title("Load on each expert")
     return ax
 
@@ -32,7 +30,7 @@ def plot_path(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) ->
     ids, (depth, top_k) = one.ids[0].long(), one.ids.shape[1:]
     weights = torch.ones(depth, top_k) if one.weights is None else one.weights[0].abs().nan_to_num()
     chosen = ids >= 0
-    shares = weights * chosen / (weights * chosen).sum(1, keepdim=True).clamp(min=1e-30)
+    fractions = weights * chosen / (weights * chosen).sum(1, keepdim=True).clamp(min=1e-30)
     first = top_experts(one.ids[0], None if one.weights is None else one.weights[0]).float()
     which = "first" if one.weights is None else "heaviest"
     ax.plot(first.where(first >= 0, torch.nan), color=MUTED, linewidth=1, zorder=1)
@@ -40,7 +38,7 @@ def plot_path(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) ->
     ax.scatter(
         chosen.nonzero()[:, 0].numpy(),
         ids[chosen].numpy(),
-        s=3 + shares[chosen].numpy() * min(30 * top_k, 200) * min(1, 24 / depth),
+        s=3 + fractions[chosen].numpy() * min(30 * top_k, 200) * min(1, 24 / depth),
         c=[colors[expert] for expert in ids[chosen].tolist()],
         edgecolors=INK,
         linewidths=0.4,
@@ -83,15 +81,18 @@ def map_height(rows: int, least: float) -> float:
 
 def draw_loads(ax: Axes, loads: Tensor) -> None:
     """A heat map on a fixed scale, so that two pictures can be compared: blue is idle and red is busy."""
-    image = ax.imshow(
-        loads.numpy(), cmap="RdBu_r", norm=TwoSlopeNorm(1, 0, 4), aspect="auto", interpolation="nearest"
-    )
+    image = heat_map(ax, loads, TwoSlopeNorm(1, 0, 4))
     bar = ax.figure.colorbar(image, ax=ax, ticks=[0, 0.5, 1, 2, 3, 4], format="%g", extend="max", pad=0.02)
     bar.set_label("tokens / even share")
 
 
+def draw_load_map(ax: Axes, counts: Tensor, column: str, numbers: Sequence[int], row: str = "expert") -> None:
+    """`counts` is [columns,rows]. A column is a "layer" or a "step", and `numbers` has each one's."""
+    draw_loads(ax, relative_load(counts if len(counts) else torch.zeros(1, counts.shape[1])).T)
+    label_x(ax, column, numbers, 6 if column == "step" else 8)
+    label_y(ax, row, counts.shape[1])
+
+
 def one_token(trace: RoutingTrace, token: Integer) -> RoutingTrace:
     token = as_int("token", token, 0, len(ids_of(trace)) - 1)
-    names = ("ids", "weights", "logits", "tokens", "token_ids", "text_ids")
-    present = (name for name in names if getattr(trace, name) is not None)
-    return replace(trace, **{name: getattr(trace, name)[token : token + 1] for name in present})
+    return trace._take(torch.tensor([token]))

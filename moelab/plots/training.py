@@ -11,22 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from torch import Tensor
 
-from moelab.plots.style import (
-    ACCENT,
-    INK,
-    WARNING,
-    axes,
-    expert_colors,
-    label_x,
-    label_y,
-    side_legend,
-    whole_ticks,
-)
-from moelab.plots.traces import draw_loads, map_height, relative_load
+from moelab.plots.arguments import check_named
+from moelab.plots.style import ACCENT, WARNING, axes, even_line, expert_colors, side_legend, whole_ticks
+from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces import RoutingTrace, stats
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.stats.counting import one_layer
-from moelab.traces.trace import check_trace
+from moelab.traces.trace import check_trace, one_layer
 
 COLORS = [WARNING, ACCENT, *(expert_colors(38)[index] for index in (37, 15, 8, 26))]
 MAX_POINTS = 500  # of one curve; a longer one is drawn as means of consecutive points
@@ -48,12 +38,10 @@ def plot_training(
     ax = axes(ax, (8, 4.6 if curves else 2.8))
     if curves:
         if (place := ax.get_subplotspec()) is None:
-            raise ValueError(
-                "ax must be a subplot, which can be split to make room for losses, got a free Axes"
-            )
+            raise ValueError("ax must be a subplot, which can be split for losses, got a free Axes")
         halves = place.subgridspec(2, 1)
         ax.set_subplotspec(halves[0])
-        draw_losses(axes(ax.figure.add_subplot(halves[1], sharex=ax)), curves, list(runs))
+        draw_curves(axes(ax.figure.add_subplot(halves[1], sharex=ax)), curves, list(runs), "loss")
     side_legend(ax, draw_peaks(ax, peaks))
     if curves:
         ax.set_xlabel("")
@@ -62,27 +50,21 @@ def plot_training(
 
 def plot_load_by_step(trace: RoutingTrace, layer: Integer, *, ax: Axes | None = None) -> Axes:
     """Each expert's tokens in each step of one layer, as a multiple of an even share."""
-    _check_run("trace", trace)
-    loads = layer_loads(trace, layer)
+    counts = layer_counts(_check_run("trace", trace), layer)
     ax = axes(ax, (8, map_height(trace.num_experts, 2.4)))
-    draw_loads(ax, loads.T)
-    label_x(ax, "step", range(len(loads)), 6)
-    label_y(ax, "expert", trace.num_experts)
+    draw_load_map(ax, counts, "step", range(len(counts)))
     ax.set_title(f"Layer {int(layer)}")
     return ax
 
 
-def layer_loads(trace: RoutingTrace, layer: Integer) -> Tensor:
-    """[steps,E], where 1 is an even share. NaN in a step without tokens."""
-    return relative_load(stats.load(one_layer(trace, layer)).counts[:, 0])
+def layer_counts(trace: RoutingTrace, layer: Integer) -> Tensor:
+    """[steps,E]."""
+    return stats.load(one_layer(trace, layer)).counts[:, 0]
 
 
 def peaks_by_layer(runs: Mapping[str, RoutingTrace]) -> dict[str, Tensor]:
     """Each run's [steps,L]: the busiest expert's load over the mean."""
-    if not isinstance(runs, Mapping):
-        raise TypeError(f"runs must be a dict of named traces, got {type(runs).__name__}")
-    if not 1 <= len(runs) <= len(COLORS):
-        raise ValueError(f"runs must hold 1 to {len(COLORS)} traces, got {len(runs)}")
+    check_named("runs", runs, "traces", len(COLORS))
     balances = {name: stats.balance(_check_run(f"runs[{name!r:.40}]", run)) for name, run in runs.items()}
     return {name: balance.max / balance.mean for name, balance in balances.items()}
 
@@ -114,24 +96,18 @@ def loss_curves(losses: Losses | None, runs: Mapping[str, Any]) -> Curves:
 def draw_peaks(ax: Axes, peaks: Mapping[str, Tensor]) -> list[Line2D]:
     """Returns the lines for a legend."""
     curves = {name: (torch.arange(len(peak)).double(), peak) for name, peak in peaks.items()}
-    lines = _draw_curves(ax, curves, list(peaks))
-    ax.set_ylabel("busiest expert / mean")
-    return [*lines, ax.axhline(1, color=INK, linewidth=0.8, linestyle="--", label="even load")]
+    return [*draw_curves(ax, curves, list(peaks), "busiest expert / mean"), even_line(ax)]
 
 
-def draw_losses(ax: Axes, curves: Curves, names: list[str]) -> None:
-    _draw_curves(ax, curves, names)
-    ax.set_ylabel("loss")
-
-
-def _draw_curves(ax: Axes, curves: Curves, names: list[str]) -> list[Line2D]:
+def draw_curves(ax: Axes, curves: Curves, names: list[str], ylabel: str) -> list[Line2D]:
+    """A curve's colour is that of its place in `names`."""
     lines = []
     for name, (steps, values) in curves.items():
         marker, color = "." if len(steps) <= 64 else None, COLORS[names.index(name)]
         lines += ax.plot(
             _thin(steps), _thin(values), color=color, marker=marker, linewidth=1.2, label=str(name)
         )
-    ax.set_xlabel("step")
+    ax.set(xlabel="step", ylabel=ylabel)
     whole_ticks(ax.xaxis, 6)
     return lines
 

@@ -1,6 +1,5 @@
 """`diff`: where two runs over the same tokens chose different experts."""
 
-import math
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +66,8 @@ class RoutingDiff(Table):
         return Flips(token, layer, layer == self.first_layer[token], self.margins_a, self.margins_b)
 
     def to_dict(self) -> dict[str, Any]:
+        import pandas
+
         diverged = torch.searchsorted(torch.tensor(self.layers), self.first_layer[self.first_layer >= 0])
         columns = {
             "layer": list(self.layers),
@@ -75,9 +76,9 @@ class RoutingDiff(Table):
         }
         for name, margins in (("a", self.margins_a), ("b", self.margins_b)):
             if margins is not None:
-                column = self.differs.nonzero()[:, 1]
-                each = margins[column.argsort()].split(column.bincount(minlength=len(self.layers)).tolist())
-                columns[f"median_margin_{name}"] = [_median(part) for part in each]
+                layer = np.array(self.layers)[self.differs.numpy().nonzero()[1]]
+                medians = pandas.Series(margins.numpy()).groupby(layer).median()
+                columns[f"median_margin_{name}"] = medians.reindex(self.layers).tolist()
         return columns
 
     def _title(self) -> str:
@@ -141,11 +142,6 @@ def _is_subset(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 def _is_gap(ids: np.ndarray) -> np.ndarray:
     """Where [K,...] ids hold no choice. At top-1, a zero is one."""
     return np.asarray((ids < 0).all(0) | (~ids.any(0) & (len(ids) > 1)))
-
-
-def _median(values: Tensor) -> float:
-    known = values[~values.isnan()].numpy()
-    return float(np.median(known)) if len(known) else math.nan
 
 
 def _check_comparable(a: RoutingTrace, b: RoutingTrace) -> None:

@@ -56,14 +56,6 @@ def chunks(shape: Sequence[int], size: int = _CHUNK) -> Iterator[slice]:
     return (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step))
 
 
-def add_counts(total: Tensor, ids: Tensor, group: Tensor) -> None:
-    """Count `ids` [T,L,K] into `total` [groups,L,1+E], by each token's `group`. Bin 0 is "no expert"."""
-    _, depth, bins = total.shape
-    cells = ids.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    cells += (group[:, None] * (depth * bins) + (torch.arange(depth) * bins + 1))[..., None]
-    total.view(-1).scatter_add_(0, cells.view(-1), total.new_ones(1).expand(cells.numel()))
-
-
 def as_tensor(
     name: str, value: Any, shape: tuple[int | str, ...], dtypes: Sequence[torch.dtype] = INTEGERS
 ) -> Tensor:

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from moelab.extras import needs_extra
-
-_ROWS = 24  # the most that a repr shows
+_PRINT = {"index": False, "max_rows": 24, "float_format": " {:.3f}".format}
 
 
 class Table:
@@ -24,9 +22,7 @@ class Table:
 
     def to_pandas(self) -> Any:
         """The columns of `to_dict` as a `pandas.DataFrame`."""
-        with needs_extra("notebooks"):
-            import pandas
-        return pandas.DataFrame(self.to_dict())
+        return _frame(self.to_dict())
 
     def _title(self) -> str:
         raise NotImplementedError
@@ -34,30 +30,17 @@ class Table:
     def _summary(self) -> dict[str, Any]:
         return self.to_dict()
 
-    def _cells(self) -> list[list[str]]:
-        """The header, then the rows, less the middle of a long table."""
-        columns = self._summary()
-        count = len(next(iter(columns.values())))
-        rows = range(count) if count <= _ROWS else [*range(_ROWS // 2), None, *range(count - 4, count)]
-        body = [["..." if row is None else _cell(each[row]) for each in columns.values()] for row in rows]
-        return [list(columns), *body]
-
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join([self._title(), *("  ".join(map(str.rjust, row, widths)) for row in cells)])
+        frame = _frame(self._summary())
+        if frame.empty:
+            return self._title()
+        # pandas leaves only one space between columns, and names and texts hold spaces of their own.
+        padded = {name: " {}".format for name in frame.select_dtypes(exclude="number")}
+        rows = frame.to_string(header=[f" {name}" for name in frame], formatters=padded, **_PRINT)
+        return f"{self._title()}\n{rows}"
 
     def _repr_html_(self) -> str:
-        rows = [
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for index, row in enumerate(self._cells())
-            for tag in ["td" if index else "th"]
-        ]
-        # The classes keep Jupyter from reading text between two dollar signs as mathematics.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
-            f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table></div>"
-        )
+        return f"<p>{html.escape(self._title())}</p>{_frame(self._summary()).to_html(border=0, **_PRINT)}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,9 +68,7 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, float | np.floating):
-        return f"{value:.3f}"
-    text = str(value)
-    text = text if text.isprintable() else repr(text)[1:-1]
-    return text if len(text) <= 48 else text[:45] + "..."
+def _frame(columns: dict[str, Any]) -> Any:
+    import pandas  # here, so that `import moelab` does not load it
+
+    return pandas.DataFrame(columns)

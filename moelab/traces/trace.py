@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from moelab.checks import check_int
 from moelab.traces.fields import (
     MAX_EXPERTS,
     MAX_STEP_COUNTS,
-    add_counts,
     as_counts,
     as_tensor,
     check_token_axis,
@@ -25,8 +25,10 @@ from moelab.traces.fields import (
 )
 from moelab.traces.format import write
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.readers import router_logits as logits_reader
+from moelab.traces.router_logits import read_router_logits
 from moelab.traces.table import plural
+
+CHUNK = 1 << 19  # ids, or counts, worked on at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -114,7 +116,7 @@ class RoutingTrace:
         `attention_mask` [batch,seq] leaves out padding and makes each row a text. A router with a selection
         bias or groups takes other routes than these, so `record` such a model.
         """
-        return cls(**logits_reader.read(router_logits, top_k, attention_mask, layers))
+        return cls(**read_router_logits(router_logits, top_k, attention_mask, layers))
 
     @classmethod
     def from_counts(cls, counts: Any, *, layers: Sequence[int] | None = None) -> "RoutingTrace":
@@ -129,27 +131,20 @@ class RoutingTrace:
         if self.step_counts is not None:
             return self.step_counts.sum(dim=0)
         assert self.ids is not None
-        total = torch.zeros(1, len(self.layers), self.num_experts + 1, dtype=torch.int64)
-        for rows in chunks(self.ids.shape):
-            add_counts(total, self.ids[rows], total.new_zeros(1))
-        return total[0, :, 1:].contiguous()
+        return count_by_group(self, torch.zeros(len(self.ids), dtype=torch.int64), 1)[0].contiguous()
 
     def counts_by_step(self, *, step_tokens: Integer | None = None) -> Tensor:
         """[steps,L,E] int64. For `step_tokens`, see `steps`."""
         numbers, step = cut_into_steps(self, step_tokens)
         if self.step_counts is not None:
             return self.step_counts
-        assert self.ids is not None
         number, depth, bins = len(numbers), len(self.layers), self.num_experts + 1
         if number * depth * bins > MAX_STEP_COUNTS:
             raise ValueError(
                 f"{number:,} steps of {depth} layers and {self.num_experts} experts are over the limit of "
                 f"{MAX_STEP_COUNTS:,} counts: take fewer with trace.steps(...), or pass a larger step_tokens"
             )
-        total = torch.zeros(number, depth, bins, dtype=torch.int64)
-        for rows in chunks(self.ids.shape):
-            add_counts(total, self.ids[rows], step[rows])
-        return total[..., 1:]
+        return count_by_group(self, step, number)
 
     def steps(self, which: slice, *, step_tokens: Integer | None = None) -> "RoutingTrace":
         """Some of the trace's steps, such as `slice(0, None, 2)` for the even ones.
@@ -251,6 +246,38 @@ def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
     if (number := as_int("layer", layer, 0)) not in layers:
         raise ValueError(f"layer must be one of the trace's layers {layers!r:.200}, got {number}")
     return layers.index(number)
+
+
+def progress(tokens: int) -> Any:
+    return tqdm(desc="counting", total=tokens, unit=" tokens", unit_scale=True, delay=2, leave=False)
+
+
+def count_by_group(trace: RoutingTrace, group: Tensor, groups: int) -> Tensor:
+    """[groups,L,E] int64, where `group` [T] is each token's."""
+    with progress(len(group)) as bar:
+        return count_rows(trace, torch.arange(len(group)), group, groups, bar)
+
+
+def count_rows(trace: RoutingTrace, rows: Tensor, group: Tensor, groups: int, bar: Any) -> Tensor:
+    """`count_by_group` for some tokens. It widens a chunk at a time: all ids as int64 can take gigabytes."""
+    assert trace.ids is not None
+    (_, depth, top_k), bins = trace.ids.shape, trace.num_experts + 1  # bin 0 is "no expert"
+    counts = torch.zeros(groups, depth, bins, dtype=torch.int64)
+    for some in chunks((len(rows), depth, top_k), CHUNK):
+        cells = trace.ids.index_select(0, rows[some]).long()
+        cells += (group[some, None] * (depth * bins) + (torch.arange(depth) * bins + 1))[..., None]
+        counts.view(-1).scatter_add_(0, cells.flatten(), counts.new_ones(1).expand(cells.numel()))
+        bar.update(len(cells))
+        del cells  # so that the next chunk reuses its memory
+    return counts[..., 1:]
+
+
+def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:
+    """A view, not a copy."""
+    index = layer_index(trace.layers, layer)
+    names = (name for name in ("ids", "weights", "logits", "step_counts") if getattr(trace, name) is not None)
+    views = {name: getattr(trace, name)[:, index : index + 1] for name in names}
+    return replace(trace, layers=(trace.layers[index],), **views)
 
 
 def cut_into_steps(trace: RoutingTrace, step_tokens: Integer | None) -> tuple[Tensor, Tensor]:

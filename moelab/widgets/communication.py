@@ -10,16 +10,7 @@ from moelab.parallel.modes import MODES
 from moelab.parallel.traffic import count_traffic
 from moelab.plots.communication import plot_traffic, plot_traffic_costs
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import (
-    Panel,
-    TraceOrPath,
-    connect,
-    layer_slider,
-    open_trace,
-    row,
-    slider,
-)
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, slider
 
 
 def explore_traffic(
@@ -49,9 +40,7 @@ class TrafficExplorer(Panel):
         self.strategy = ipywidgets.Dropdown(options=map(" ".join, self._strategies), description="matrix of")
         costs = [("bytes between ranks", "bytes"), ("buffer memory", "memory"), ("time (a model)", "time")]
         self.cost = ipywidgets.Dropdown(options=costs, description="compare")
-        self.image = FigureImage(self._draw, (9.5, 3.8))
-        super().__init__([row([self.ranks, self.layer]), row([self.strategy, self.cost]), self.image])
-        connect((self.ranks, self.layer, self.strategy, self.cost), self.image.redraw)
+        super().__init__([[self.ranks, self.layer], [self.strategy, self.cost]], (9.5, 3.8))
 
     def _draw(self, figure: Figure) -> None:
         setting = {"ranks": self.ranks.value, "layer": self.layer.value, "dtype": self._dtype}

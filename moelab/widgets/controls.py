@@ -1,18 +1,62 @@
 """What the widgets have in common. A slider reports only when it is let go."""
 
 import gc
+import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ipywidgets
+from matplotlib.figure import Figure
 
 from moelab.traces import RoutingTrace, load_trace
+from moelab.widgets.figure import FigureImage
 
 TraceOrPath = RoutingTrace | str | os.PathLike[str]
 
 
 class Panel(ipywidgets.VBox):
+    """Rows of controls, then the picture `image`, with other widgets `above` and `below` it.
+
+    A subclass gives `_draw`, and `_update` if more than the picture changes. Both run now and when a control
+    moves, but not for the controls that they move themselves. For `keep_axes`, see `FigureImage`.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[Sequence[ipywidgets.Widget]],
+        figsize: tuple[float, float],
+        *,
+        above: Sequence[ipywidgets.Widget] = (),
+        below: Sequence[ipywidgets.Widget] = (),
+        keep_axes: bool = False,
+    ) -> None:
+        self.image, self._busy = FigureImage(self._draw, figsize, keep_axes=keep_axes), False
+        boxes = [ipywidgets.Box(row, layout={"flex_flow": "row wrap"}) for row in rows]
+        super().__init__([*boxes, *above, self.image, *below])
+        for control in itertools.chain(*rows):
+            control.observe(self._refresh, "value")
+        self._refresh()
+
+    def _update(self) -> None:
+        pass
+
+    def _draw(self, figure: Figure) -> None:
+        raise NotImplementedError
+
+    def _refresh(self, _change: Any = None) -> None:
+        if self._busy:
+            return
+        self._busy, collecting = True, gc.isenabled()
+        gc.disable()  # a figure's many objects would set off a full pass, which doubles the wait
+        try:
+            self._update()
+            self.image.redraw()
+        finally:
+            self._busy = False
+            if collecting:
+                gc.enable()
+
     def __repr__(self) -> str:
         """What a reader with no kernel sees in the widget's place."""
         return "Run the notebook in JupyterLab to get the controls here."
@@ -48,28 +92,3 @@ def steps(description: str, options: Iterable[Any], value: Any) -> ipywidgets.Se
     return ipywidgets.SelectionSlider(
         options=list(options), value=value, description=description, continuous_update=False
     )
-
-
-def row(children: Iterable[ipywidgets.Widget]) -> ipywidgets.Box:
-    return ipywidgets.Box(list(children), layout=ipywidgets.Layout(flex_flow="row wrap"))
-
-
-def connect(controls: Iterable[ipywidgets.Widget], update: Callable[[], None]) -> None:
-    """Call `update` now and when a control moves, but not for the controls that it moves itself."""
-    busy = False
-
-    def on_change(_change: Any = None) -> None:
-        nonlocal busy
-        if not busy:
-            busy, collecting = True, gc.isenabled()
-            gc.disable()  # a figure's many objects would set off a full pass, which doubles the wait
-            try:
-                update()
-            finally:
-                busy = False
-                if collecting:
-                    gc.enable()
-
-    for control in controls:
-        control.observe(on_change, "value")
-    on_change()

@@ -5,8 +5,7 @@ from matplotlib.figure import Figure
 
 from moelab.parallel.recording import PHASES, ExchangeRecording, check_recording
 from moelab.plots.exchange import TITLES, Sheet, number_text, plot_exchange
-from moelab.widgets.controls import Panel, connect, row
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel
 
 EXPLANATIONS = {
     "before": "The workspace is zeroed only once, so whatever an earlier step wrote is still there.",
@@ -38,7 +37,7 @@ def explore_exchange(recording: ExchangeRecording) -> ipywidgets.Widget:
 class ExchangeStepper(Panel):
     def __init__(self, recording: ExchangeRecording) -> None:
         self._recording = recording
-        phases = [(f"{index}. {TITLES[phase]}", phase) for index, phase in enumerate(PHASES)]
+        phases = [(TITLES[phase], phase) for phase in PHASES]
         self.phase = ipywidgets.Dropdown(options=phases, description="phase")
         tokens = [(f"token {t}, on rank {recording.path(t)[0]}", t) for t in range(len(recording.x))]
         self.token = ipywidgets.Dropdown(options=tokens, description="follow")
@@ -47,9 +46,8 @@ class ExchangeStepper(Panel):
         self.back.on_click(lambda _: self._move(-1))
         self.next.on_click(lambda _: self._move(1))
         self.caption = ipywidgets.HTML()
-        self.image = FigureImage(self._draw, Sheet(recording).inches)
-        super().__init__([row([self.back, self.next, self.phase, self.token]), self.caption, self.image])
-        connect([self.phase, self.token], self._update)
+        controls = [self.back, self.next, self.phase, self.token]
+        super().__init__([controls], Sheet(recording).inches, above=[self.caption])
 
     def _move(self, by: int) -> None:
         self.phase.index = min(max(self.phase.index + by, 0), len(PHASES) - 1)
@@ -61,7 +59,6 @@ class ExchangeStepper(Panel):
             f'<div style="line-height:1.5;min-height:6em;max-width:960px">{EXPLANATIONS[phase]}<br>'
             f"<b>Token {token}</b> {tell(self._recording, phase, token)}</div>"
         )
-        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
         ax = figure.add_axes((0, 0, 1, 1))

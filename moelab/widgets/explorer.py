@@ -13,19 +13,10 @@ from moelab.plots.stats import plot_stats
 from moelab.plots.style import INK
 from moelab.plots.traces import map_height, one_token, plot_load, plot_margins, plot_path, relative_load
 from moelab.traces import RoutingTrace
-from moelab.traces.stats.counting import MAX_RESULT, count_by_group, one_layer, totals
+from moelab.traces.stats.counting import MAX_RESULT
 from moelab.traces.stats.tokens import number_labels
-from moelab.widgets.controls import (
-    Panel,
-    TraceOrPath,
-    connect,
-    float_slider,
-    layer_slider,
-    open_trace,
-    row,
-    slider,
-)
-from moelab.widgets.figure import FigureImage
+from moelab.traces.trace import count_by_group, one_layer
+from moelab.widgets.controls import Panel, TraceOrPath, float_slider, layer_slider, open_trace, slider
 from moelab.widgets.picker import text_control
 from moelab.widgets.stats import VIEWS, Statistics, View
 from moelab.widgets.text import PAGE, printable, quote_token, text_html
@@ -70,20 +61,19 @@ class Explorer(Panel):
         self.ranks = ipywidgets.Dropdown(options=[("one per expert", 0), *divisors], description="ranks")
         self.capacity = float_slider("capacity", 1, 4, 0.05, 1.25)
         self.words, self.caption = ipywidgets.HTML(), ipywidgets.HTML()
-        self.image = FigureImage(self._draw, (10, map_height(trace.num_experts, 4.2)))
 
         names = ["text", "layer", "expert", "token"] if self._has_tokens else ["layer", "expert"]
         self._controls = {name: getattr(self, name) for name in [*names, "ranks", "capacity"]}
         first = [self.view, *(self._controls[name] for name in ("layer", "text") if name in self._controls)]
-        second = row(control for control in self._controls.values() if control not in first)
+        second = [control for control in self._controls.values() if control not in first]
+        figsize = (10, map_height(trace.num_experts, 4.2))
         # The picture stays still: a row keeps its height when empty, and the text, which varies, comes after.
-        second.layout.min_height = "32px"
-        super().__init__([row(first), second, self.image, self.words, self.caption])
-        connect([self.view, *self._controls.values()], self._update)
+        super().__init__([first, second], figsize, below=[self.words, self.caption])
+        self.children[1].layout.min_height = "32px"
 
     def _totals(self, text: int | str) -> RoutingTrace:
         if text not in self._counts:
-            self._counts[text] = totals(self._trace.text(text))
+            self._counts[text] = self._trace.text(text).counts()
         return RoutingTrace.from_counts(self._counts[text][None], layers=self._trace.layers)
 
     def _cut(self, text: int | str, layer: int) -> RoutingTrace:
@@ -107,7 +97,6 @@ class Explorer(Panel):
             self._view = self._statistics.view(view, *settings)
             self.words.value, self.caption.value = "", _lines(*self._view.lines)
         self.image.layout.display = None if view == "tokens" or self._view.results else "none"
-        self.image.redraw()
 
     def _update_tokens(self) -> None:
         if self.text.value != self._shown:
@@ -202,7 +191,7 @@ def _count_texts(trace: RoutingTrace) -> dict[int | str, torch.Tensor]:
     names, label = number_labels(trace.labels)
     cells = min(len(label), _GROUPS) * len(trace.layers) * trace.num_experts
     if trace.text_ids is None or not 0 < len(names) <= _GROUPS or cells > MAX_RESULT:
-        return {-1: totals(trace)}
+        return {-1: trace.counts()}
     if len(label) > _GROUPS:
         counts = count_by_group(trace, label[trace.text_ids], len(names))
         return {-1: counts.sum(0), **dict(zip(names, counts, strict=True))}

@@ -11,8 +11,8 @@ from torch import Tensor
 from moelab.numerics.example import example_logits
 from moelab.numerics.predict import ReplyCost, reply_cost, tail_ratio
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios, scale_ratios
-from moelab.widgets.controls import Panel, connect, row, steps
-from moelab.widgets.figure import FigureImage, wipe
+from moelab.widgets.controls import Panel, steps
+from moelab.widgets.figure import wipe
 
 # Each method's precisions, and the sampler that each one names.
 METHODS = {
@@ -56,17 +56,13 @@ def _count(tokens: float) -> str:
 class TailExplorer(Panel):
     def __init__(self) -> None:
         self.method = ipywidgets.Dropdown(options=list(METHODS), description="method")
-        self.precision = ipywidgets.Dropdown(
-            options=list(METHODS[self.method.value]), description="precision"
-        )
+        self.precision = ipywidgets.Dropdown(description="precision")  # `_update` gives its options
         self.vocabulary = steps("vocabulary", [(f"{size:,}", size) for size in VOCABULARIES], 131_072)
         self.temperature = steps("temperature", TEMPERATURES, 1.0)
-        self.image = FigureImage(self._draw, (9.5, 3.6), keep_axes=True)
         controls = (self.method, self.precision, self.vocabulary, self.temperature)
         for control in controls:
             control.style.description_width, control.layout.width = "100px", "380px"
-        super().__init__([row(controls[:2]), row(controls[2:]), self.image])
-        connect(controls, self._update)
+        super().__init__([controls[:2], controls[2:]], (9.5, 3.6), keep_axes=True)
 
     def _update(self) -> None:
         offered, chosen = tuple(METHODS[self.method.value]), self.precision.value
@@ -74,7 +70,6 @@ class TailExplorer(Panel):
             self.precision.options = offered
             self.precision.value = chosen if chosen in offered else offered[0]
             self.precision.disabled = len(offered) == 1
-        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
         name = METHODS[self.method.value][self.precision.value]

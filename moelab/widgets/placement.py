@@ -7,20 +7,12 @@ import ipywidgets
 from matplotlib.figure import Figure
 
 from moelab.placement import Placement, plan_placement
-from moelab.plots.placement import plot_placement
+from moelab.plots.placement import COLORBAR, plot_placement
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.traces.stats.counting import one_layer
-from moelab.widgets.controls import (
-    Panel,
-    TraceOrPath,
-    connect,
-    layer_slider,
-    open_trace,
-    row,
-    slider,
-)
-from moelab.widgets.figure import FigureImage, wipe
+from moelab.traces.trace import one_layer
+from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, slider
+from moelab.widgets.figure import wipe
 
 MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 512, 64, 4
 
@@ -54,9 +46,8 @@ class PlacementExplorer(Panel):
         self.spare.style.description_width = "initial"
         self.layer = layer_slider(replace(trace, layers=tuple(layers)))
         self.caption = ipywidgets.HTML()
-        self.image = FigureImage(self._draw, (9.5, 3.4), keep_axes=True)
-        super().__init__([row([self.ranks, self.spare, self.layer]), self.caption, self.image])
-        connect((self.ranks, self.spare, self.layer), self._update)
+        controls = [self.ranks, self.spare, self.layer]
+        super().__init__([controls], (9.5, 3.4), above=[self.caption], keep_axes=True)
 
     def _plan(self, layer: int, ranks: int, slots: int) -> dict[str, Placement]:
         fit = one_layer(self._halves[0], layer)
@@ -76,7 +67,6 @@ class PlacementExplorer(Panel):
             f"{experts} experts in {slots} slots, {slots // ranks} a rank. Fitted on the even steps; shown "
             "and scored on the odd ones. A score of 1 is even load."
         )
-        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
         held_out = one_layer(self._halves[1], self.layer.value)
@@ -91,5 +81,4 @@ class PlacementExplorer(Panel):
             ax.set_ylim(placement.ranks - 0.5, -0.5)
         axes[0].set_ylabel("rank")
         if new:
-            bar = figure.add_axes((0.92, 0.14, 0.015, 0.77))
-            figure.colorbar(ax.images[0], cax=bar, ticks=[0, 1, 2], extend="max", label="rank's load / mean")
+            figure.colorbar(ax.images[0], cax=figure.add_axes((0.92, 0.14, 0.015, 0.77)), **COLORBAR)

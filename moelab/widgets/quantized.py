@@ -9,9 +9,7 @@ from moelab.checks import check_tensor
 from moelab.plots.quantized import MAX_WIDTH, SIZE, plot_quantized
 from moelab.quantized import quantize
 from moelab.quantized.formats import FORMATS
-from moelab.widgets.controls import Panel, connect, slider, steps
-from moelab.widgets.controls import row as row_of
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel, slider, steps
 
 # Multiples of the row's largest magnitude. The last ones exhaust e4m3's range.
 OUTLIERS = (2, 3, 5, 10, 15, 30, 100, 1_000, 10_000, 30_000, 100_000, 1_000_000)
@@ -38,10 +36,7 @@ class FormatExplorer(Panel):
         sizes = [("none", 0), *((f"{times * largest:,.7g}", times) for times in OUTLIERS)]
         self.outlier = steps("outlier", sizes, 0)
         self.place = slider("at place", 0, row.shape[1] - 1, 20)
-        self.image = FigureImage(self._draw, SIZE)
-        controls = (self.format, self.outlier, self.place)
-        super().__init__([row_of(controls), self.image])
-        connect(controls, self.image.redraw)
+        super().__init__([[self.format, self.outlier, self.place]], SIZE)
 
     def _draw(self, figure: Figure) -> None:
         row = self._row.clone()
@@ -49,6 +44,5 @@ class FormatExplorer(Panel):
         if self.outlier.value:
             row[0, self.place.value] = self.outlier.value * self._largest
         self.packed = quantize(row, self.format.value)
-        plot_quantized(
-            row, self.packed, limit=1.5 * self._largest, ax=figure.add_axes((0.09, 0.2, 0.9, 0.66))
-        )
+        ax = figure.add_axes((0.09, 0.2, 0.9, 0.66))
+        plot_quantized(row, self.packed, limit=1.5 * self._largest, ax=ax)

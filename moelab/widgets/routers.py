@@ -11,17 +11,8 @@ from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot
 from moelab.plots.traces import relative_load
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import (
-    Panel,
-    TraceOrPath,
-    connect,
-    float_slider,
-    layer_slider,
-    open_trace,
-    row,
-    slider,
-)
-from moelab.widgets.figure import FigureImage, wipe
+from moelab.widgets.controls import Panel, TraceOrPath, float_slider, layer_slider, open_trace, slider
+from moelab.widgets.figure import wipe
 from moelab.widgets.text import quote_token
 
 ROUTERS = {
@@ -78,21 +69,14 @@ class RouterExplorer(Panel):
         self.expert = ipywidgets.Dropdown(options=range(experts), description="bias on")
         self.bias = float_slider("bias", -0.5, 0.5, 0.01, 0)
         self.table = ipywidgets.HTML()
-        self.image = FigureImage(self._draw, (10, 5.2), keep_axes=True)
         rows = [
             [self.layer, self.token],
             [self.top_k, self.groups, self.top_groups],
             [self.expert, self.bias],
         ]
-        super().__init__([*map(row, rows), self.image, self.table])
-        connect((control for controls in rows for control in controls), self._update)
+        super().__init__(rows, (10, 5.2), below=[self.table], keep_axes=True)
 
     def _update(self) -> None:
-        self._route()
-        self.table.value = self._tabulate()
-        self.image.redraw()
-
-    def _route(self) -> None:
         experts, top_k, groups = self._trace.num_experts, self.top_k.value, self.groups.value
         # The kept groups must hold top_k experts. Widening first keeps min <= max at every step.
         self.top_groups.min = 1
@@ -105,6 +89,7 @@ class RouterExplorer(Panel):
         )
         counts = [count_tokens(routing, experts) for routing in self.routings.values()]
         self._loads = relative_load(torch.stack(counts))
+        self.table.value = self._tabulate()
 
     def _draw(self, figure: Figure) -> None:
         experts, token = self._trace.num_experts, self.token.value

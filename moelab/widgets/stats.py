@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from moelab.traces import RoutingTrace, stats
-from moelab.traces.stats.counting import Steps, one_layer
+from moelab.traces.stats.counting import Steps
 from moelab.traces.stats.steps import ENGINES
+from moelab.traces.trace import one_layer
 from moelab.widgets.text import printable
 
 VIEWS = {  # and the controls that each uses

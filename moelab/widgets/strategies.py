@@ -13,8 +13,7 @@ from moelab.numerics.example import example_logits
 from moelab.plots import strategies
 from moelab.plots.style import axes
 from moelab.sampling import sample, sampling_probs, verify_draft
-from moelab.widgets.controls import Panel, connect, float_slider, row, steps
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel, float_slider, steps
 from moelab.widgets.text import printable
 
 MAX_ROWS = 256
@@ -65,30 +64,24 @@ class _Explorer(Panel):
         self.prompt = ipywidgets.Dropdown(
             options=[(name, i) for i, name in enumerate(names)], index=start, description="prompt"
         )
-        self.text, self.image = ipywidgets.HTML(), FigureImage(self._draw, (10, 3.8))
-        self.key = ipywidgets.HTML()
+        self.text, self.key = ipywidgets.HTML(), ipywidgets.HTML()
         lines = [[self.prompt, self.text], *(sliders[i : i + 2] for i in range(0, len(sliders), 2))]
         for control in (self.prompt, *sliders):
             control.style.description_width, control.layout.width = "140px", "400px"
-        super().__init__([*map(row, lines), self.image, self.key])
-        connect([self.prompt, *sliders], self._update)
+        super().__init__(lines, (10, 3.8), below=[self.key])
 
     def _update(self) -> None:
         text = self._prompts[self.prompt.value]
         shown = html.escape("…" * (len(text) > 80) + printable(text[-80:])).replace("\n", "↵")
         self.text.value = f'<code style="white-space:pre-wrap;margin-left:1em">{shown}</code>'
-        self.image.redraw()
 
     def _spell_out(self, order: Tensor) -> None:
-        """The browser has the room and the fonts that the figure lacks."""
+        """The browser has the space and the fonts that the figure lacks."""
         self.key.value = "".join(
             f'<span style="display:inline-block;margin-right:2em">id {token}: '
             f'<code style="white-space:pre-wrap">{html.escape(text)}</code></span>'
             for token, text in strategies.abridged(order, self._tokens).items()
         )
-
-    def _draw(self, figure: Figure) -> None:
-        raise NotImplementedError
 
 
 class SamplingExplorer(_Explorer):

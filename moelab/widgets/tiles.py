@@ -12,16 +12,7 @@ from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import as_int
 from moelab.traces.trace import ids_of
-from moelab.widgets.controls import (
-    Panel,
-    TraceOrPath,
-    connect,
-    layer_slider,
-    open_trace,
-    row,
-    steps,
-)
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, steps
 
 MAX_PAIRS = 65_536
 TILE_ROWS = (16, 32, 64, 128)
@@ -47,10 +38,7 @@ class TileExplorer(Panel):
         self.tokens, self.layer = steps("tokens", counts, min(256, len(ids))), layer_slider(trace)
         heights = [("the H100's choice", 0), *((f"{rows} rows", rows) for rows in TILE_ROWS)]
         self.tile_rows = ipywidgets.Dropdown(options=heights, description="tile height")
-        self.image = FigureImage(self._draw, (9, 3.5))
-        controls = (self.tokens, self.layer, self.tile_rows)
-        super().__init__([row(controls), self.image])
-        connect(controls, self.image.redraw)
+        super().__init__([[self.tokens, self.layer, self.tile_rows]], (9, 3.5))
 
     def _draw(self, figure: Figure) -> None:
         batch = self._ids[: self.tokens.value]

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 import ipywidgets
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from moelab.plots.style import INK, axes, expert_colors, side_legend, whole_ticks
-from moelab.plots.training import Losses, draw_losses, draw_peaks, layer_loads, loss_curves, peaks_by_layer
+from moelab.plots.style import INK, axes, boxes, even_line, expert_colors, side_legend, whole_ticks
+from moelab.plots.traces import relative_load
+from moelab.plots.training import Losses, draw_curves, draw_peaks, layer_counts, loss_curves, peaks_by_layer
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import Panel, connect, layer_slider, row, slider
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel, layer_slider, slider
 
 MAX_EXPERTS = 512
 
@@ -43,16 +42,13 @@ class TrainingExplorer(Panel):
         last = max(map(len, self._peaks.values())) - 1
         self.step, self.layer = slider("step", 0, last, last), layer_slider(first)
         self.step.layout.width = "min(100%, 600px)"
-        self.image = FigureImage(self._draw, (9.5, 4.8))
-        super().__init__([row([self.step, self.layer] if len(first.layers) > 1 else [self.step]), self.image])
-        connect((self.step, self.layer), self._update)
+        super().__init__([[self.step, self.layer] if len(first.layers) > 1 else [self.step]], (9.5, 4.8))
 
     def _layer_loads(self, layer: int) -> dict[str, Tensor]:
-        return {name: layer_loads(run, layer) for name, run in self._runs.items()}
+        return {name: relative_load(layer_counts(run, layer)) for name, run in self._runs.items()}
 
     def _update(self) -> None:
         self.loads = self._loads(self.layer.value)
-        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
         peaks = {name: peak[:, self.layer.index] for name, peak in self._peaks.items()}
@@ -72,7 +68,7 @@ class TrainingExplorer(Panel):
         lines = draw_peaks(curves[0], peaks)
         if self._losses:
             curves[1].sharex(curves[0])
-            draw_losses(curves[1], self._losses, list(peaks))
+            draw_curves(curves[1], self._losses, list(peaks), "loss")
         for ax in curves:
             ax.axvline(self.step.value, color=INK, linewidth=0.8)
         for line in lines:
@@ -90,11 +86,9 @@ def _draw_bars(ax: Axes, loads: Tensor, step: int, top: float) -> None:
     if step >= len(loads) or loads[step].isnan().any():
         note = "the run has ended" if step >= len(loads) else "no tokens"
         ax.text(0.5, 0.7, note, ha="center", transform=ax.transAxes)
-    else:  # one collection, since `bar` takes a millisecond for each expert
-        x = np.arange(experts)[:, None] + np.array([-1, -1, 1, 1]) * (0.4 if experts <= 32 else 0.5)
-        y = loads[step].numpy()[:, None] * np.array([0, 1, 1, 0])
-        bars = list(np.stack([x, y], axis=2))
-        ax.add_collection(PolyCollection(bars, color=expert_colors(experts), linewidth=0.5))
-    ax.axhline(1, color=INK, linewidth=0.8, linestyle="--")
+    else:
+        x, half = np.arange(experts), 0.4 if experts <= 32 else 0.5
+        boxes(ax, x - half, x + half, 0, loads[step].numpy(), color=expert_colors(experts), linewidth=0.5)
+    even_line(ax)
     ax.set(xlabel="expert", xlim=(-0.6, experts - 0.4), ylim=(0, top))
     whole_ticks(ax.xaxis, 8 if experts <= 8 else 3)

@@ -8,8 +8,7 @@ from moelab.checks import FLOATS
 from moelab.layout import MAX_RANKS, MAX_TOP_K, WorkspaceLayout
 from moelab.parallel.traffic import format_bytes
 from moelab.plots.workspace import SIZE, plot_workspace
-from moelab.widgets.controls import Panel, connect, row, slider, steps
-from moelab.widgets.figure import FigureImage
+from moelab.widgets.controls import Panel, slider, steps
 
 MODELS = {  # H, K, E
     "DeepSeek-V3": (7168, 8, 256),
@@ -46,10 +45,9 @@ class WorkspaceExplorer(Panel):
         self.max_tokens = steps("M, at most", counts, 2048)
         self.tokens = steps("T, this step", counts, 512)
         self._tokens = self.tokens.value
-        self.note, self.image = ipywidgets.HTML(), FigureImage(self._draw, SIZE)
+        self.note = ipywidgets.HTML()
         controls = (self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens, self.dtype)
-        super().__init__([row(controls), self.image, self.note])
-        connect(controls, self._update)
+        super().__init__([controls], SIZE, below=[self.note])
 
     def _update(self) -> None:
         preset = MODELS.get(self.model.value)
@@ -67,7 +65,6 @@ class WorkspaceExplorer(Panel):
         self.note.value = f"All ranks together: {format_bytes(self.ranks.value * self.workspace.nbytes)}." + (
             f" {self._model} has {preset[2]} experts; their number does not change the map." if preset else ""
         )
-        self.image.redraw()
 
     def _draw(self, figure: Figure) -> None:
         ax = figure.add_axes((0.145, 0.01, 0.845, 0.91))

@@ -12,7 +12,7 @@ from moelab import balancing, bench, numerics, parallel, stats
 from moelab.bench.__main__ import main as run_bench
 
 assert moelab.__file__.startswith(sys.prefix)
-for name in ("triton", "transformers", "matplotlib", "ipywidgets", "pandas", "IPython", "pytest", "scipy"):
+for name in ("triton", "transformers", "matplotlib", "ipywidgets", "IPython", "pytest"):
     assert importlib.util.find_spec(name) is None, name
 for module in pkgutil.walk_packages(moelab.__path__, "moelab."):
     if module.name.split(".")[1] not in ("kernels", "plots", "widgets"):
@@ -37,6 +37,7 @@ with torch.no_grad():
 trace = moelab.example_trace()
 trace.save("mine.safetensors")
 assert moelab.load_trace("mine.safetensors").counts().equal(trace.counts())
+assert len(stats.entropy(trace).to_pandas()) == len(trace.layers)
 for name in stats.__all__:
     assert str(getattr(stats, name)(trace))
 assert str(moelab.diff(trace, moelab.example_trace("bf16"))) and moelab.example_drift().kl.any()
@@ -70,7 +71,6 @@ for call in (
     lambda: moelab.plots,
     lambda: moelab.widgets,
     lambda: moelab.explore(trace),
-    lambda: stats.entropy(trace).to_pandas(),
 ):
     assert "'notebooks' extra: pip install jupyterlab matplotlib" in refusal(call)
 assert "'transformers' extra: pip install \"transformers>=" in refusal(lambda: moelab.accelerate(layer))

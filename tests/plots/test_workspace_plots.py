@@ -52,7 +52,9 @@ def test_stale_cells_are_exactly_the_earlier_step_s_tokens():
         rows = [cell for cell in exchange.read_cells(recording, phase) if cell.region == "activations"]
         assert {cell.state for cell in rows if cell.value > 7} == {"stale"}
         assert {cell.state for cell in rows if cell.value == 0} == {"zero"}
-        assert {cell.state for cell in rows if 1 <= cell.value <= 7} <= {"new" if phase == "send" else "live"}
+        assert {cell.state for cell in rows if 1 <= cell.value <= 7} <= {
+            "new" if phase == "send" else "earlier"
+        }
     fresh = tagged(earlier=False)
     assert "stale" not in {c.state for phase in fresh.workspaces for c in exchange.read_cells(fresh, phase)}
 
@@ -98,7 +100,7 @@ def test_bad_arguments_are_named():
 
 def test_the_page_s_examples_run():
     pytest.importorskip("ipywidgets")
-    page = (Path(__file__).parents[2] / "docs/workspace.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/all_to_all.md").read_text(encoding="utf-8")
     scope = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
     pytest.importorskip("matplotlib.pyplot").close("all")

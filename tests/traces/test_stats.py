@@ -33,6 +33,7 @@ ALL = [*ON_COUNTS, coactivation, specialization]
 @pytest.fixture(params=[20, 100, 1 << 19], ids=["under a step", "some steps", "one chunk"])
 def trace(request, monkeypatch):
     """With "no expert", repeats, steps out of order, an empty step, an idle layer and an unused expert."""
+    monkeypatch.setattr("moelab.traces.trace.CHUNK", request.param)
     monkeypatch.setattr(counting, "CHUNK", request.param)
     monkeypatch.setattr(tokens, "CHUNK", request.param)
     ids, steps = torch.randint(-1, E - 1, (90, 3, 4)), torch.randint(7, (90,)) * 10
@@ -187,11 +188,10 @@ def test_counts_are_enough(trace, function):
 @pytest.mark.parametrize("function", ALL)
 @pytest.mark.parametrize("ids", [torch.zeros(0, 2, 1).long(), [[[-1]]], [[[0]]], [[[0, 1]], [[1, 2]]]])
 def test_every_result_prints_and_goes_into_pandas(function, ids):
-    pytest.importorskip("pandas")
     result = function(RoutingTrace.from_ids(ids, 3))
     frame, columns = result.to_pandas(), result.to_dict()
     assert list(frame) == list(columns) and {len(frame)} == set(map(len, columns.values()))
-    assert result._title() in repr(result) and "<table>" in result._repr_html_()
+    assert result._title() in repr(result) and "<table" in result._repr_html_()
 
 
 def test_a_row_says_where_its_value_is_from():
@@ -208,7 +208,6 @@ def test_a_row_says_where_its_value_is_from():
 
 
 def test_the_page_s_example_runs_and_names_every_function():
-    pytest.importorskip("pandas")
     page, scope = (Path(__file__).parents[2] / "docs" / "statistics.md").read_text(encoding="utf-8"), {}
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], scope)
     assert all(

@@ -11,7 +11,9 @@ SHORT = RoutingTrace.from_counts([[[1, 1, 1], [0, 0, 6]]], layers=[4, 7])
 def shown(widget):
     """Each run's bar heights, or the note in their place."""
     return [
-        ax.texts[0].get_text() if ax.texts else [bar.vertices[1, 1] for bar in ax.collections[0].get_paths()]
+        ax.texts[0].get_text()
+        if ax.texts
+        else [bar.vertices[:, 1].max() for bar in ax.collections[0].get_paths()]
         for ax in widget.image.figure.axes[:2]
     ]
 

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from moelab.traces.fields import add_counts, chunks
+from moelab.traces.fields import chunks
 from moelab.traces.integers import Integer
-from moelab.traces.trace import RoutingTrace, check_trace, cut_into_steps, layer_index
+from moelab.traces.trace import CHUNK, RoutingTrace, check_trace, count_rows, cut_into_steps, progress
 
-CHUNK = 1 << 19  # ids, or counts, worked on at a time
 MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
 _FEWER = "take fewer with trace.steps(...), or pass a larger step_tokens"
 
@@ -27,31 +24,6 @@ def check_size(advice: str, **sizes: int) -> None:
     if math.prod(sizes.values()) > MAX_RESULT:
         shape = " x ".join(f"{size:,} {name}" for name, size in sizes.items())
         raise ValueError(f"{shape} is over the limit of {MAX_RESULT:,} counts in a result: {advice}")
-
-
-def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:
-    """A view, not a copy."""
-    index = layer_index(trace.layers, layer)
-    names = (name for name in ("ids", "weights", "logits", "step_counts") if getattr(trace, name) is not None)
-    views = {name: getattr(trace, name)[:, index : index + 1] for name in names}
-    return replace(trace, layers=(trace.layers[index],), **views)
-
-
-def progress(total: int) -> Any:
-    return tqdm(desc="counting", total=total, unit=" tokens", unit_scale=True, delay=2, leave=False)
-
-
-def count_by_group(trace: RoutingTrace, group: Tensor, groups: int) -> Tensor:
-    """[groups,L,E] int64, where `group` [T] is each token's."""
-    with progress(len(group)) as bar:
-        return _count(trace, torch.arange(len(group)), group, groups, bar)
-
-
-def totals(trace: RoutingTrace) -> Tensor:
-    """`trace.counts()`, with a progress bar."""
-    if trace.ids is None:
-        return trace.counts()
-    return count_by_group(trace, torch.zeros(len(trace.ids), dtype=torch.int64), 1)[0]
 
 
 class Steps:
@@ -82,16 +54,5 @@ class Steps:
         with progress(len(step)) as bar:
             for block in blocks:
                 low, high = torch.searchsorted(step, torch.tensor([block.start, block.stop])).tolist()
-                group = step[low:high] - block.start
-                yield block, _count(trace, rows[low:high], group, block.stop - block.start, bar)
-
-
-def _count(trace: RoutingTrace, rows: Tensor, group: Tensor, groups: int, bar: Any) -> Tensor:
-    assert trace.ids is not None
-    _, depth, top_k = trace.ids.shape
-    counts = torch.zeros(groups, depth, trace.num_experts + 1, dtype=torch.int64)
-    size = max(1, CHUNK // (depth * top_k))
-    for some, their in zip(rows.split(size), group.split(size), strict=True):
-        add_counts(counts, trace.ids.index_select(0, some), their)
-        bar.update(len(some))
-    return counts[..., 1:]
+                group, groups = step[low:high] - block.start, block.stop - block.start
+                yield block, count_rows(trace, rows[low:high], group, groups, bar)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from moelab.traces.integers import Integer
-from moelab.traces.stats.counting import CHUNK, check_has_ids, check_size, count_by_group, one_layer, progress
+from moelab.traces.stats.counting import check_has_ids, check_size
 from moelab.traces.stats.totals import bits
 from moelab.traces.table import Table, long_form, plural
-from moelab.traces.trace import RoutingTrace
+from moelab.traces.trace import CHUNK, RoutingTrace, count_by_group, one_layer, progress
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_number
-from moelab.traces.stats.counting import totals
 from moelab.traces.table import Table, long_form
 from moelab.traces.trace import RoutingTrace, check_trace
 
@@ -36,7 +35,7 @@ class Entropy(Table):
 def entropy(trace: RoutingTrace) -> Entropy:
     """The entropy of each layer's load over its experts."""
     check_trace(trace)
-    return Entropy(trace.layers, trace.num_experts, bits(totals(trace)))
+    return Entropy(trace.layers, trace.num_experts, bits(trace.counts()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +60,7 @@ def dead_experts(trace: RoutingTrace, *, threshold: float = 0.0) -> DeadExperts:
     """The experts whose load is at most `threshold` times an even share of their layer's."""
     check_trace(trace)
     check_number("threshold", threshold)
-    threshold, counts = float(threshold), totals(trace)
+    threshold, counts = float(threshold), trace.counts()
     dead = counts <= threshold * counts.double().mean(1, keepdim=True)
     return DeadExperts(trace.layers, threshold, dead, counts)
 

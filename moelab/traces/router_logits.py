@@ -9,7 +9,10 @@ from moelab.traces.fields import MAX_EXPERTS, as_tensor, layer_numbers, token_fi
 from moelab.traces.integers import Integer, as_int
 
 
-def read(router_logits: Any, top_k: Integer, attention_mask: Any, layers: Any) -> dict[str, Any]:
+def read_router_logits(
+    router_logits: Any, top_k: Integer, attention_mask: Any, layers: Any
+) -> dict[str, Any]:
+    """The fields of a `RoutingTrace`."""
     if not isinstance(router_logits, list | tuple) or all(layer is None for layer in router_logits):
         got = "one tensor" if isinstance(router_logits, torch.Tensor) else f"{router_logits!r:.80}"
         raise TypeError(
