@@ -157,6 +157,7 @@ def run_examples(name):
 
 
 def test_the_all_to_all_page_s_examples_run():
+    pytest.importorskip("ipywidgets")
     assert run_examples("all_to_all.md")["exchange"].view(0, "epoch") == 2
 
 

@@ -76,7 +76,7 @@ def _compute(
 
 def _flatten(w: Tensor | Quantized) -> tuple[list[Tensor | None], str, bool]:
     if isinstance(w, Quantized):
-        return w._tensors, w.format, w.fp4_activations
+        return w.tensors, w.format, w.fp4_activations
     return [w], "", False
 
 

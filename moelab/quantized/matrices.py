@@ -128,8 +128,6 @@ class Quantized(nn.Module):
         """In the order of `TENSORS`, as `assemble` takes them."""
         return list(self._buffers.values())
 
-    _tensors = tensors
-
     @property
     def shape(self) -> torch.Size:
         *leading, width = self.values.shape

@@ -92,19 +92,10 @@ class Projection:
         (self.E, rows, self.D), sides = w.shape, 2 if gate else 1
         self.N, self.n_blocks = rows // sides, cdiv(rows, tile.block_n)
         self.w, self.tile, self.top_k, self.dtype, self.sms = w, tile, top_k, dtype, properties(w.device).sms
-        w_load, self.w_descriptor = self.describe(gate, tile.block_n // sides, tile.block_n, tile.block_k)
+        blocks = tile.block_n, tile.block_n // sides, tile.block_k
+        w_load, self.w_descriptor = self.describe(gate, *blocks)
         even, fp32 = self.D % tile.block_k == 0, w.dtype == torch.float32
-        self.config = Config(
-            tile.block_n,
-            tile.block_n // sides,
-            tile.block_k,
-            even,
-            activation,
-            gate,
-            w_load,
-            tile.swap_ab,
-            fp32,
-        )
+        self.config = Config(*blocks, even, activation, gate, w_load, tile.swap_ab, fp32)
         self.a_block_k = tile.block_k
         long_rows = w.strides[2] == 1 and w.shape[2] * w.dtype.itemsize * tile.block_n >= prefetch.BYTES.value
         early = bool(activation) and tile.pdl and has_pdl(w.device)
@@ -124,36 +115,21 @@ class Projection:
         a, w, matrices, out, result = self.operands(a, w, bias, None if order is None else order.shape[0])
         tile, config = self.tile, self.config
         stores = 1
-        if (
-            tile.persistent and saved is not None
-        ):  # with three results, narrow stores were measured to be faster
+        if tile.persistent and saved is not None:  # with three results, narrow stores measured faster
             stores = config.BLOCK_OUT // 32
         elif tile.persistent and config.BLOCK_OUT > 128 and (config.activation or tile.num_stages > 3):
             stores = 2  # a whole tile's store buffer would not fit beside the stages
         a_full, a_half = a, a if tile.half else None
         if order is None and has_tma(a):
-            a_full = TensorDescriptor.from_tensor(a, [tile.block_m, self.a_block_k])
-            a_half = (
-                TensorDescriptor.from_tensor(a, [tile.block_m // 2, self.a_block_k]) if tile.half else None
-            )
+            describe = TensorDescriptor.from_tensor
+            a_full = describe(a, [tile.block_m, self.a_block_k])
+            a_half = describe(a, [tile.block_m // 2, self.a_block_k]) if tile.half else None
         if tile.persistent and not config.activation and has_tma(out):
             out = create_ragged_descriptor(out, [tile.block_m, tile.block_n // stores])
         launch = self.launcher(self.grouped_gemm, STORES=stores)
         programs = self.sms if tile.persistent else tiles.shape[0] // 4 * self.n_blocks
-        prefetched = w if self.prefetchers else None
-        launch(
-            programs,
-            a_full,
-            a_half,
-            order,
-            tiles,
-            self.address(w),
-            matrices,
-            out,
-            saved,
-            prefetched,
-            a.stride(0),
-        )
+        prefetched, w = w if self.prefetchers else None, self.address(w)
+        launch(programs, a_full, a_half, order, tiles, w, matrices, out, saved, prefetched, a.stride(0))
         return result
 
     def unsorted(self, a: Any, ids: Tensor, position: Tensor | None, w: Any, bias: Tensor | None) -> Any:
@@ -204,21 +180,17 @@ class Projection:
         options = dict(num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=tile.maxnreg)
         return Launcher(kernel, self.w.device, tile.pdl, **fixed, **options)
 
-    def describe(self, gate: str, block_out: int, block_n: int, block_k: int) -> tuple[str, Any]:
+    def describe(self, gate: str, block_n: int, block_out: int, block_k: int) -> tuple[str, Any]:
         """How the matrices are loaded, and their descriptor's shape, strides and block if they have one."""
         (E, rows, D), strides, itemsize = self.w.shape, self.w.strides, self.w.dtype.itemsize
-        transposed = strides[0], strides[2], strides[1]
-        if _tma_fits(strides, itemsize, self.w.misalignment, self.w.device):
+        transposed, where = (strides[0], strides[2], strides[1]), (self.w.misalignment, self.w.device)
+        if _tma_fits(strides, itemsize, *where):
             if gate != "first":
                 return "tma", ([E, rows, D], strides, [1, block_n, block_k])
             if strides[0] == rows * strides[1]:
                 halves = [rows // 2 * strides[1], strides[1], 1]
                 return "tma", ([2 * E, rows // 2, D], halves, [block_n // block_out, block_out, block_k])
-        elif (
-            gate != "first"
-            and itemsize > 1
-            and _tma_fits(transposed, itemsize, self.w.misalignment, self.w.device)
-        ):
+        elif gate != "first" and itemsize > 1 and _tma_fits(transposed, itemsize, *where):
             return "tma_transposed", ([E, D, rows], transposed, [1, block_k, block_n])
         return "pointers", None
 

@@ -87,7 +87,7 @@ class QuantizedProjection(Projection):
         swap_ab, pieces, fp32 = fp8 and tile.block_m < 64, 1, False
         if fp8:
             pieces = 2 if tile.block_n > 128 or tile.maxnreg or (base.gate == "first" and not swap_ab) else 1
-            w_load, self.w_descriptor = self.describe(base.gate, base.BLOCK_OUT, tile.block_n // pieces, 128)
+            w_load, self.w_descriptor = self.describe(base.gate, tile.block_n // pieces, base.BLOCK_OUT, 128)
             native, self.a_block_k = has_fp8(device), 128
         else:
             w_load, self.w_descriptor = "pointers", None
