@@ -103,7 +103,7 @@ class ShardedMoE(MoE):
 
     @property
     def parts(self) -> dict[str, nn.Parameter]:
-        return {name: part for name in PARTS if isinstance(part := getattr(self, name), nn.Parameter)}
+        return {name: part for name in PARTS if isinstance(part := getattr(self, name, None), nn.Parameter)}
 
     @property
     def packed_parts(self) -> dict[tuple[Quantized, str], Tensor]:
