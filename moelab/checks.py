@@ -174,7 +174,7 @@ def use_kernel(backend: str, tensor: Tensor, task: str, obstacle: str | None = N
 def why_not_kernel(tensor: Tensor, obstacle: str | None = None) -> str | None:
     if tensor.dtype == torch.float64:
         return "the kernels take fp32, fp16 and bf16, and not float64"
-    return why_not_triton(tensor.device) or obstacle
+    return obstacle or why_not_triton(tensor.device)
 
 
 def why_not_transformed() -> str | None:

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab import _compat
 from moelab.kernels.device import properties
@@ -34,38 +36,69 @@ class Launcher:
 
     A call gives the grid and the other arguments. Triton compiles a variant for each combination of their
     dtypes, their alignment, and which integers are 1 or multiples of 16. The call looks its variant up.
+    `tma` names the tensors that the kernel takes as descriptors.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, pdl: bool = True, **fixed: Any) -> None:
+    def __init__(
+        self,
+        kernel: Any,
+        device: torch.device,
+        pdl: bool = True,
+        tma: dict[str, "Tma"] | None = None,
+        **fixed: Any,
+    ) -> None:
         names = kernel.arg_names
         if "PDL" in names:
             fixed["PDL"] = fixed["launch_pdl"] = pdl and has_pdl(device)
         self.fixed = tuple(fixed.pop(name) for name in names[len(set(names) - set(fixed)) :])
         self.options = {"enable_fp_fusion": True, **fixed}  # Triton's default depends on its version
-        self.kernel = kernel
+        self.kernel, self.tma = kernel, [(names.index(name), each) for name, each in (tma or {}).items()]
         self.gpu = None if _compat.interpreting() else device.index
         self.variants: dict[Any, tuple[Callable[..., None], tuple[Any, ...]]] = {}
 
     def __call__(self, grid: int | tuple[int, int], *args: Any) -> None:
+        gpu = self.gpu
+        if gpu is not None and (gpu != _compat.current_gpu() or not _thread.has_context):
+            with torch.cuda.device(gpu):
+                torch.cuda.set_device(gpu)  # a new thread has no CUDA context, and a TMA descriptor needs one
+                _thread.has_context = True
+                return self(grid, *args)
         x, y = grid if isinstance(grid, tuple) else (grid, 1)
-        if self.gpu is None:
-            self.kernel[x, y](*args, *self.fixed, **self.options)
-        elif self.gpu != _compat.current_gpu():
-            with torch.cuda.device(self.gpu):
-                self(grid, *args)
-        elif not _thread.has_context:  # a new thread has none, and Triton needs one for a TMA descriptor
-            torch.cuda.set_device(self.gpu)
-            _thread.has_context = True
-            self(grid, *args)
-        elif variant := self.variants.get(key := specialize(args, False, True, True)):
+        key, values = specialize(args, False, True, True), list(args)
+        for at, describe in self.tma:
+            values[at] = describe(values[at])
+        if variant := self.variants.get(key):
             run, handles = variant
-            run(x, y, 1, _compat.current_stream(self.gpu), *handles, *args, *self.fixed)
+            run(x, y, 1, _compat.current_stream(gpu), *handles, *values, *self.fixed)
         else:
-            compiled = self.kernel[x, y](*args, *self.fixed, **self.options)
-            self.variants[key] = _compat.triton_entry_point(compiled)
+            compiled = self.kernel[x, y](*values, *self.fixed, **self.options)
+            if gpu is not None:
+                self.variants[key] = _compat.triton_entry_point(compiled)
+
+
+class Tma:
+    """`make(tensor, *args)`, for aligned tensors of fixed strides. Its slow checks run once for a shape."""
+
+    def __init__(self, make: Callable[..., TensorDescriptor], *args: Any) -> None:
+        self.make, self.args = make, args
+        self.last: tuple[Any, dict[str, Any]] = None, {}
+
+    def __call__(self, tensor: Tensor) -> TensorDescriptor:
+        shape, fields = self.last
+        if tensor.shape != shape:
+            fields = vars(self.make(tensor, *self.args)) | {"base": None}
+            self.last = tensor.shape, fields
+        descriptor = TensorDescriptor.__new__(TensorDescriptor)
+        descriptor.__dict__ = {**fields, "base": tensor}
+        return descriptor
 
 
 bind = cached(Launcher)
+
+
+def has_tma(device: torch.device, *strides_in_bytes: int) -> bool:
+    """Whether TMA can address rows with these strides. It has been measured, and is used, only on Hopper."""
+    return properties(device).capability == 90 and all(s > 0 and s % 16 == 0 for s in strides_in_bytes)
 
 
 def has_pdl(device: torch.device) -> bool:

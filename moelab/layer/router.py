@@ -115,7 +115,9 @@ class Router(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """[T,H] -> [T,E], in the precision that the preset's model uses."""
         check_tensor("x", x, ("T", self.hidden), device=self.weight.device)
-        weight, bias, kind = self.weight, self.bias, x.device.type
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        kind = x.device.type
         dtype, autocast = weight.dtype, kind != "meta" and torch.is_autocast_enabled(kind)
         if PRESETS[self.preset].fp32_logits:
             dtype = torch.promote_types(dtype, torch.float32)

@@ -5,6 +5,7 @@ freed as early as it can be, and work that no wanted gradient needs is skipped.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from moelab.kernels.device import properties
 from moelab.kernels.experts import tiles
 from moelab.kernels.experts.down_backward import down_backward
 from moelab.kernels.experts.forward import (
-    bind_projection,
     combine,
     layout_of,
     packed,
@@ -21,8 +21,10 @@ from moelab.kernels.experts.forward import (
     sort_by_expert,
 )
 from moelab.kernels.experts.permute import permute
+from moelab.kernels.experts.projection import Layout, Projection
 from moelab.kernels.experts.reductions import bias_grad, topk_weights_grad
 from moelab.kernels.experts.weight_grad import weight_grad
+from moelab.kernels.launch import cached
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights, differentiable, empty_gradient
 
@@ -47,24 +49,23 @@ def backward(
     x, routing, weights = packed(x, routing, weights)
     grad = grad if grad.stride(1) == 1 else grad.contiguous()
     tiling = tiles.backward_tiling(shape, properties(x.device), batch_invariant)
-    ids, K, E = routing.ids, shape.top_k, shape.experts
+    ids, E, layouts = routing.ids, shape.experts, (layout_of(weights.gate_up), layout_of(weights.down))
+    up, through_down, through_up = _bind(
+        tiling, *layouts, shape.top_k, weights.activation, weights.interleaved
+    )
     dx = d_topk_weights = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
 
     bounds = ids.new_empty(E + 1, dtype=torch.int32)
     order, position, row_tiles = sort_by_expert(ids, E, tiling.through_down.block_m, bounds)
     if saved is None:
         saved = x.new_empty(ids.numel(), weights.gate_up.shape[1])
-        up = bind_projection(
-            layout_of(weights.gate_up), tiling.up, K, x.dtype, weights.activation, weights.interleaved
-        )
         up.grouped(x, order, row_tiles, weights.gate_up, weights.gate_up_bias, saved)
 
     # The gradients of `down` and its bias sum over rows. Gathering those costs more than a sorted copy.
     gather = not (for_down or for_down_bias)
     rows = grad if gather else permute(grad, ids, position, E)
-    projection = bind_projection(layout_of(weights.down.mT), tiling.through_down, K, x.dtype)
     d_pre, weighted_h, dots, sorted_weights = down_backward(
-        projection, rows, order, row_tiles, saved, routing.weights, weights,
+        through_down, rows, order, row_tiles, saved, routing.weights, weights,
         gather=gather, for_pre_activations=for_x or for_gate_up or for_gate_up_bias,
     )  # fmt: skip
     if for_topk_weights:
@@ -75,9 +76,8 @@ def backward(
         d_down_bias = bias_grad(rows, bounds, sorted_weights)
     del rows, weighted_h, dots, saved
 
-    if for_x:  # d_pre @ gate_up is a down projection by its transpose
-        projection = bind_projection(layout_of(weights.gate_up.mT), tiling.through_up, K, x.dtype)
-        rows = projection.grouped(d_pre, None, row_tiles, weights.gate_up, None)
+    if for_x:
+        rows = through_up.grouped(d_pre, None, row_tiles, weights.gate_up, None)
         dx = combine(rows, position, ids, None, E, x.new_empty(x.shape))
         del rows
     if for_gate_up:
@@ -86,3 +86,15 @@ def backward(
     if for_gate_up_bias:
         d_gate_up_bias = bias_grad(d_pre, bounds, None)
     return [g for g in (dx, d_topk_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias) if g is not None]
+
+
+@cached
+def _bind(
+    tiling: tiles.BackwardTiling, gate_up: Layout, down: Layout, top_k: int, *activation: Any
+) -> tuple[Projection, Projection, Projection]:
+    """The forward's up projection, and the two that carry a gradient back, by the transposed matrices."""
+    return (
+        Projection(gate_up, tiling.up, top_k, down.dtype, *activation),
+        Projection(down.mT, tiling.through_down, top_k, down.dtype),
+        Projection(gate_up.mT, tiling.through_up, top_k, down.dtype),
+    )

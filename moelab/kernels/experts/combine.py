@@ -1,5 +1,7 @@
 """The weighted sum over each token's experts: in fp32 and in a fixed order, so always the same bits."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -46,7 +48,8 @@ def combine(
 @cached
 def bind_combine(device: torch.device, experts: int, hidden: int, terms: int) -> tuple[Launcher, int]:
     """The kernel and its programs for each token. Launch it right after the projection that writes y."""
-    blocks = {"BLOCK_TOPK": min(next_power_of_2(terms), 8), "BLOCK_H": min(next_power_of_2(hidden), 1024)}
-    return Launcher(combine, device, True, E=experts, H=hidden, K=terms, **blocks), cdiv(
-        hidden, blocks["BLOCK_H"]
-    )
+    blocks: Any = {
+        "BLOCK_TOPK": min(next_power_of_2(terms), 8),
+        "BLOCK_H": min(next_power_of_2(hidden), 1024),
+    }
+    return Launcher(combine, device, E=experts, H=hidden, K=terms, **blocks), cdiv(hidden, blocks["BLOCK_H"])

@@ -21,8 +21,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moelab.kernels.experts.activation import activate, derivatives
 from moelab.kernels.experts.blocks import store_rows
 from moelab.kernels.experts.grouped import find_tile, matmul
-from moelab.kernels.experts.projection import Projection, has_tma
-from moelab.kernels.launch import pdl_wait
+from moelab.kernels.experts.projection import Projection
+from moelab.kernels.launch import Launcher, Tma, cached, has_tma, pdl_wait
 from moelab.weights import ExpertWeights
 
 
@@ -116,20 +116,21 @@ def down_backward(
     for_pre_activations: bool,
 ) -> tuple[Any, Tensor, Tensor, Tensor]:
     """The kernel's four results. `projection` is by the transpose of `down`."""
-    pairs, tile = order.shape[0], projection.tile
+    pairs = order.shape[0]
     _, w, matrices, weighted_h, _ = projection.operands(grad, weights.down, None, pairs)
     d_pre = saved.new_empty(saved.shape) if for_pre_activations else None
     dots = saved.new_empty(pairs, projection.n_blocks, dtype=torch.float32)
     results = d_pre, weighted_h, dots, dots.new_empty(pairs)
-    a = (
-        grad
-        if gather or not has_tma(grad)
-        else TensorDescriptor.from_tensor(grad, [tile.block_m, tile.block_k])
-    )
-    launch = projection.launcher(
-        _down_backward, GATHER=gather, ALIGNED=projection.N % 16 == 0, ACTIVATION=weights.activation,
-        INTERLEAVED=weights.interleaved,
-    )  # fmt: skip
-    operands = a, order, tiles, projection.address(w), matrices, saved, topk_weights
+    launch = _bind(projection, gather, weights.activation, weights.interleaved)
+    operands = grad, order, tiles, w, matrices, saved, topk_weights
     launch(tiles.shape[0] // 4 * projection.n_blocks, *operands, *results, grad.stride(0))
     return results
+
+
+@cached
+def _bind(projection: Projection, gather: bool, activation: str, interleaved: bool) -> Launcher:
+    tile, tma = projection.tile, {}
+    if not gather and has_tma(projection.w.device, projection.a_row_bytes):
+        tma["grad"] = Tma(TensorDescriptor.from_tensor, [tile.block_m, tile.block_k])
+    constants: Any = {"GATHER": gather, "ACTIVATION": activation, "INTERLEAVED": interleaved}
+    return projection.bind(_down_backward, tma, ALIGNED=projection.N % 16 == 0, **constants)

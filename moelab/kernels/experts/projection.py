@@ -17,7 +17,7 @@ from moelab.kernels.experts.blocks import store_rows
 from moelab.kernels.experts.dense import dense_down, dense_up
 from moelab.kernels.experts.tiles import Tile
 from moelab.kernels.experts.unsorted import unsorted_gemm
-from moelab.kernels.launch import Launcher, cached, has_pdl
+from moelab.kernels.launch import Launcher, Tma, has_pdl, has_tma
 from moelab.routing import Routing
 
 
@@ -29,6 +29,16 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     misalignment: int  # of the address, from 16 bytes
+
+    @property
+    def mT(self) -> "Layout":
+        (E, rows, D), (first, second, third) = self.shape, self.strides
+        return self._replace(shape=torch.Size((E, D, rows)), strides=(first, third, second))
+
+    @property
+    def has_tma(self) -> bool:
+        outer = (stride * self.dtype.itemsize for stride in self.strides[:2])
+        return not self.misalignment and self.strides[2] == 1 and has_tma(self.device, *outer)
 
 
 @dataclass(frozen=True)
@@ -96,11 +106,13 @@ class Projection:
         w_load, self.w_descriptor = self.describe(gate, *blocks)
         even, fp32 = self.D % tile.block_k == 0, w.dtype == torch.float32
         self.config = Config(*blocks, even, activation, gate, w_load, tile.swap_ab, fp32)
-        self.a_block_k = tile.block_k
+        self.a_block_k, self.a_row_bytes = tile.block_k, self.D * w.dtype.itemsize
         long_rows = w.strides[2] == 1 and w.shape[2] * w.dtype.itemsize * tile.block_n >= prefetch.BYTES.value
         early = bool(activation) and tile.pdl and has_pdl(w.device)
         self.prefetchers = min(2 * self.sms, self.E * self.n_blocks) if early and long_rows else None
-        self.launcher = functools.cache(self._bind)
+        self._grouped = functools.cache(self._bind_grouped)
+        self._unsorted = functools.cache(lambda: self.bind(unsorted_gemm))
+        self._dense = functools.cache(lambda: self.bind(dense_up if activation else dense_down))
 
     def grouped(
         self,
@@ -111,40 +123,25 @@ class Projection:
         bias: Tensor | None,
         saved: Tensor | None = None,
     ) -> Any:
-        """The sorted path. `a` is x if `order` is given, and otherwise has a row for each pair, sorted."""
+        """The sorted path. `a` is x if `order` is given, and otherwise contiguous sorted rows."""
         a, w, matrices, out, result = self.operands(a, w, bias, None if order is None else order.shape[0])
-        tile, config = self.tile, self.config
-        stores = 1
-        if tile.persistent and saved is not None:  # with three results, narrow stores measured faster
-            stores = config.BLOCK_OUT // 32
-        elif tile.persistent and config.BLOCK_OUT > 128 and (config.activation or tile.num_stages > 3):
-            stores = 2  # a whole tile's store buffer would not fit beside the stages
-        a_full, a_half = a, a if tile.half else None
-        if order is None and has_tma(a):
-            describe = TensorDescriptor.from_tensor
-            a_full = describe(a, [tile.block_m, self.a_block_k])
-            a_half = describe(a, [tile.block_m // 2, self.a_block_k]) if tile.half else None
-        if tile.persistent and not config.activation and has_tma(out):
-            out = create_ragged_descriptor(out, [tile.block_m, tile.block_n // stores])
-        launch = self.launcher(self.grouped_gemm, STORES=stores)
+        launch, tile = self._grouped(order is None, saved is not None), self.tile
         programs = self.sms if tile.persistent else tiles.shape[0] // 4 * self.n_blocks
-        prefetched, w = w if self.prefetchers else None, self.address(w)
-        launch(programs, a_full, a_half, order, tiles, w, matrices, out, saved, prefetched, a.stride(0))
+        a_half, prefetched = a if tile.half else None, w if self.prefetchers else None
+        launch(programs, a, a_half, order, tiles, w, matrices, out, saved, prefetched, a.stride(0))
         return result
 
     def unsorted(self, a: Any, ids: Tensor, position: Tensor | None, w: Any, bias: Tensor | None) -> Any:
         """The up projection fills `position`. The down projection gets None, and must be launched next."""
         a, w, matrices, out, result = self.operands(a, w, bias, pairs := ids.numel())
-        launch = self.launcher(unsorted_gemm)
         programs = min(self.E, pairs) * self.n_blocks
-        launch(programs, a, ids, position, self.address(w), matrices, out, a.stride(0), ids.shape[0])
+        self._unsorted()(programs, a, ids, position, w, matrices, out, a.stride(0), ids.shape[0])
         return result
 
     def dense_up(self, x: Any, tokens: int, w: Any, bias: Tensor | None) -> Any:
         x, w, matrices, out, result = self.operands(x, w, bias, self.E * tokens)
-        launch = self.launcher(dense_up)
         programs = cdiv(tokens, self.tile.block_m) * self.n_blocks * self.E
-        launch(programs, x, self.address(w), matrices, out, x.stride(0), tokens)
+        self._dense()(programs, x, w, matrices, out, x.stride(0), tokens)
         return result
 
     def dense_down(self, h: Any, routing: Routing, splits: int, w: Any, bias: Tensor | None) -> Tensor:
@@ -152,9 +149,8 @@ class Projection:
         h, w, matrices, _, _ = self.operands(h, w, bias, 0)
         tokens = routing.ids.shape[0]
         partial = h.new_empty(tokens * splits, self.N, dtype=torch.float32)
-        launch = self.launcher(dense_down)
         programs = cdiv(tokens, self.tile.block_m) * self.n_blocks * splits
-        launch(programs, h, *routing, self.address(w), matrices, partial, h.stride(0), tokens, splits)
+        self._dense()(programs, h, *routing, w, matrices, partial, h.stride(0), tokens, splits)
         return partial
 
     def operands(self, a: Any, w: Any, bias: Tensor | None, rows: int | None) -> tuple[Any, ...]:
@@ -165,10 +161,7 @@ class Projection:
         out = a.new_empty(a.shape[0] if rows is None else rows, self.N, dtype=self.dtype)
         return a, w, Matrices(self.N, self.D, *self.w.strides, bias), out, out  # type: ignore[call-arg,arg-type]
 
-    def address(self, w: Tensor) -> Tensor | TensorDescriptor:
-        return w if self.w_descriptor is None else TensorDescriptor(w, *self.w_descriptor)
-
-    def _bind(self, kernel: Any, **more: Any) -> Launcher:
+    def bind(self, kernel: Any, tma: dict[str, Tma] | None = None, **more: Any) -> Launcher:
         """Fix those of this projection's constants that `kernel` has as parameters."""
         tile = self.tile
         known = dict(
@@ -178,29 +171,32 @@ class Projection:
         )  # fmt: skip
         fixed = {key: value for key, value in known.items() if key in kernel.arg_names}
         options = dict(num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=tile.maxnreg)
-        return Launcher(kernel, self.w.device, tile.pdl, **fixed, **options)
+        tma = (tma or {}) | ({"w": Tma(TensorDescriptor, *self.w_descriptor)} if self.w_descriptor else {})
+        return Launcher(kernel, self.w.device, tile.pdl, tma, **fixed, **options)
+
+    def _bind_grouped(self, sorted_input: bool, saving: bool) -> Launcher:
+        tile, config, device, stores, tma = self.tile, self.config, self.w.device, 1, {}
+        if tile.persistent and saving:  # with three results, narrow stores were measured to be faster
+            stores = config.BLOCK_OUT // 32
+        elif tile.persistent and config.BLOCK_OUT > 128 and (config.activation or tile.num_stages > 3):
+            stores = 2  # a whole tile's store buffer would not fit beside the stages
+        if sorted_input and has_tma(device, self.a_row_bytes):
+            tma["a"] = Tma(TensorDescriptor.from_tensor, [tile.block_m, self.a_block_k])
+            if tile.half:
+                tma["a_half"] = Tma(TensorDescriptor.from_tensor, [tile.block_m // 2, self.a_block_k])
+        if tile.persistent and not config.activation and has_tma(device, self.N * self.dtype.itemsize):
+            tma["out"] = Tma(create_ragged_descriptor, [tile.block_m, tile.block_n // stores])
+        return self.bind(self.grouped_gemm, tma, STORES=stores)
 
     def describe(self, gate: str, block_n: int, block_out: int, block_k: int) -> tuple[str, Any]:
         """How the matrices are loaded, and their descriptor's shape, strides and block if they have one."""
-        (E, rows, D), strides, itemsize = self.w.shape, self.w.strides, self.w.dtype.itemsize
-        transposed, where = (strides[0], strides[2], strides[1]), (self.w.misalignment, self.w.device)
-        if _tma_fits(strides, itemsize, *where):
+        (E, rows, D), strides = self.w.shape, self.w.strides
+        if self.w.has_tma:
             if gate != "first":
                 return "tma", ([E, rows, D], strides, [1, block_n, block_k])
             if strides[0] == rows * strides[1]:
                 halves = [rows // 2 * strides[1], strides[1], 1]
                 return "tma", ([2 * E, rows // 2, D], halves, [block_n // block_out, block_out, block_k])
-        elif gate != "first" and itemsize > 1 and _tma_fits(transposed, itemsize, *where):
-            return "tma_transposed", ([E, D, rows], transposed, [1, block_k, block_n])
+        elif gate != "first" and self.w.dtype.itemsize > 1 and self.w.mT.has_tma:
+            return "tma_transposed", ([E, D, rows], self.w.mT.strides, [1, block_k, block_n])
         return "pointers", None
-
-
-def has_tma(t: Tensor) -> bool:
-    return _tma_fits(t.stride(), t.itemsize, t.data_ptr() % 16, t.device)
-
-
-@cached
-def _tma_fits(strides: tuple[int, ...], itemsize: int, misalignment: int, device: torch.device) -> bool:
-    """Whether TMA can address a tensor. Only Hopper uses it, since only there has it been measured."""
-    aligned = not misalignment and all(s > 0 and s * itemsize % 16 == 0 for s in strides[:-1])
-    return aligned and strides[-1] == 1 and properties(device).capability == 90

@@ -14,9 +14,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moelab.kernels.device import cdiv, properties
 from moelab.kernels.experts.blocks import accumulate, split_columns, store_rows
-from moelab.kernels.experts.projection import has_tma
 from moelab.kernels.experts.tiles import Tile
-from moelab.kernels.launch import Launcher, cached, pdl_wait
+from moelab.kernels.launch import Launcher, Tma, cached, has_tma, pdl_wait
 
 
 @triton.jit
@@ -86,23 +85,24 @@ def weight_grad(left: Tensor, right: Tensor, bounds: Tensor, tile: Tile, out: Te
     """Fill `out` [E,M,N], which is contiguous or the transpose of that, from contiguous rows."""
     if not out.is_contiguous():
         return weight_grad(right, left, bounds, tile, out.mT).mT
-    launch, programs = _bind(out.device, tile, *out.shape)
-    if has_tma(left) and has_tma(right):
-        a = create_ragged_descriptor(left, [tile.block_k, tile.block_m])
-        b = create_ragged_descriptor(right, [tile.block_k, tile.block_n])
-        launch(
-            programs, a, b, bounds, TensorDescriptor.from_tensor(out, [1, tile.block_m, tile.block_n // 2])
-        )
-    else:
-        launch(programs, left, right, bounds, out)
+    launch, programs = _bind(out.device, out.dtype, tile, *out.shape)
+    launch(programs, left, right, bounds, out)
     return out
 
 
 @cached
-def _bind(device: torch.device, tile: Tile, E: int, M: int, N: int) -> tuple[Launcher, int]:
-    m_blocks = cdiv(M, tile.block_m)
+def _bind(
+    device: torch.device, dtype: torch.dtype, tile: Tile, E: int, M: int, N: int
+) -> tuple[Launcher, int]:
+    m_blocks, tma = cdiv(M, tile.block_m), None
+    if has_tma(device, M * dtype.itemsize, N * dtype.itemsize):
+        tma = {
+            "left": Tma(create_ragged_descriptor, [tile.block_k, tile.block_m]),
+            "right": Tma(create_ragged_descriptor, [tile.block_k, tile.block_n]),
+            "out": Tma(TensorDescriptor.from_tensor, [1, tile.block_m, tile.block_n // 2]),
+        }
     launcher = Launcher(
-        _weight_grad, device, tile.pdl, E=E, M=M, N=N, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+        _weight_grad, device, tile.pdl, tma, E=E, M=M, N=N, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         BLOCK_K=tile.block_k,
         GROUP_M=max(size for size in range(1, tile.group_m + 1) if m_blocks % size == 0),
         PERSISTENT=tile.persistent, num_warps=tile.num_warps, num_stages=tile.num_stages,

@@ -88,9 +88,9 @@ class QuantizedProjection(Projection):
         if fp8:
             pieces = 2 if tile.block_n > 128 or tile.maxnreg or (base.gate == "first" and not swap_ab) else 1
             w_load, self.w_descriptor = self.describe(base.gate, tile.block_n // pieces, base.BLOCK_OUT, 128)
-            native, self.a_block_k = has_fp8(device), 128
+            native, self.a_block_k, self.a_row_bytes = has_fp8(device), 128, self.D
         else:
-            w_load, self.w_descriptor = "pointers", None
+            w_load, self.w_descriptor, self.a_row_bytes = "pointers", None, 16  # the input is padded
             fp32 = (
                 interpreting() if w.input_format else x == torch.float32
             )  # as `widen_rows` leaves the input
