@@ -35,9 +35,18 @@ def transforming() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def tracing() -> bool:
-    """Whether the compiler or a dispatch mode is watching. Those see ops, but no raw kernel."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+def needs_op(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    """Whether work on these tensors must be a torch op, and cannot be a raw kernel.
+
+    The compiler, dispatch modes and subclasses see only ops. Meta tensors and batched gradients have no data.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or not {torch.Tensor, torch.nn.Parameter, type(None)}.issuperset(map(type, (first, *others)))
+        or first.is_meta
+        or not torch._C._has_storage(first)
+    )
 
 
 def compiler_loaded() -> bool:

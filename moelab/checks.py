@@ -44,9 +44,9 @@ def once_per_signature(
         except (AttributeError, TypeError, ValueError):  # `check` will say what is wrong
             key = None
         result = check(*args)
-        if len(known) >= MAX_SIGNATURES:
-            known.clear()
         if key is not None:
+            if len(known) >= MAX_SIGNATURES:
+                known.clear()
             known[key] = result
         return result
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -56,13 +57,18 @@ def test_transforming():
     assert seen == [False, True, True]
 
 
-def test_tracing():
-    assert not _compat.tracing()
+def test_needs_op():
+    x, seen = torch.zeros(1), []
+    assert not _compat.needs_op(x, None, nn.Parameter(x))
+    assert _compat.needs_op(x.to("meta"))
+    assert _compat.needs_op(x, AsyncCollectiveTensor(x))
     with FlopCounterMode(display=False):
-        assert _compat.tracing()
-    assert (
-        torch.compile(lambda x: x + _compat.tracing(), backend="eager", fullgraph=True)(torch.tensor(0)) == 1
-    )
+        assert _compat.needs_op(x)
+    assert torch.compile(lambda x: x + _compat.needs_op(x), backend="eager", fullgraph=True)(x) == 1
+    y = x.requires_grad_() * 2
+    y.register_hook(lambda grad: seen.append(_compat.needs_op(grad)))
+    torch.autograd.grad(y, x, torch.ones(3, 1), is_grads_batched=True)
+    assert seen == [True]
 
 
 def test_compiler_loaded():

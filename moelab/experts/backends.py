@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moelab import checks
-from moelab._compat import tracing, transforming
+from moelab._compat import needs_op, transforming
 from moelab.experts import op, quantized_op
 from moelab.quantized.matrices import NO_GRADIENTS
 from moelab.routing import Routing
@@ -49,10 +49,10 @@ class Backend:
         return False
 
 
-class Reference(Backend):
-    """A loop over the experts in plain torch."""
+class BuiltIn(Backend):
+    """What the three built-in backends share. They differ in the `method` that they run."""
 
-    method = "reference"
+    method: str
 
     def __init__(self, batch_invariant: bool = False) -> None:
         self.batch_invariant = batch_invariant
@@ -74,13 +74,13 @@ class Reference(Backend):
         if out is not None and out.stride(1) != 1:
             return out.copy_(self.run_moe(x, scales, routing, weights))
         method, invariant = self.method, self.batch_invariant
-        if weights.dtype is not None:
+        if weights.dtype is not None:  # quantised
             return quantized_op.experts(x, scales, routing, weights, method, invariant, out)
         if method == "reference" and (transforming() or not (x.is_meta or torch.compiler.is_compiling())):
             y = op.run_reference(x, routing, weights, invariant)
         elif (
             method == "reference"
-            or tracing()
+            or needs_op(x, *routing, weights.gate_up, weights.down, weights.gate_up_bias, weights.down_bias)
             or (torch.is_grad_enabled() and needing_grad(x, routing, weights))
         ):
             y = op.experts(x, routing, weights, method, invariant)
@@ -91,14 +91,19 @@ class Reference(Backend):
         return y if out is None else out.copy_(y)
 
 
-class Grouped(Reference):
+class Reference(BuiltIn):
+    """A loop over the experts in plain torch."""
+
+    method = "reference"
+
+
+class Grouped(BuiltIn):
     """Triton GEMMs over the tokens sorted by expert."""
 
     method = "grouped"
 
     def can_implement(self, x: Tensor, weights: ExpertWeights) -> str | None:
-        obstacle = checks.why_not_transformed() or checks.why_not_interpreted(x.dtype)
-        return checks.why_not_kernel(x, obstacle)
+        return checks.why_not_kernel(x, _obstacle(x))
 
     def supports_moe_output_in_alltoall_workspace(self) -> bool:
         return True
@@ -111,6 +116,10 @@ class Dense(Grouped):
 
 
 BACKENDS = {"reference": Reference, "triton": Grouped, "dense": Dense}
+
+
+def _obstacle(x: Tensor) -> str | None:
+    return checks.why_not_transformed() or checks.why_not_interpreted(x.dtype)
 
 
 def check_backend(backend: object) -> None:
@@ -126,9 +135,9 @@ def choose_backend(
     """The backend that will run. One that was asked for and cannot do the job raises."""
     check_backend(backend)
     if isinstance(backend, str):
-        kernels = (Dense if backend == "dense" else Grouped)(batch_invariant)
-        usable = checks.use_kernel(backend, x, "running the experts", kernels.can_implement(x, weights))
-        return kernels if usable else Reference(batch_invariant)
+        if not checks.use_kernel(backend, x, "running the experts", _obstacle(x)):
+            return Reference(batch_invariant)
+        return (Dense if backend == "dense" else Grouped)(batch_invariant)
     reason = backend.can_implement(x, weights)
     if reason is None and batch_invariant and not backend.batch_invariant:
         reason = (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab._compat import tracing
+from moelab._compat import needs_op
 from moelab.reference.experts import experts as reference
 from moelab.routing import Routing, chunks
 from moelab.weights import ExpertWeights, differentiable, empty_gradient, needing_grad
@@ -26,8 +26,8 @@ def experts(
     """Run `method`: "reference", "grouped" or "dense". The arguments have been checked."""
     save = method == "grouped" and len(needing_grad(x, routing, weights)) > 0
     options = (weights.activation, weights.interleaved, method, batch_invariant, max_tokens, save)
-    inputs = (*differentiable(x, routing, weights), routing.ids, *options)
-    return _forward_op(*inputs)[0] if tracing() or x.is_meta else _Eager.apply(*inputs)
+    tensors: Any = *differentiable(x, routing, weights), routing.ids
+    return _forward_op(*tensors, *options)[0] if needs_op(*tensors) else _Eager.apply(*tensors, *options)
 
 
 def run_reference(x: Tensor, routing: Routing, weights: ExpertWeights, batch_invariant: bool) -> Tensor:
@@ -125,8 +125,9 @@ def _by_reference(
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    run: Any = _gradients_op if tracing() or torch.is_grad_enabled() or grad.is_meta else _gradients
-    found = iter(run(grad, *ctx.saved_tensors, *ctx.options, list(ctx.needs_input_grad[:6])))
+    tensors = grad, *ctx.saved_tensors
+    run: Any = _gradients_op if needs_op(*tensors) or torch.is_grad_enabled() else _gradients
+    found = iter(run(*tensors, *ctx.options, list(ctx.needs_input_grad[:6])))
     return tuple([next(found) if needed else None for needed in ctx.needs_input_grad])
 
 

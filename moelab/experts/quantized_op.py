@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab._compat import tracing
+from moelab._compat import needs_op
 from moelab.quantized import Quantized
 from moelab.quantized.formats import FORMATS, encode
 from moelab.quantized.matrices import assemble
@@ -20,7 +20,7 @@ def quantize_tokens(x: Tensor, matrices: Tensor | Quantized, kernel: bool) -> tu
     if (format := input_format(matrices)) is None:
         return x, None
     assert isinstance(matrices, Quantized)
-    if x.is_meta or tracing():
+    if needs_op(x):
         values, scales = _encode_op(x, matrices.input_scale, format, kernel)
         return values, scales if FORMATS[format].block else None
     return _encode(x, matrices.input_scale, format, kernel)
@@ -37,7 +37,7 @@ def experts(
     out: Tensor | None,
 ) -> Tensor:
     """Run `method`, "reference", "grouped" or "dense", on what `quantize_tokens` gave."""
-    if not (x.is_meta or tracing()):
+    if not needs_op(x, scales, *routing):
         return _compute(x, scales, routing, weights, method, batch_invariant, out)
     y = _experts_op(
         x, scales, *routing, *_flatten(weights.gate_up), *_flatten(weights.down), weights.gate_up_bias,

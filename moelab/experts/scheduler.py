@@ -13,13 +13,14 @@ from moelab._compat import transforming
 from moelab.checks import check_tensor, once_per_signature
 from moelab.experts import op
 from moelab.experts.arguments import autocast, check_call
-from moelab.experts.backends import Backend, Reference, refuse_backward
+from moelab.experts.backends import BACKENDS, Backend, BuiltIn, refuse_backward
 from moelab.experts.slots import SlotMap
 from moelab.quantized import Quantized
 from moelab.routing import Routing, chunks
 from moelab.weights import ExpertWeights
 
 Combine = Callable[[list[Tensor]], list[Tensor]]
+BUILT_IN = frozenset(BACKENDS.values())  # their results need no check
 
 
 class Batch(NamedTuple):
@@ -146,7 +147,7 @@ def forward(
     if cap is None:
         return _run_chunk(inputs, shards, backend, comm, counts)
     traced = torch.compiler.is_compiling() and not transforming()
-    if traced and not comm and isinstance(backend, Reference) and not shards[0].quantized:
+    if traced and not comm and isinstance(backend, BuiltIn) and not shards[0].quantized:
         # A traced loop needs a graph for each number of chunks, so built-in backends loop inside their op.
         return [op.experts(*inputs[0], shards[0], backend.method, backend.batch_invariant, cap)]
 
@@ -175,7 +176,9 @@ def _run_chunk(
 ) -> list[Tensor]:
     if comm is None:
         (x, routing), weights = inputs[0], shards[0]
-        y = _as_result(backend.run_moe(*backend.quantize_input(x, weights), routing, weights), x, routing)
+        y = backend.run_moe(*backend.quantize_input(x, weights), routing, weights)
+        if type(backend) not in BUILT_IN:
+            y = _as_result(y, x, routing)
         if torch.is_grad_enabled() and not y.requires_grad:  # among ranks, all must refuse together
             y = refuse_backward(backend, y, x, routing, weights)
         return [y]

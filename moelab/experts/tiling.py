@@ -28,7 +28,7 @@ def tile_schedule(
 ) -> Schedule:
     """The sort and the row tiles of the grouped up projection, for 16-bit experts of this shape on an H100.
 
-    It needs no GPU: the tiles come from the rule that the kernels use, and the sort from the kernel's twin.
+    It needs no GPU: the tiles come from the rule that the kernels use, and the sort from the reference.
     `tile_rows` asks for another height, the same for every tile. Up to 64 tokens the kernels skip the sort;
     this still shows what it would give.
     """

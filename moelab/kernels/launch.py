@@ -32,7 +32,7 @@ _thread = _Thread()
 
 
 class Launcher:
-    """A kernel on one device, with its last parameters and its compile options fixed by name.
+    """A kernel bound to one device, its compile options and its trailing arguments, which are given by name.
 
     A call gives the grid and the other arguments. Triton compiles a variant for each combination of their
     dtypes, their alignment, and which integers are 1 or multiples of 16. The call looks its variant up.
@@ -50,11 +50,12 @@ class Launcher:
         names = kernel.arg_names
         if "PDL" in names:
             fixed["PDL"] = fixed["launch_pdl"] = pdl and has_pdl(device)
-        self.fixed = tuple(fixed.pop(name) for name in names[len(set(names) - set(fixed)) :])
+        per_call = sum(name not in fixed for name in names)
+        self.fixed = tuple(fixed.pop(name) for name in names[per_call:])
         self.options = {"enable_fp_fusion": True, **fixed}  # Triton's default depends on its version
         self.kernel, self.tma = kernel, [(names.index(name), each) for name, each in (tma or {}).items()]
         self.gpu = None if _compat.interpreting() else device.index
-        self.variants: dict[Any, tuple[Callable[..., None], tuple[Any, ...]]] = {}
+        self.variants: dict[Any, tuple[Callable[..., None], tuple[Any, ...], Any]] = {}
 
     def __call__(self, grid: int | tuple[int, int], *args: Any) -> None:
         gpu = self.gpu
@@ -68,16 +69,19 @@ class Launcher:
         for at, describe in self.tma:
             values[at] = describe(values[at])
         if variant := self.variants.get(key):
-            run, handles = variant
+            run, handles, _ = variant
             run(x, y, 1, _compat.current_stream(gpu), *handles, *values, *self.fixed)
         else:
             compiled = self.kernel[x, y](*values, *self.fixed, **self.options)
-            if gpu is not None:
-                self.variants[key] = _compat.triton_entry_point(compiled)
+            if gpu is not None:  # keep `compiled`: Triton unloads a kernel that nothing refers to
+                self.variants[key] = *_compat.triton_entry_point(compiled), compiled
 
 
 class Tma:
-    """`make(tensor, *args)`, for aligned tensors of fixed strides. Its slow checks run once for a shape."""
+    """Builds a TMA descriptor with `make(tensor, *args)`.
+
+    Triton's slow checks run only when the shape changes, so the caller guarantees alignment and strides.
+    """
 
     def __init__(self, make: Callable[..., TensorDescriptor], *args: Any) -> None:
         self.make, self.args = make, args

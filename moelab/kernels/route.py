@@ -218,21 +218,24 @@ def _route_backward(
 
 @cached
 def bind_route(
-    device: torch.device,
-    experts: int,
-    top_k: int,
-    score: str,
-    normalize: bool,
-    groups: int = 0,
-    top_groups: int = 0,
+    device: torch.device, experts: int, top_k: int, score: str, normalize: bool, groups: int, top_groups: int
 ) -> tuple[Launcher, int]:
-    """The kernel, and the tokens that one program routes. Without `groups`, the backward's."""
-    group_size = next_power_of_2(experts // (groups or 1))
-    block_e = group_size * next_power_of_2(groups)
-    block_m = max(1, 256 // block_e)
-    own: Any = {"GROUPS": groups, "TOP_GROUPS": top_groups, "GROUP_SIZE": group_size} if groups else {}
-    launcher = Launcher(
-        _route_kernel if groups else _route_backward, device, E=experts, K=top_k, SCORE=score,
-        NORMALIZE=normalize, BLOCK_E=block_e, BLOCK_M=block_m, num_warps=max(1, block_e // 512), **own,
+    """The kernel, and the tokens that one program routes."""
+    size = next_power_of_2(experts // groups)
+    return _bind(
+        _route_kernel, device, size * next_power_of_2(groups), E=experts, K=top_k, SCORE=score,
+        NORMALIZE=normalize, GROUPS=groups, TOP_GROUPS=top_groups, GROUP_SIZE=size,
     )  # fmt: skip
-    return launcher, block_m
+
+
+@cached
+def bind_route_backward(
+    device: torch.device, experts: int, top_k: int, score: str, normalize: bool
+) -> tuple[Launcher, int]:
+    block_e = next_power_of_2(experts)
+    return _bind(_route_backward, device, block_e, E=experts, K=top_k, SCORE=score, NORMALIZE=normalize)
+
+
+def _bind(kernel: Any, device: torch.device, block_e: int, **fixed: Any) -> tuple[Launcher, int]:
+    block_m, warps = max(1, 256 // block_e), max(1, block_e // 512)
+    return Launcher(kernel, device, BLOCK_E=block_e, BLOCK_M=block_m, num_warps=warps, **fixed), block_m

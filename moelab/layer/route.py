@@ -1,4 +1,4 @@
-"""`route`: check the arguments, then run the kernel or its twin."""
+"""`route`: check the arguments, then run the kernel or the reference."""
 
 from collections.abc import Hashable
 from math import inf
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab._compat import tracing, transforming
+from moelab._compat import needs_op, transforming
 from moelab.checks import (
     BACKENDS,
     check_choice,
@@ -61,8 +61,10 @@ def route(
     choice = top_k, score, normalize, groups, top_groups, scale
     kernel, options = _checked(logits, selection_bias, *choice, backend, batch_invariant)
     training = logits.requires_grad and torch.is_grad_enabled()
-    if kernel and not tracing():
-        return Routing(*(_Route.apply if training else _route)(logits, selection_bias, *options))
+    if kernel and training and not torch.compiler.is_compiling():
+        return Routing(*_Route.apply(logits, selection_bias, *options))
+    if kernel and not needs_op(logits, selection_bias):
+        return Routing(*_route(logits, selection_bias, *options))
     run = _route_op if kernel or torch.compiler.is_compiling() else _route
     bias = selection_bias if selection_bias is None else selection_bias.detach()
     ids, weights = run(logits.detach(), bias, *options)
@@ -145,15 +147,11 @@ def _route(
     if kernel:
         from moelab.kernels.route import bind_route
 
-        (T, E), strides = (
-            logits.shape,
-            (*logits.stride(), 0 if selection_bias is None else selection_bias.stride(0)),
-        )
+        T, E = logits.shape
+        strides = *logits.stride(), 0 if selection_bias is None else selection_bias.stride(0)
         launch, block_m = bind_route(logits.device, E, top_k, score, normalize, groups, top_groups)
-        ids, weights = (
-            logits.new_empty(T, top_k, dtype=torch.int64),
-            logits.new_empty(T, top_k, dtype=torch.float32),
-        )
+        ids = logits.new_empty(T, top_k, dtype=torch.int64)
+        weights = logits.new_empty(T, top_k, dtype=torch.float32)
         if T:
             launch(1 + (T - 1) // block_m, logits, selection_bias, ids, weights, T, *strides, scale)
         return ids, weights
@@ -180,7 +178,8 @@ class _Route(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, selection_bias: Tensor | None, *options: Any
     ) -> tuple[Tensor, Tensor]:
-        ids, weights = _route(logits, selection_bias, *options)
+        run: Any = _route_op if needs_op(logits, selection_bias) else _route
+        ids, weights = run(logits, selection_bias, *options)
         ctx.save_for_backward(logits, ids)
         ctx.options = options
         ctx.set_materialize_grads(False)
@@ -189,16 +188,17 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         (logits, ids), (top_k, score, normalize, _, _, scale, *_) = ctx.saved_tensors, ctx.options
-        result = None
-        if grad is not None and (torch.is_grad_enabled() or tracing()):  # the formula has second derivatives
-            (result,) = torch.func.vjp(lambda z: reference.weigh(z, ids, score, normalize, scale), logits)[1](
-                grad
-            )
+        result, second_order = None, torch.is_grad_enabled()
+        if grad is not None and (second_order or needs_op(grad, logits)):
+            with torch.enable_grad():
+                z = logits.view_as(logits)  # so that hooks on the logits do not run twice
+                weights = reference.weigh(z, ids, score, normalize, scale)
+            (result,) = torch.autograd.grad(weights, z, grad, create_graph=second_order)
         elif grad is not None and len(result := logits.new_empty(logits.shape)):
-            from moelab.kernels.route import bind_route
+            from moelab.kernels.route import bind_route_backward
 
             (T, E), grad = logits.shape, grad.contiguous()
-            launch, block_m = bind_route(logits.device, E, top_k, score, normalize)
+            launch, block_m = bind_route_backward(logits.device, E, top_k, score, normalize)
             launch(1 + (T - 1) // block_m, logits, ids, grad, result, T, *logits.stride(), scale)
         return result, None, *[None] * len(ctx.options)
 

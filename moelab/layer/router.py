@@ -181,11 +181,11 @@ class Router(nn.Module):
 
     def _exact_bias(self) -> Tensor | None:
         """`selection_bias`, after undoing FSDP's `buffer_dtype`, which replaces a buffer's `.data`."""
-        bias, kept = self.selection_bias, self._uncast
-        if bias is not None and kept and bias.dtype != kept[1].dtype and bias is kept[0]:
-            if not torch.equal(kept[1].to(bias), bias):  # it was moved, and then overwritten
+        bias, uncast = self.selection_bias, self._uncast
+        if bias is not None and uncast and bias.dtype != uncast[1].dtype and bias is uncast[0]:
+            if not torch.equal(uncast[1].to(bias), bias):  # it was moved, and then overwritten
                 raise RuntimeError("selection_bias has been rounded: set FSDP's buffer_dtype to None")
-            bias.data = kept[1].to(bias.device)
+            bias.data = uncast[1].to(bias.device)
         return bias
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:

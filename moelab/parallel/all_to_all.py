@@ -143,7 +143,7 @@ class AllToAll:
         ids, weights = routing.ids.contiguous(), routing.weights.to(self.regions["weights"].dtype)
         self._open = step, batches
         if self._has_peers:  # ranks on one stream are never a step apart
-            self._run("make_room", step)
+            self._run("wait_if_combine_moved", step)
         self._run("take_slots", step, ids)
         self._run("send", step, x.contiguous(), scales, ids, weights.contiguous())
         self._run("meet", step, "dispatch_flags")

@@ -75,7 +75,7 @@ def meet(step: Step, flags: str) -> None:
             step.missing.bitwise_or_((1 << ((stamps != stamp) & (stamps != 0)).nonzero()).sum())
 
 
-def make_room(step: Step) -> None:
+def wait_if_combine_moved(step: Step) -> None:
     """Larger payloads reach into the last step's combine region, from which a slow peer may still pull."""
     if step.regions["combine"].offset > step.last_combine.item():
         meet(step, "dispatch_flags")

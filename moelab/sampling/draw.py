@@ -1,4 +1,4 @@
-"""`sample` and `sampling_probs`: check the arguments, then run the kernels or their twins."""
+"""`sample` and `sampling_probs`: check the arguments, then run the kernels or the reference."""
 
 from collections.abc import Hashable
 from math import inf
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moelab._compat import tracing
+from moelab._compat import needs_op
 from moelab.checks import BACKENDS, check_choice, check_flags, check_tensor, once_per_signature, use_kernel
 from moelab.reference import sampling as reference
 from moelab.reference.philox import random_bits
@@ -56,7 +56,7 @@ def sample(
     filters, kernel = _checked(logits, temperature, top_k, top_p, min_p, backend, check, return_logprobs)
     seeding = check_seed(seed, offset, logits.shape[0], logits.device)
     logits = logits.detach() if logits.requires_grad else logits
-    if torch.compiler.is_compiling() or (kernel and tracing()):
+    if torch.compiler.is_compiling() or (kernel and needs_op(logits)):
         ids, logprobs = _sample_op(logits, *_pack(filters | seeding, logits), check, kernel)
     else:
         ids, logprobs = _sample(logits, filters, check, kernel, return_logprobs, **seeding)
@@ -79,7 +79,7 @@ def sampling_probs(
         [B,V] fp32, or fp64 for fp64 logits, with no gradient. With `check=False`, an unusable row is all NaN.
     """
     filters, kernel = _checked(logits, temperature, top_k, top_p, min_p, backend, check, False)
-    if torch.compiler.is_compiling() or (kernel and tracing()):
+    if torch.compiler.is_compiling() or (kernel and needs_op(logits)):
         return _probs_op(logits.detach(), *_pack(filters, logits), check, kernel)
     return _probs(logits.detach(), filters, check, kernel)
 

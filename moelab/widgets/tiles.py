@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from moelab.experts import tile_schedule
 from moelab.kernels.device import H100, cdiv
-from moelab.kernels.experts.tiles import Shape, grouped_tiling
+from moelab.kernels.experts.tiles import Shape, inference_tiling
 from moelab.plots.schedule import plot_schedule
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
@@ -49,7 +49,10 @@ class TileExplorer(Panel):
             routing, num_experts=experts, hidden=hidden, width=width, tile_rows=self.tile_rows.value or None
         )
         ax = plot_schedule(schedule, num_experts=experts, ax=figure.add_axes((0.08, 0.14, 0.91, 0.77)))
-        if grouped_tiling(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path != "sorted":
+        if (
+            inference_tiling(Shape(len(chosen), chosen.shape[1], experts, hidden, width), H100).path
+            != "sorted"
+        ):
             ax.set_xlabel("expert (the kernels skip the sort for so few tokens; this is what it would give)")
         # The scale fits the busiest expert of any layer in the tallest tiles, so only `tokens` changes it.
         busiest = int(RoutingTrace.from_ids(batch, experts, layers=range(batch.shape[1])).counts().max())

@@ -49,7 +49,7 @@ def batch(request, monkeypatch):
     """The interpreter pays by the token, so a few tokens take the path and the tiles of another batch."""
     if GPU and request.param > 4:
         return {"tokens": request.param}
-    for name in ("grouped_tiling", "dense_tiling"):
+    for name in ("inference_tiling", "dense_tiling"):
         plan = getattr(tiles, name)
         monkeypatch.setattr(
             tiles, name, lambda s, *a, plan=plan, **k: plan(s._replace(tokens=request.param), *a, **k)

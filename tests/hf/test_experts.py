@@ -29,13 +29,13 @@ def experts_of(model):
 @pytest.fixture
 def calls(monkeypatch):
     """The method and the weights of every call that reaches one of our backends."""
-    seen, run = [], backends.Reference.run_moe
+    seen, run = [], backends.BuiltIn.run_moe
 
     def spy(self, x, scales, routing, weights, *, out=None):
         seen.append((self, weights))
         return run(self, x, scales, routing, weights, out=out)
 
-    monkeypatch.setattr(backends.Reference, "run_moe", spy)
+    monkeypatch.setattr(backends.BuiltIn, "run_moe", spy)
     return seen
 
 

@@ -23,13 +23,13 @@ both_backends = pytest.mark.parametrize("backend", ["reference", "triton"])
 @pytest.fixture
 def ran(monkeypatch):
     """The class of our backend, for each call that reaches one."""
-    seen, run = [], backends.Reference.run_moe
+    seen, run = [], backends.BuiltIn.run_moe
 
     def spy(self, *args, **kwargs):
         seen.append(type(self))
         return run(self, *args, **kwargs)
 
-    monkeypatch.setattr(backends.Reference, "run_moe", spy)
+    monkeypatch.setattr(backends.BuiltIn, "run_moe", spy)
     return seen
 
 

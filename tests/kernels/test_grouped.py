@@ -29,5 +29,5 @@ def test_tile(device, tile, activation, permute, monkeypatch):
     H, I = (272, 144) if tile.persistent else (48, 48)
     args = problem(70, 3, 1, H, I, device=device, dtype=torch.float16, activation=activation)
     args["routing"].ids[:, 0] = torch.tensor([0] * 37 + [2] * 31 + [1, -1])[torch.randperm(70)]
-    monkeypatch.setattr(tiles, "grouped_tiling", lambda *_: Tiling("sorted", tile, tile, permute=permute))
+    monkeypatch.setattr(tiles, "inference_tiling", lambda *_: Tiling("sorted", tile, tile, permute=permute))
     assert_right(moelab.run_experts(**args, backend="triton"), args)

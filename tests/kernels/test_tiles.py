@@ -8,13 +8,13 @@ from moelab.kernels.experts import tiles
 DEVICES = [H100, Device(80, 108, 166912), Device(89, 128, 101376)]
 
 
-@pytest.mark.parametrize("plan", [tiles.grouped_tiling, tiles.dense_tiling])
+@pytest.mark.parametrize("plan", [tiles.inference_tiling, tiles.dense_tiling])
 def test_token_counts_share_a_few_tiles(plan):
     plans = [plan(tiles.Shape(T, 8, 128, 2048, 768), H100) for T in [*range(1, 5000), 10**6]]
     assert len({(p.path, p.up, p.down) for p in plans}) <= 8
 
 
-@pytest.mark.parametrize("plan", [tiles.grouped_tiling, tiles.dense_tiling])
+@pytest.mark.parametrize("plan", [tiles.inference_tiling, tiles.dense_tiling])
 def test_an_invariant_plan_ignores_the_token_count(plan):
     assert len({plan(tiles.Shape(T, 8, 128, 2048, 768), H100, True) for T in range(1, 9000, 7)}) == 1
 
@@ -27,7 +27,7 @@ def test_plans_are_consistent_for_any_shape():
             tiles.Shape(T, draw.randint(1, 20), E, H, I, draw.choice([2, 4])),
             draw.choice(DEVICES),
         )
-        plan = tiles.grouped_tiling(shape, device)
+        plan = tiles.inference_tiling(shape, device)
         assert plan.up.block_m == plan.down.block_m  # both projections read one table of tiles
         assert plan.path != "unsorted" or plan.up.block_m >= T
         assert plan.path == "matvec" or min(plan.up.block_k, plan.down.block_k) >= 16

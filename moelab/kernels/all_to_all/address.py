@@ -52,7 +52,7 @@ def destinations(
 
 
 def block_for(width: int, itemsize: int, most_warps: int) -> tuple[int, int]:
-    """The columns that a token's block moves at a time, 16 bytes a thread, and its warps."""
+    """The block width and the warps for copying a row at 16 bytes per thread."""
     warps = min(next_power_of_2(cdiv(width * itemsize, 512)), most_warps)
     return min(next_power_of_2(width), 512 * warps // itemsize), warps
 

@@ -74,19 +74,19 @@ def _meet(
         tl.atomic_or(missing + tl.zeros([PAIRS], tl.int32), bit, late, "relaxed")
 
 
-def meet(step: Step, flags: str, only_to_make_room: bool = False) -> None:
+def meet(step: Step, flags: str, only_if_combine_moved: bool = False) -> None:
     ranks, held = len(step.workspaces), len(step.held)
     pairs = max(next_power_of_2(ranks * held), 32)
     stamp = step.stamp if flags == "dispatch_flags" else None  # later, a peer's may be the next step's
     scope = "gpu" if held == ranks else "sys"
     launch = bind(_meet, step.addresses.device, PAIRS=pairs, SCOPE=scope, num_warps=min(pairs // 32, 16))
     launch(
-        1, step.addresses, step.missing, step.last_combine if only_to_make_room else None, step.held.start,
-        held, ranks, *offsets(step, "epoch", flags, "combine"), step.stamps.offset, stamp,
+        1, step.addresses, step.missing, step.last_combine if only_if_combine_moved else None,
+        step.held.start, held, ranks, *offsets(step, "epoch", flags, "combine"), step.stamps.offset, stamp,
         int(step.timeout * 1e9 / 2**20) + 1,
     )  # fmt: skip
 
 
-def make_room(step: Step) -> None:
+def wait_if_combine_moved(step: Step) -> None:
     """Decided on the device, because the host cannot know which CUDA graph was replayed last."""
-    meet(step, "dispatch_flags", only_to_make_room=True)
+    meet(step, "dispatch_flags", only_if_combine_moved=True)

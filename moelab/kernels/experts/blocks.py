@@ -43,14 +43,14 @@ def wgmma_wait() -> None:
 
 
 @triton.jit
-def weight_rows(columns: tl.tensor, block_n: tl.tensor, N: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
+def weight_rows(columns: tl.tensor, pid_n: tl.tensor, N: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
     """The matrix's row for each of an accumulator's `columns`, their mask, and the matrix's height."""
     height = N * (CONFIG.BLOCK_N // CONFIG.BLOCK_OUT)
     if CONFIG.gate == "first":
-        n = block_n * CONFIG.BLOCK_OUT + columns % CONFIG.BLOCK_OUT
+        n = pid_n * CONFIG.BLOCK_OUT + columns % CONFIG.BLOCK_OUT
         rows, mask = columns // CONFIG.BLOCK_OUT * N + n, n < N
     else:
-        rows = block_n * CONFIG.BLOCK_N + columns
+        rows = pid_n * CONFIG.BLOCK_N + columns
         mask = rows < height
     return rows, mask, height
 

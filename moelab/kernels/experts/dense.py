@@ -36,9 +36,9 @@ def dense_up(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    token, block_n, expert = _find_tile(T, n_blocks, BLOCK_M)
-    result = activated(MATMUL(x, x_stride, token, token < T, w, matrices, expert, block_n, CONFIG), CONFIG)
-    STORE(h, expert.to(tl.int64) * T + token, token < T, block_n, matrices, result, CONFIG)
+    token, pid_n, expert = _find_tile(T, n_blocks, BLOCK_M)
+    result = activated(MATMUL(x, x_stride, token, token < T, w, matrices, expert, pid_n, CONFIG), CONFIG)
+    STORE(h, expert.to(tl.int64) * T + token, token < T, pid_n, matrices, result, CONFIG)
 
 
 @triton.jit(do_not_specialize=["T", "splits", "K", "E", "n_blocks"])
@@ -62,7 +62,7 @@ def dense_down(
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
-    token, block_n, split = _find_tile(T, n_blocks, BLOCK_M)
+    token, pid_n, split = _find_tile(T, n_blocks, BLOCK_M)
     k = tl.arange(0, BLOCK_TOPK)[None, :]
     exists = (token[:, None] < T) & (k < K)
     chosen = tl.load(ids + token[:, None] * K + k, exists, 0).to(tl.int64)
@@ -73,9 +73,9 @@ def dense_down(
     for expert in range(split, E, splits):
         expert = tl.cast(expert, tl.int32)
         y = MATMUL(
-            h, h_stride, expert.to(tl.int64) * T + token, token < T, w, matrices, expert, block_n, CONFIG
+            h, h_stride, expert.to(tl.int64) * T + token, token < T, w, matrices, expert, pid_n, CONFIG
         )
         scale = tl.sum(tl.where(chosen == expert, weight, 0.0), 1)[:, None]
         routed = tl.max((chosen == expert).to(tl.int32), 1)[:, None] > 0
         total += tl.where(routed, scale * y, 0.0)  # a scale of 0 would let another expert's NaN through
-    store_rows(partial, token * splits + split, token < T, block_n * BLOCK_N, matrices.N, total)
+    store_rows(partial, token * splits + split, token < T, pid_n * BLOCK_N, matrices.N, total)

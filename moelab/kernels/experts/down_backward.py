@@ -58,7 +58,7 @@ def _down_backward(
     STEP: tl.constexpr = min(BLOCK_M, 32)
     GATED: tl.constexpr = ACTIVATION != "relu2"
     WIDE: tl.constexpr = tl.float64 if CONFIG.fp32 else tl.float32
-    expert, start, stop, block_n = find_tile(tiles, tl.program_id(0), n_blocks, group_m, BLOCK_M)
+    expert, start, stop, pid_n = find_tile(tiles, tl.program_id(0), n_blocks, group_m, BLOCK_M)
     N, rows = matrices.N, start + tl.arange(0, BLOCK_M)
     pair = tl.load(order + rows, rows < stop, 0)
     tile_weights = tl.load(topk_weights + pair, rows < stop)
@@ -70,15 +70,15 @@ def _down_backward(
         w,
         matrices,
         expert,
-        block_n,
+        pid_n,
         CONFIG,
         start,
     )
-    store_rows(weighted_h, rows, rows < stop, block_n * BLOCK_N, N, tile)
+    store_rows(weighted_h, rows, rows < stop, pid_n * BLOCK_N, N, tile)
     tl.store(sorted_weights + rows, tile_weights, rows < stop)  # the row tile's other programs write the same
     tl.debug_barrier()
 
-    column = block_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    column = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     for base in tl.range(start, stop, STEP, num_stages=4):
         row = (base + tl.arange(0, STEP)).to(tl.int64)[:, None]
         mask, first = (row < stop) & (column < N), row * (2 * N if GATED else N)
@@ -87,7 +87,7 @@ def _down_backward(
         gate = tl.load(saved + first + column, mask, 0.0).to(WIDE)
         up = tl.load(saved + first + N + column, mask, 0.0).to(WIDE) if GATED else gate
         h = activate(gate, up, ACTIVATION)
-        tl.store(dots + row * n_blocks + block_n, tl.sum(h * b, 1, keep_dims=True), row < stop)
+        tl.store(dots + row * n_blocks + pid_n, tl.sum(h * b, 1, keep_dims=True), row < stop)
         if not ALIGNED:  # aligned rows are loaded a step ahead; otherwise a thread may still have to read b
             tl.debug_barrier()
         tl.store(weighted_h + row * N + column, s * h, mask)
@@ -95,7 +95,7 @@ def _down_backward(
             d_gate, d_up = derivatives(gate, up, ACTIVATION)
             d_gate, d_up = s * b * d_gate, s * b * d_up
             if INTERLEAVED:
-                both = 2 * block_n * BLOCK_N + tl.arange(0, 2 * BLOCK_N)[None, :]
+                both = 2 * pid_n * BLOCK_N + tl.arange(0, 2 * BLOCK_N)[None, :]
                 tl.store(d_pre + first + both, tl.interleave(d_gate, d_up), (row < stop) & (both < 2 * N))
             else:
                 tl.store(d_pre + first + column, d_gate, mask)

@@ -39,7 +39,7 @@ def forward(
     elif saved is not None:
         tiling = tiles.sorted_tiling(shape, device, batch_invariant)
     else:
-        tiling = tiles.grouped_tiling(
+        tiling = tiles.inference_tiling(
             shape, device, batch_invariant, gate_up.strides[2] == down.strides[2] == 1
         )
 

@@ -2,9 +2,10 @@
 
 The sort has put the pairs in expert order, and cut each expert's rows into tiles of BLOCK_M. A program
 multiplies one of those tiles by BLOCK_N rows of that expert's matrix. The up projection gathers its tokens
-as it loads them, so x is never copied, and applies the activation before it stores.
+as it loads them, and applies the activation before it stores.
 
-From the top: the kernel, how it finds a tile, what it does with one, and the loop over D.
+From the top: the kernel, how it finds a tile, what it does with one, and the loop over D. `projection.py`
+launches it, and defines `CONFIG` and `matrices`.
 """
 
 import triton
@@ -26,15 +27,16 @@ def grouped_gemm(
     w: tl.tensor,  # the experts' matrices: a pointer or a descriptor
     matrices: tl.tuple,  # their sizes, strides and bias
     out: tl.tensor,  # [pairs,N] in expert order: a pointer or a descriptor
-    saved: tl.tensor,  # [pairs,2N] for the pre-activations that the backward needs, or None
-    prefetched: tl.tensor,  # w as a pointer, or None
+    saved: tl.tensor,  # for the backward: pre-activations [pairs,2N], gates first ([pairs,N] if ungated)
+    prefetched: tl.tensor,  # w as a pointer, to pull its start into L2 while the sort runs, or None
     a_stride: tl.tensor,
-    K: tl.tensor,
-    n_blocks: tl.tensor,
-    group_m: tl.tensor,
-    prefetchers: tl.tensor,
+    # The rest are fixed when the kernel is bound.
+    K: tl.tensor,  # experts per token. BLOCK_K, EVEN_K and k are about the sum over D, as in any GEMM.
+    n_blocks: tl.tensor,  # blocks of columns
+    group_m: tl.tensor,  # see `find_tile`
+    prefetchers: tl.tensor,  # how many programs prefetch
     PERSISTENT: tl.constexpr,
-    STORES: tl.constexpr,
+    STORES: tl.constexpr,  # the parts in which a tile's result is stored
     BLOCK_M: tl.constexpr,
     CONFIG: tl.constexpr,
     PDL: tl.constexpr,
@@ -66,15 +68,21 @@ def find_tile(
     As in Triton's matmul tutorial, up to `group_m` row tiles run side by side on one block of columns, so
     that they share its weights through L2.
     """
-    entry = tiles + 1 + 4 * (job // n_blocks)
+    row_tile = job // n_blocks
+    entry = tiles + 1 + 4 * row_tile  # the table has a count, then four numbers for each row tile
     expert, first_tile = tl.load(entry), tl.load(entry + 1)
     begin, end = tl.load(entry + 2), tl.load(entry + 3)  # all of the expert's rows
-    count = tl.cdiv(end - begin, BLOCK_M)
-    size = tl.cdiv(count, tl.cdiv(count, group_m))  # of even groups
-    leader = (job // n_blocks - first_tile) // size * size
-    size, job = tl.minimum(size, count - leader), job - (first_tile + leader) * n_blocks
-    start = begin + (leader + job % size) * BLOCK_M
-    return expert, start, tl.minimum(start + BLOCK_M, end), job // size
+
+    # Split the expert's tiles into groups of nearly equal size, and find this job's group.
+    expert_tiles = tl.cdiv(end - begin, BLOCK_M)
+    full_size = tl.cdiv(expert_tiles, tl.cdiv(expert_tiles, group_m))
+    group_start = (row_tile - first_tile) // full_size * full_size
+    group_size = tl.minimum(full_size, expert_tiles - group_start)
+
+    # A group's jobs run down its tiles first, and then across the columns.
+    job_in_group = job - (first_tile + group_start) * n_blocks
+    start = begin + (group_start + job_in_group % group_size) * BLOCK_M
+    return expert, start, tl.minimum(start + BLOCK_M, end), job_in_group // group_size
 
 
 @triton.jit
@@ -92,17 +100,17 @@ def _compute_tile(
     BLOCK_M: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    expert, start, stop, block_n = tile
+    expert, start, stop, pid_n = tile
     rows = start + tl.arange(0, BLOCK_M)
     mask = rows < stop
     a_rows = rows if order is None else tl.load(order + rows, mask, 0) // K  # pair -> token
-    acc = matmul(a, a_stride, a_rows, mask, w, matrices, expert, block_n, CONFIG, start)
+    acc = matmul(a, a_stride, a_rows, mask, w, matrices, expert, pid_n, CONFIG, start)
 
     # A persistent program has shared memory for only a part of its result, so it stores STORES parts in turn.
     gate, up = split_gate(acc, CONFIG)
     gates, ups, N = split_columns(gate, STORES), split_columns(up, STORES), matrices.N
     for i in tl.static_range(STORES):
-        column = block_n * CONFIG.BLOCK_OUT + i * (CONFIG.BLOCK_OUT // STORES)
+        column = pid_n * CONFIG.BLOCK_OUT + i * (CONFIG.BLOCK_OUT // STORES)
         if saved is not None:
             stride = N * (CONFIG.BLOCK_N // CONFIG.BLOCK_OUT)
             store_rows(saved, rows, mask, column, N, gates[i], stride)
@@ -125,7 +133,7 @@ def matmul(
     w: tl.tensor,
     matrices: tl.tuple,
     expert: tl.tensor,
-    block_n: tl.tensor,
+    pid_n: tl.tensor,
     CONFIG: tl.constexpr,
     start: tl.tensor = None,  # a descriptor reads consecutive rows from here, and ignores the mask
 ) -> tl.tensor:
@@ -133,7 +141,7 @@ def matmul(
     BLOCK_M: tl.constexpr = rows.shape[0]
     BLOCK_N: tl.constexpr = CONFIG.BLOCK_N
     BLOCK_K: tl.constexpr = CONFIG.BLOCK_K
-    w_rows, w_mask, height = weight_rows(tl.arange(0, BLOCK_N), block_n, matrices.N, CONFIG)
+    w_rows, w_mask, height = weight_rows(tl.arange(0, BLOCK_N), pid_n, matrices.N, CONFIG)
     d = tl.arange(0, BLOCK_K)
     if not isinstance(a, tl.tensor_descriptor):
         a = (a + rows.to(tl.int64) * a_stride)[:, None] + d[None, :]
@@ -141,7 +149,7 @@ def matmul(
         w += expert.to(tl.int64) * matrices.expert_stride + w_rows.to(tl.int64)[None, :] * matrices.row_stride
 
     acc = tl.zeros([BLOCK_N, BLOCK_M] if CONFIG.swap_ab else [BLOCK_M, BLOCK_N], tl.float32)
-    error = tl.zeros_like(acc)
+    error = tl.zeros_like(acc)  # Kahan's compensation, which only fp32 input uses
     for step in range(tl.cdiv(matrices.D, BLOCK_K)):
         k = step * BLOCK_K
         k_mask = tl.full([BLOCK_K], True, tl.int1) if CONFIG.EVEN_K else k + d < matrices.D
@@ -153,16 +161,16 @@ def matmul(
             offsets = (k + d).to(tl.int64)[:, None] * matrices.column_stride
             w_block = tl.load(w + offsets, k_mask[:, None] & w_mask[None, :], 0.0)
         elif CONFIG.w_load == "tma_transposed":
-            w_block = w.load([expert, k, block_n * BLOCK_N]).reshape(BLOCK_K, BLOCK_N)
+            w_block = w.load([expert, k, pid_n * BLOCK_N]).reshape(BLOCK_K, BLOCK_N)
         elif CONFIG.gate == "first":  # w is described as [2E,N,D], so one load brings gate and up rows
-            w_block = w.load([2 * expert, block_n * CONFIG.BLOCK_OUT, k]).reshape(BLOCK_N, BLOCK_K).T
+            w_block = w.load([2 * expert, pid_n * CONFIG.BLOCK_OUT, k]).reshape(BLOCK_N, BLOCK_K).T
         else:
-            w_block = w.load([expert, block_n * BLOCK_N, k]).reshape(BLOCK_N, BLOCK_K).T
+            w_block = w.load([expert, pid_n * BLOCK_N, k]).reshape(BLOCK_N, BLOCK_K).T
         if CONFIG.swap_ab:
             acc, error = accumulate(w_block.T, a_block.T, acc, error)
             wgmma_wait()
         else:
-            acc, error = accumulate(a_block, w_block, acc, error)  # tl.dot
+            acc, error = accumulate(a_block, w_block, acc, error)  # acc += tl.dot(a_block, w_block)
 
     if CONFIG.swap_ab:
         acc = acc.T

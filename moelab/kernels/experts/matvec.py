@@ -1,6 +1,6 @@
 """The experts for a few tokens: two launches of matrix-vector products, with no sort and no combine.
 
-So few tokens rarely weight an expert, and the time is that of reading the weights once. Each program owns
+So few tokens rarely share an expert, and the time is that of reading the weights once. Each program owns
 just a few rows of weights, so thousands are in flight. Weights are read with `evict_first`: they are not
 needed again, and should not push other data out of L2.
 """
@@ -41,11 +41,11 @@ def matvec_up(
     """One pair's activations in a few columns. Pairs vary fastest, so two on one expert meet in L2."""
     pdl_wait(PDL)
     SIDES: tl.constexpr = 1 if ACTIVATION == "relu2" else 2
-    pair, block_n = (tl.program_id(0) % pairs).to(tl.int64), tl.program_id(0) // pairs
+    pair, pid_n = (tl.program_id(0) % pairs).to(tl.int64), tl.program_id(0) // pairs
     expert = tl.load(ids + pair).to(tl.int64)
     if expert < 0 or expert >= E:
         return
-    lane = block_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    lane = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     column, side = tl.minimum(lane // SIDES, I - 1), lane % SIDES
     row = (column * 2 + side if INTERLEAVED else side * I + column).to(tl.int64)
     rows = w + expert * expert_stride + row[:, None] * row_stride
@@ -62,7 +62,7 @@ def matvec_up(
     up = gate
     if SIDES == 2:
         gate, up = gate.reshape(BLOCK_N // 2, 2).split()
-    target = block_n * (BLOCK_N // SIDES) + tl.arange(0, BLOCK_N // SIDES)
+    target = pid_n * (BLOCK_N // SIDES) + tl.arange(0, BLOCK_N // SIDES)
     tl.store(h + pair * I + target, activate(gate, up, ACTIVATION), target < I)
 
 
@@ -88,9 +88,9 @@ def matvec_down(
     PDL: tl.constexpr,
 ) -> None:
     """One token's output in a few columns, summed over all its experts. A lane is a (column, k)."""
-    token, block_n = (tl.program_id(0) % tokens).to(tl.int64), tl.program_id(0) // tokens
+    token, pid_n = (tl.program_id(0) % tokens).to(tl.int64), tl.program_id(0) // tokens
     lane, d = tl.arange(0, BLOCK_N * BLOCK_TOPK), tl.arange(0, BLOCK_K)[None, :]
-    column, k = tl.minimum(block_n * BLOCK_N + lane // BLOCK_TOPK, H - 1).to(tl.int64), lane % BLOCK_TOPK
+    column, k = tl.minimum(pid_n * BLOCK_N + lane // BLOCK_TOPK, H - 1).to(tl.int64), lane % BLOCK_TOPK
     # `matvec_up` has waited for the routing and the weights, so they can be loaded before it ends.
     expert = tl.load(ids + token * K + k, k < K, 0).to(tl.int64)
     mask = (k < K) & (expert >= 0) & (expert < E)
@@ -113,7 +113,7 @@ def matvec_down(
     y = tl.sum(products, 1)
     if bias is not None:
         y += tl.load(bias + expert * H + column, mask, 0.0).to(tl.float32)
-    target = block_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    target = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     tl.store(
         out + token * out_stride + target, tl.sum((y * weight).reshape(BLOCK_N, BLOCK_TOPK), 1), target < H
     )

@@ -17,8 +17,8 @@ def prefetch(
     w: tl.tensor, matrices: tl.tuple, n_blocks: tl.tensor, programs: tl.tensor, CONFIG: tl.constexpr
 ) -> None:
     if tl.program_id(0) < programs:
-        expert, block_n = (tl.program_id(0) // n_blocks).to(tl.int64), tl.program_id(0) % n_blocks
-        rows, mask, _ = weight_rows(tl.arange(0, CONFIG.BLOCK_N), block_n, matrices.N, CONFIG)
+        expert, pid_n = (tl.program_id(0) // n_blocks).to(tl.int64), tl.program_id(0) % n_blocks
+        rows, mask, _ = weight_rows(tl.arange(0, CONFIG.BLOCK_N), pid_n, matrices.N, CONFIG)
         starts = (
             w + expert * matrices.expert_stride + tl.where(mask, rows, 0).to(tl.int64) * matrices.row_stride
         )

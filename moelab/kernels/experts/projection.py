@@ -22,7 +22,7 @@ from moelab.routing import Routing
 
 
 class Layout(NamedTuple):
-    """All that a kernel's binding depends on, of matrices [E,rows,D]. It can be a cache's key."""
+    """The shape, strides and alignment of matrices [E,rows,D]: a cache key that holds no tensor."""
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -52,7 +52,7 @@ class Config:
     activation: str  # "" for none
     gate: str  # where the gate rows lie: "first", "interleaved", or "" if there are none
     w_load: str  # "tma", "tma_transposed" or "pointers"
-    swap_ab: bool
+    swap_ab: bool  # compute the transposed product, so that few rows can use wgmma
     fp32: bool  # the input's dtype
 
 
@@ -72,12 +72,12 @@ def _store(
     out: tl.tensor,
     rows: tl.tensor,
     mask: tl.tensor,
-    block_n: tl.tensor,
+    pid_n: tl.tensor,
     matrices: tl.tuple,
     result: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    store_rows(out, rows, mask, block_n * CONFIG.BLOCK_OUT, matrices.N, result)
+    store_rows(out, rows, mask, pid_n * CONFIG.BLOCK_OUT, matrices.N, result)
 
 
 class Projection:
@@ -154,7 +154,7 @@ class Projection:
         return partial
 
     def operands(self, a: Any, w: Any, bias: Tensor | None, rows: int | None) -> tuple[Any, ...]:
-        """The kernel's `a`, `w`, `matrices` and `out`, and the result as the caller gets it.
+        """The kernel's `a`, `w`, `matrices` and `out`, then the result: `out`, with its scales if quantised.
 
         `out` has `rows` rows, or by default as many as `a`.
         """
@@ -180,6 +180,7 @@ class Projection:
             stores = config.BLOCK_OUT // 32
         elif tile.persistent and config.BLOCK_OUT > 128 and (config.activation or tile.num_stages > 3):
             stores = 2  # a whole tile's store buffer would not fit beside the stages
+        assert stores == 1 or "STORES" in self.grouped_gemm.arg_names
         if sorted_input and has_tma(device, self.a_row_bytes):
             tma["a"] = Tma(TensorDescriptor.from_tensor, [tile.block_m, self.a_block_k])
             if tile.half:

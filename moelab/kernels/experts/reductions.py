@@ -55,7 +55,7 @@ def _topk_weights_grad(
 def _bias_grad(
     rows: tl.tensor,  # [pairs,N], in expert order
     bounds: tl.tensor,  # [E+1]
-    topk_weights: tl.tensor,  # [pairs] in expert order, or None to add the rows unweighted
+    sorted_weights: tl.tensor,  # [pairs] in expert order, or None to add the rows unweighted
     out: tl.tensor,  # [E,N]
     N: tl.tensor,
     BLOCK_M: tl.constexpr,
@@ -70,8 +70,8 @@ def _bias_grad(
         row = (base + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
         terms = tl.load(rows + row * N + column[None, :], (row < stop) & (column[None, :] < N), 0.0)
         terms = terms.to(tl.float32)
-        if topk_weights is not None:
-            terms *= tl.load(topk_weights + row, row < stop, 0.0)
+        if sorted_weights is not None:
+            terms *= tl.load(sorted_weights + row, row < stop, 0.0)
         total += terms
     tl.store(out + expert.to(tl.int64) * N + column, tl.sum(total, 0), column < N)
 
@@ -97,9 +97,9 @@ def topk_weights_grad(
     return out
 
 
-def bias_grad(rows: Tensor, bounds: Tensor, topk_weights: Tensor | None) -> Tensor:
-    """[E,N]: the sum of each expert's `rows`, weighted if `topk_weights` are given."""
+def bias_grad(rows: Tensor, bounds: Tensor, sorted_weights: Tensor | None) -> Tensor:
+    """[E,N]: the sum of each expert's `rows`, weighted if `sorted_weights` are given."""
     out = rows.new_empty(len(bounds) - 1, rows.shape[1])
     launch = bind(_bias_grad, out.device, N=out.shape[1], **BLOCKS)
-    launch((len(out), cdiv(out.shape[1], BLOCKS["BLOCK_N"])), rows, bounds, topk_weights, out)
+    launch((len(out), cdiv(out.shape[1], BLOCKS["BLOCK_N"])), rows, bounds, sorted_weights, out)
     return out

@@ -53,7 +53,7 @@ class BackwardTiling(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def grouped_tiling(
+def inference_tiling(
     shape: Shape, device: Device, batch_invariant: bool = False, rows_contiguous: bool = True
 ) -> Tiling:
     """`rows_contiguous` is false for transposed weights, which the matrix-vector kernels would read badly."""

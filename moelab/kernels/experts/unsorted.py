@@ -34,7 +34,7 @@ def unsorted_gemm(
 ) -> None:
     if position is not None:  # the down projection follows this one, so it may read the ids before it waits
         pdl_wait(PDL)
-    owner, block_n = tl.program_id(0) // n_blocks, tl.program_id(0) % n_blocks
+    owner, pid_n = tl.program_id(0) // n_blocks, tl.program_id(0) % n_blocks
     token, k = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_TOPK)[None, :]
     pair, pairs = token[:, None] * K + k, T * K
     exists = (token[:, None] < T) & (k < K)
@@ -48,8 +48,8 @@ def unsorted_gemm(
         pdl_wait(PDL)
     if first == pairs or expert < 0 or expert >= E or (pairs < E and first != owner):
         return
-    if position is not None and block_n == 0:
+    if position is not None and pid_n == 0:
         tl.store(position + pair, rows[:, None], mine)
     a_rows, mask = rows if position is None else token, rows < pairs
-    acc = MATMUL(a, a_stride, a_rows, mask, w, matrices, expert.to(tl.int32), block_n, CONFIG)
-    STORE(out, rows, mask, block_n, matrices, activated(acc, CONFIG), CONFIG)
+    acc = MATMUL(a, a_stride, a_rows, mask, w, matrices, expert.to(tl.int32), pid_n, CONFIG)
+    STORE(out, rows, mask, pid_n, matrices, activated(acc, CONFIG), CONFIG)

@@ -23,7 +23,7 @@ from moelab.weights import ExpertWeights
 
 
 class Recipe(NamedTuple):
-    """What a binding depends on, of a `Quantized`. With the defaults, of plain matrices."""
+    """The cache key for one projection's matrices. Plain ones use the defaults."""
 
     values: Layout
     format: str = ""

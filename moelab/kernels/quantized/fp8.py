@@ -22,7 +22,7 @@ def matmul(
     w: tl.tensor,
     matrices: tl.tuple,
     expert: tl.tensor,
-    block_n: tl.tensor,
+    pid_n: tl.tensor,
     CONFIG: tl.constexpr,
     start: tl.tensor,
 ) -> tl.tensor:
@@ -32,7 +32,7 @@ def matmul(
     SWAP_AB: tl.constexpr = CONFIG.swap_ab
     BLOCKS: tl.constexpr = (CONFIG.D + BLOCK - 1) // BLOCK
     UNROLL: tl.constexpr = CONFIG.BLOCK_K // BLOCK
-    d, tile = tl.arange(0, BLOCK)[None, :], (expert, block_n)
+    d, tile = tl.arange(0, BLOCK)[None, :], (expert, pid_n)
     # A wide tile has no registers for masks. Its masked rows read row 0, and are never stored.
     if CONFIG.pieces == 2 and BLOCK_M > 64:
         rows, mask = tl.where(mask, rows, 0), tl.full([BLOCK_M], True, tl.int1)
@@ -93,17 +93,17 @@ def _weights(
 ) -> tl.tensor:
     """[PIECE,128]: one step of piece INDEX."""
     PIECE: tl.constexpr = CONFIG.BLOCK_N // CONFIG.pieces
-    expert, block_n = tile
+    expert, pid_n = tile
     if CONFIG.w_load == "pointers":
-        row, w_mask, height = weight_rows(INDEX * PIECE + tl.arange(0, PIECE), block_n, matrices.N, CONFIG)
+        row, w_mask, height = weight_rows(INDEX * PIECE + tl.arange(0, PIECE), pid_n, matrices.N, CONFIG)
         start = w + (expert.to(tl.int64) * height + row) * CONFIG.D
         piece = tl.load(
             start[:, None] + step * BLOCK + tl.arange(0, BLOCK)[None, :], w_mask[:, None] & k_mask, 0.0
         )
     elif CONFIG.gate == "first":
-        piece = w.load([2 * expert + INDEX, block_n * CONFIG.BLOCK_OUT, step * BLOCK]).reshape(PIECE, BLOCK)
+        piece = w.load([2 * expert + INDEX, pid_n * CONFIG.BLOCK_OUT, step * BLOCK]).reshape(PIECE, BLOCK)
     else:
-        piece = w.load([expert, block_n * CONFIG.BLOCK_N + INDEX * PIECE, step * BLOCK]).reshape(PIECE, BLOCK)
+        piece = w.load([expert, pid_n * CONFIG.BLOCK_N + INDEX * PIECE, step * BLOCK]).reshape(PIECE, BLOCK)
     return piece
 
 
@@ -155,7 +155,7 @@ def _block_scale(
 def _scales_of(
     lane: tl.tensor, matrices: tl.tuple, tile: tl.tuple, step: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tensor:
-    expert, block_n = tile
-    row, _, height = weight_rows(lane, block_n, matrices.N, CONFIG)
+    expert, pid_n = tile
+    row, _, height = weight_rows(lane, pid_n, matrices.N, CONFIG)
     band = expert * tl.cdiv(height, BLOCK) + tl.minimum(row, height - 1) // BLOCK
     return tl.load(matrices.block_scales + band.to(tl.int64) * ((CONFIG.D + BLOCK - 1) // BLOCK) + step)

@@ -67,18 +67,18 @@ def _compute_tile(
     BLOCK_M: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    expert, start, stop, block_n = tile
+    expert, start, stop, pid_n = tile
     rows = start + tl.arange(0, BLOCK_M)
     a_rows = rows if order is None else tl.load(order + rows, rows < stop, 0) // K
-    acc = matmul(a, a_stride, a_rows, rows < stop, w, matrices, expert, block_n, CONFIG, start)
+    acc = matmul(a, a_stride, a_rows, rows < stop, w, matrices, expert, pid_n, CONFIG, start)
     result = activated(acc, CONFIG)
     if isinstance(out, tl.tensor_descriptor):
         outer, inner, row = to_ragged_indices(start, stop - start, 0)
         out.store(
-            [outer, inner, row, block_n * CONFIG.BLOCK_OUT], result.to(out.dtype).reshape(out.block_shape)
+            [outer, inner, row, pid_n * CONFIG.BLOCK_OUT], result.to(out.dtype).reshape(out.block_shape)
         )
     else:
-        store(out, rows, rows < stop, block_n, matrices, result, CONFIG)
+        store(out, rows, rows < stop, pid_n, matrices, result, CONFIG)
 
 
 @triton.jit
@@ -90,16 +90,16 @@ def matmul(
     w: tl.tensor,
     matrices: tl.tuple,
     expert: tl.tensor,
-    block_n: tl.tensor,
+    pid_n: tl.tensor,
     CONFIG: tl.constexpr,
     start: tl.tensor = None,
 ) -> tl.tensor:
     BLOCK_N: tl.constexpr = CONFIG.BLOCK_N
-    w_rows, w_mask, height = weight_rows(tl.arange(0, BLOCK_N), block_n, matrices.N, CONFIG)
+    w_rows, w_mask, height = weight_rows(tl.arange(0, BLOCK_N), pid_n, matrices.N, CONFIG)
     if CONFIG.loop == "fp8":
-        acc = fp8.matmul(a, rows, mask, w, matrices, expert, block_n, CONFIG, start)
+        acc = fp8.matmul(a, rows, mask, w, matrices, expert, pid_n, CONFIG, start)
     else:
-        acc = unpack.matmul(a, a_stride, rows, mask, w, matrices, expert, block_n, CONFIG, start)
+        acc = unpack.matmul(a, a_stride, rows, mask, w, matrices, expert, pid_n, CONFIG, start)
     if CONFIG.global_scales > 0:
         index = expert
         if CONFIG.global_scales > 1:  # each covers an equal run of the matrix's rows
@@ -121,13 +121,13 @@ def store(
     out: tl.tensor,
     rows: tl.tensor,
     mask: tl.tensor,
-    block_n: tl.tensor,
+    pid_n: tl.tensor,
     matrices: tl.tuple,
     result: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
     """Activations may be stored as the down projection takes them, which saves a launch of `tokens.py`."""
-    N, first = matrices.N, block_n * CONFIG.BLOCK_OUT
+    N, first = matrices.N, pid_n * CONFIG.BLOCK_OUT
     columns = first + tl.arange(0, result.shape[1])[None, :]
     if CONFIG.out_format == "":
         store_rows(out, rows, mask, first, N, result)

@@ -54,13 +54,15 @@ def quantized_tiling(
     return Tiling(path, found[0], found[1], splits)
 
 
-def _fp8(block_m: int, up: bool, shape: Shape, device: Device, grouped: bool) -> Tile:
+def _fp8(block_m: int, up: bool, shape: Shape, device: Device, is_sorted: bool) -> Tile:
     N, D = (2 * shape.width, shape.hidden) if up else (shape.hidden, shape.width)
     if block_m < 64:  # bound by reading the weights
         if D < 512:
             return Tile(block_m, 128, 128, 4, 3)
-        return Tile(block_m, 128, 256, 4, 3) if grouped else Tile(block_m, 64, 256, 4, 4 if D >= 4096 else 3)
-    if block_m == 64 or not grouped:
+        return (
+            Tile(block_m, 128, 256, 4, 3) if is_sorted else Tile(block_m, 64, 256, 4, 4 if D >= 4096 else 3)
+        )
+    if block_m == 64 or not is_sorted:
         return Tile(block_m, 128, 128, block_m // 16, 3)
     waves = (shape.tokens * shape.top_k // 128 + shape.experts // 2) * cdiv(N, 256) / device.sms
     if shape.hidden % 16 or shape.width % 64:  # odd sizes need registers for addresses, or a scale a column
@@ -72,11 +74,11 @@ def _fp8(block_m: int, up: bool, shape: Shape, device: Device, grouped: bool) ->
     return Tile(128, 128, 128, 8, 3, half=True, maxnreg=128)
 
 
-def _unpack(block_m: int, D: int, shape: Shape, grouped: bool) -> Tile:
+def _unpack(block_m: int, D: int, shape: Shape, is_sorted: bool) -> Tile:
     if shape.itemsize == 4:  # fp32 splits its operands in three
         return Tile(block_m, 64, 128, 4, 2)
     if block_m > 32 or D < 512:
-        return Tile(block_m, 128, 128, 8 if block_m > 64 else 4, 3, half=grouped and block_m == 256)
+        return Tile(block_m, 128, 128, 8 if block_m > 64 else 4, 3, half=is_sorted and block_m == 256)
     # Four programs fit on an SM. If there are too few for that, each needs more loads in flight.
     return Tile(block_m, 4 * block_m, 256, 4, 5 if D >= 4096 and shape.tokens <= 2 else 3)
 

@@ -115,14 +115,20 @@ def _widen(
 
 
 def encode_rows(x: Tensor, format: str, global_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The twin of `formats.encode`, for x [T,D]."""
+    """`formats.encode` as a kernel, for x [T,D]."""
     form, (tokens, width) = FORMATS[format], x.shape
     x = x if x.stride(1) == 1 else x.contiguous()
     values = x.new_empty(tokens, width * form.bits // 8, dtype=form.dtype)
     scales = x.new_empty(tokens, cdiv(width, form.block), dtype=form.scale_dtype) if form.block else None
-    launch, rows, spans = _bind(_encode, x.device, format, width)
+    launch, block_m, d_blocks = _bind(_encode, x.device, format, width)
     launch(
-        cdiv(tokens, rows) * spans, x, global_scale, as_bytes(values), as_bytes(scales), x.stride(0), tokens
+        cdiv(tokens, block_m) * d_blocks,
+        x,
+        global_scale,
+        as_bytes(values),
+        as_bytes(scales),
+        x.stride(0),
+        tokens,
     )
     return values, scales
 
@@ -135,8 +141,8 @@ def widen_rows(x: Tensor, scales: Tensor | None, format: str, width: int, block_
     tokens = x.shape[0]
     dtype = x.dtype if scales is None else torch.float32 if interpreting() else torch.bfloat16
     out = x.new_empty(tokens, cdiv(width, block_k) * block_k, dtype=dtype)
-    launch, rows, spans = _bind(_widen, x.device, format, width, out.shape[1])
-    launch(cdiv(tokens, rows) * spans, as_bytes(x), as_bytes(scales), out, x.stride(0), tokens)
+    launch, block_m, d_blocks = _bind(_widen, x.device, format, width, out.shape[1])
+    launch(cdiv(tokens, block_m) * d_blocks, as_bytes(x), as_bytes(scales), out, x.stride(0), tokens)
     return out
 
 

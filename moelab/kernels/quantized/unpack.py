@@ -41,7 +41,7 @@ def matmul(
     w: tl.tensor,
     matrices: tl.tuple,
     expert: tl.tensor,
-    block_n: tl.tensor,
+    pid_n: tl.tensor,
     CONFIG: tl.constexpr,
     start: tl.tensor,
 ) -> tl.tensor:
@@ -60,7 +60,7 @@ def matmul(
         lane = side * (BLOCK_N // 2) + column
     elif CONFIG.gate == "interleaved":
         lane = 2 * column + side
-    row, w_mask, height = weight_rows(lane, block_n, matrices.N, CONFIG)
+    row, w_mask, height = weight_rows(lane, pid_n, matrices.N, CONFIG)
     row, w_mask = (expert.to(tl.int64) * height + row)[:, None], w_mask[:, None] | CONFIG.EVEN_N
     word, scale = tl.arange(0, WORDS)[None, :], tl.arange(0, SCALES)[None, :]
     words = w.to(tl.pointer_type(tl.int32)) + row * ALL_WORDS + word

@@ -17,7 +17,7 @@ from moelab.kernels.sampling import head as heads
 from moelab.kernels.sampling.bisect import after, bisect
 from moelab.kernels.sampling.head import LIST_AT, PARTS, read_head
 from moelab.kernels.sampling.lists import SLACK
-from moelab.kernels.sampling.parameters import HUGE, INF, bind, read, scale_of, weigh
+from moelab.kernels.sampling.parameters import HUGE, INF, bind_unfused, read, scale_of, weigh
 from moelab.kernels.sampling.search import LIST, WARPS, WHOLE, search, sweep, whole_weights
 
 
@@ -112,9 +112,9 @@ def _bind(device: torch.device, V: int, by_mass: bool) -> tuple[Launcher, Launch
     head = min(heads.HEAD.value, max(next_power_of_2(V), 128))
     sizes = {"V": V, "SCRATCH": LIST_AT.value + LIST.value + SLACK.value if head < V else 1}
     return (
-        bind(heads.find_floors, device, **sizes, num_warps=8),
-        bind(heads.list_heads, device, **sizes, BY_MASS=by_mass, num_warps=heads.WARPS.value),
-        bind(
+        bind_unfused(heads.find_floors, device, **sizes, num_warps=8),
+        bind_unfused(heads.list_heads, device, **sizes, BY_MASS=by_mass, num_warps=heads.WARPS.value),
+        bind_unfused(
             _find_cuts, device, **sizes, HEAD=head, num_warps=max(1, WARPS.value * head // heads.HEAD.value)
         ),
         sizes["SCRATCH"],

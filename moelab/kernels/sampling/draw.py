@@ -19,7 +19,7 @@ from moelab.kernels.sampling.parameters import (
     HUGE,
     INF,
     LOG2_E,
-    bind,
+    bind_unfused,
     fetch,
     pack,
     read,
@@ -232,16 +232,16 @@ def sample(
 def _bind(
     device: torch.device, dtype: torch.dtype, V: int
 ) -> tuple[Launcher, Launcher, Launcher, Launcher, int, int]:
-    """The kernels, with `_draw` in both forms; a row's blocks; and the most rows for which it speculates."""
+    """Four launchers, the blocks in a row, and the largest batch for which the draw speculates."""
     block = min(BLOCK, max(next_power_of_2(V), 32))
     blocks = cdiv(V, block)
     sizes = {"V": V, "blocks": blocks, "BLOCK": block, "num_warps": cdiv(block * WARPS, BLOCK)}
     own = {"BLOCKS": next_power_of_2(blocks), "LOWEST": torch.finfo(dtype).min}
     return (
-        bind(_weigh_blocks, device, **sizes),
-        bind(_draw, device, **sizes, **own, SPECULATE=False),
-        bind(_draw, device, **sizes, **own, SPECULATE=True),
-        bind(_normalize, device, **sizes),
+        bind_unfused(_weigh_blocks, device, **sizes),
+        bind_unfused(_draw, device, **sizes, **own, SPECULATE=False),
+        bind_unfused(_draw, device, **sizes, **own, SPECULATE=True),
+        bind_unfused(_normalize, device, **sizes),
         blocks,
         2 * properties(device).sms // blocks if blocks > 1 else 0,
     )

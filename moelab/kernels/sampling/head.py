@@ -13,7 +13,7 @@ from moelab.kernels.sampling.parameters import HUGE, INF, read, scale_of, weigh
 
 HEAD = tl.constexpr(4096)  # the list's capacity
 SAMPLE, RUN = tl.constexpr(4096), tl.constexpr(8)  # a run of logits shares one memory sector
-PARTS, WARPS, DEPTH = tl.constexpr(16), tl.constexpr(4), tl.constexpr(16)  # programs to a row, and their tile
+PARTS, WARPS, LOADS = tl.constexpr(16), tl.constexpr(4), tl.constexpr(16)  # programs to a row, and their tile
 # A row's scratch, in floats: its floor and later its cut; then [3,PARTS], each part's top logit, its mass and
 # whether its list fits; then the list. Each starts on a cache line.
 PARTS_AT, LIST_AT = tl.constexpr(32), tl.constexpr(96)
@@ -68,19 +68,19 @@ def list_heads(
     scratch += row * SCRATCH
     listed = scratch + LIST_AT + part * (HEAD // PARTS)
     # `find_floors` has waited for everything but the floor, so this overlaps it.
-    upcoming, counts = read_tile(logits, V, tokens, PARTS * LANES, DEPTH), new_list(listed, WARPS, CAPACITY)
+    upcoming, counts = read_tile(logits, V, tokens, PARTS * LANES, LOADS), new_list(listed, WARPS, CAPACITY)
     scale = scale_of(read(temperature, row, 1.0, INF)[0])
     pdl_wait(PDL)
     floor = tl.load(scratch)
     tops, masses = tl.full((LANES,), -HUGE, tl.float32), tl.zeros((LANES,), tl.float64)
-    for end in range(DEPTH * PARTS * LANES, V + DEPTH * PARTS * LANES, DEPTH * PARTS * LANES):
+    for end in range(LOADS * PARTS * LANES, V + LOADS * PARTS * LANES, LOADS * PARTS * LANES):
         tile, before = [z.to(tl.float32) for z in upcoming], tops
-        upcoming = read_tile(logits, V, end + tokens, PARTS * LANES, DEPTH)
-        for i in tl.static_range(DEPTH):
+        upcoming = read_tile(logits, V, end + tokens, PARTS * LANES, LOADS)
+        for i in tl.static_range(LOADS):
             tops = tl.maximum(tops, tile[i])
         if BY_MASS:
             more = weigh(tile[0], tops, scale)
-            for i in tl.static_range(1, DEPTH):
+            for i in tl.static_range(1, LOADS):
                 more += weigh(tile[i], tops, scale)
             masses = masses * weigh(before, tops, scale) + more  # fp32 would lose a tail beside a peak
         counts = append(listed, counts, tile, [z > floor for z in tile], CAPACITY)

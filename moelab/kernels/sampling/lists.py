@@ -14,11 +14,11 @@ SLACK = tl.constexpr(16)  # floats after a list's end, which the deepest tile ma
 
 @triton.jit
 def read_tile(
-    logits: tl.tensor, V: tl.tensor, tokens: tl.tensor, APART: tl.constexpr, DEPTH: tl.constexpr
+    logits: tl.tensor, V: tl.tensor, tokens: tl.tensor, APART: tl.constexpr, LOADS: tl.constexpr
 ) -> tl.tuple:
     logits, left = logits + tokens, V - tokens
     tile: tl.tuple = ()
-    for i in tl.static_range(DEPTH):
+    for i in tl.static_range(LOADS):
         tile += (fetch(logits + i * APART, left > i * APART, -INF),)
     return tile
 

@@ -15,7 +15,7 @@ INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def bind(kernel: object, device: torch.device, **fixed: Any) -> Launcher:
+def bind_unfused(kernel: object, device: torch.device, **fixed: Any) -> Launcher:
     """Fused multiply-adds stay off. In a sum across a warp they round differently in each thread, and threads
     that then disagree about a branch deadlock at different barriers."""
     return Launcher(kernel, device, enable_fp_fusion=False, **fixed)

@@ -15,7 +15,7 @@ from moelab.kernels.sampling.head import SAMPLE, read_sample
 from moelab.kernels.sampling.lists import append, fits, new_list, read_tile
 from moelab.kernels.sampling.parameters import INF, weigh
 
-WARPS, DEPTH, LIST = tl.constexpr(16), tl.constexpr(12), tl.constexpr(8192)
+WARPS, LOADS, LIST = tl.constexpr(16), tl.constexpr(12), tl.constexpr(8192)
 GUESSES = tl.constexpr(6)  # after these the range is halved, which ends in 32 sweeps whatever the row
 WHOLE = tl.constexpr(2.0**30)  # a whole mass, as the integer that `bisect` sums
 COUNT = tl.constexpr(2 * SAMPLE.value)  # above any count of the sample's points
@@ -40,12 +40,12 @@ def sweep(
     logits, V, listed = row
     lane = tl.arange(0, LANES)
     from_low, from_high = tl.zeros((LANES,), tl.float64), tl.zeros((LANES,), tl.float64)
-    upcoming, counts = read_tile(logits, V, lane, LANES, DEPTH), new_list(listed, WARPS, LIST // WARPS)
-    for end in range(DEPTH * LANES, V + DEPTH * LANES, DEPTH * LANES):
+    upcoming, counts = read_tile(logits, V, lane, LANES, LOADS), new_list(listed, WARPS, LIST // WARPS)
+    for end in range(LOADS * LANES, V + LOADS * LANES, LOADS * LANES):
         tile = [z.to(tl.float32) for z in upcoming]
-        upcoming = read_tile(logits, V, end + lane, LANES, DEPTH)
+        upcoming = read_tile(logits, V, end + lane, LANES, LOADS)
         more_low, more_high = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-        for i in tl.static_range(DEPTH):
+        for i in tl.static_range(LOADS):
             weights = _weights(tile[i], weighting, BY_MASS)
             more_low = tl.where(tile[i] >= low, more_low + weights, more_low)
             more_high = tl.where(tile[i] >= high, more_high + weights, more_high)
