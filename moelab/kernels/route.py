@@ -108,13 +108,8 @@ def _in_best_groups(
     second = tl.where(tl.sum(is_first.to(tl.int32), axis=2) > 1, first, runner_up)
     key = _key(first + second, tl.max(tl.reshape(z, (BLOCK_M, BLOCK_GROUPS, GROUP_SIZE)), axis=2))
     rank = _ranks(key, tl.arange(0, BLOCK_GROUPS)[None, :] < GROUPS, TOP_GROUPS)
-    return (
-        tl.reshape(
-            tl.broadcast_to(rank[:, :, None], (BLOCK_M, BLOCK_GROUPS, GROUP_SIZE)),
-            (BLOCK_M, BLOCK_GROUPS * GROUP_SIZE),
-        )
-        >= 0
-    )
+    rank = tl.broadcast_to(rank[:, :, None], (BLOCK_M, BLOCK_GROUPS, GROUP_SIZE))
+    return tl.reshape(rank, (BLOCK_M, BLOCK_GROUPS * GROUP_SIZE)) >= 0
 
 
 @triton.jit(do_not_specialize=["tokens", "token_stride"])
@@ -162,7 +157,8 @@ def _route_kernel(
 
     if NORMALIZE:
         scores = _softmax(tl.where(rank >= 0, _log_scores(z, SCORE), NEG_INF))
-    diverged = tl.max((value != value).to(tl.int32), axis=1)[:, None] > 0  # a NaN logit or bias
+    # A NaN logit or bias. With no bias, testing `value` would force a softmax over all experts: 1.5 µs.
+    diverged = tl.max((raw != raw if bias_ptr is None else value != value).to(tl.int32), axis=1)[:, None] > 0
     scores = tl.where(diverged, float("nan"), scores)
     chosen = mask & (rank >= 0)
     tl.store(ids_ptr + token * K + rank, tl.broadcast_to(expert, (BLOCK_M, BLOCK_E)), chosen)
