@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
             option, action="append", default=[], metavar="MODULE:FUNCTION", help=f"{meaning}; may be repeated"
         )
     add("--out", type=Path, default=Path("moelab-bench.json"), help="default: %(default)s")
-    add("--show", nargs="?", const=True, metavar="FILE", help="print a saved run (default: the H100 runs)")
+    add("--show", nargs="?", const=True, metavar="FILE", help="print a saved run (default: the stored ones)")
     return parser
 
 
@@ -87,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _saved_reports(show: str | Literal[True], wanted: list[str] | None) -> str:
-    files = sorted(results.STORED["experts"].parent.glob("h100*.json")) if show is True else [Path(show)]
+    files = sorted(set(results.STORED.values())) if show is True else [Path(show)]
     runs = [results.load_results(file) for file in files]
     if wanted:
         blank: Results = {suite: [] for suite in tables.SUITES if suite not in wanted}

@@ -1,4 +1,4 @@
-"""A run's JSON file, and the stored H100 runs."""
+"""A run's JSON file, and the stored runs."""
 
 import json
 import os
@@ -13,10 +13,11 @@ MAX_FILE_BYTES = 64 * 2**20
 STORED = {suite: Path(__file__).with_name(f"h100_{suite}.json") for suite in SUITES if suite != "placement"}
 STORED |= {"tail": STORED["sampling"], "quantized_dense": STORED["quantized"]}
 STORED |= dict.fromkeys(EXPERT_SUITES, Path(__file__).with_name("h100.json"))
+STORED["eager"] = Path(__file__).with_name("h200_eager.json")
 
 
 def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | None = None) -> Results:
-    """Read what `python -m moelab.bench` saved, or with no path an H100 run that ships with the package.
+    """Read what `python -m moelab.bench` saved, or with no path a GPU's run that ships with the package.
 
     Args:
         suite: A suite that the run must hold. With no path it picks the stored run, by default the experts'.

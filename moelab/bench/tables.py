@@ -75,7 +75,7 @@ def heading(results: Results) -> str:
     if not results["gpu"]:
         text += (
             "\nNo GPU: these CPU times say nothing about the Triton kernels. "
-            "`python -m moelab.bench --show` prints a stored H100 run."
+            "`python -m moelab.bench --show` prints the stored GPU runs."
         )
     return text
 
