@@ -99,7 +99,7 @@ class ShardedMoE(MoE):
         label = f"rank {self.peers.held.start} of {self.peers.size} in {self.mode[1:]}"  # EP or TP
         label += ", interleaved" * self.interleaved
         moved = self.row not in ((), tuple(range(self.num_experts)))
-        return f"{label}, placement {describe_row(self.row).split()[-1]}" if moved else label
+        return f"{label}, placement {_row_checksum(self.row)}" if moved else label
 
     @property
     def parts(self) -> dict[str, nn.Parameter]:
@@ -330,8 +330,14 @@ def _fill(layer: MoE, weights: ExpertWeights, source: MoE, trained: Collection[s
 
 
 @functools.lru_cache(maxsize=256)
+def _row_checksum(row: tuple[int, ...]) -> str:
+    """Checkpoints have it in their keys, so it must not change."""
+    return f"#{zlib.crc32(repr(list(row)).encode()):08x}"
+
+
+@functools.lru_cache(maxsize=256)
 def describe_row(row: tuple[int, ...]) -> str:
     """Short enough for a roll call, with a checksum of every slot."""
     if not row:
         return "no placement"
-    return f"placement {reprlib.repr(list(row))} #{zlib.crc32(repr(list(row)).encode()):08x}"
+    return f"placement {reprlib.repr(list(row))} {_row_checksum(row)}"

@@ -74,6 +74,7 @@ def module(rank):
     torch.save(torch.nn.Sequential(sharded).state_dict(), file := io.BytesIO())
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert state["0._extra_state"].tolist() == [2, 7, 2, *map(int, first)]  # the stored format
+    assert list(state["0.down"]) == [f"rank {rank} of 2 in EP, placement #151f1f14"]
     fresh = make_layer(router="gpt_oss")
     for placement in (None, second):
         other = torch.nn.Sequential(shard(fresh, placement=placement))
