@@ -57,8 +57,9 @@ def average_gradients(model: nn.Module, copies: Any = None) -> Tensor:
     Returns:
         The 2-norm of the whole model's gradients, as one process would have them.
     """
-    sharded = {p for layer in _layers(model) for p in layer.parts.values()}
-    norms = [_average(layer, copies) for layer in _layers(model)]
+    layers = _layers(model)
+    sharded = {p for layer in layers for p in layer.parts.values()}
+    norms = [_average(layer, copies) for layer in layers]
     others = [p.grad for p in model.parameters() if p not in sharded and p.grad is not None]
     others = [g.norm().full_tensor() if hasattr(g, "device_mesh") else g for g in others]  # FSDP's are cut up
     return get_total_norm([*norms, *others])
