@@ -7,6 +7,7 @@ from matplotlib.ticker import PercentFormatter
 
 from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, label_x
+from moelab.plots.traces import margin_unit
 from moelab.traces import RoutingTrace
 from moelab.traces.diff import RoutingDiff
 from moelab.traces.trace import check_trace
@@ -33,7 +34,7 @@ def plot_diff(result: RoutingDiff, *, ax: Axes | None = None) -> Axes:
 def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     """A histogram of `trace.margins()`, with the flips in red. `trace` is one of the two compared.
 
-    Negative margins, which a selection bias or groups give, are not near ties. They are left out and counted.
+    Logit margins below 0, which a selection bias or groups give, are no near ties: they are left out.
     """
     check_result("result", result, RoutingDiff, "moelab.diff")
     margins = check_trace(trace).margins()
@@ -48,7 +49,8 @@ def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | No
         part = part[part >= 0].to(torch.float64).clamp(_EDGES[0], _EDGES[-1])
         ax.stairs(np.histogram(part.numpy(), _EDGES)[0], _EDGES, fill=True, color=color, label=label)
     ax.set(xscale="log", xlim=(_EDGES[0], _EDGES[-1]), title="How close each choice was")
-    ax.set(xlabel="margin in logits (the end bins hold all beyond them)", ylabel="(token, layer) pairs")
+    ax.set_xlabel(f"margin in {margin_unit(trace)} (the end bins hold all beyond them)")
+    ax.set_ylabel("(token, layer) pairs")
     if negative := int((margins < 0).sum()):
         ax.set_title(
             "Margins do not say how close these choices were.\n"

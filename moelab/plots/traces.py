@@ -59,8 +59,12 @@ def plot_margins(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None)
     ax.bar(finite.nonzero()[:, 0].numpy(), margins[finite].numpy(), color=colors or ACCENT)
     ax.axhline(0, color=INK, linewidth=0.8)
     label_x(ax, "layer", trace.layers)
-    ax.set_ylabel("margin\n(logits)")
+    ax.set_ylabel(f"margin\n({margin_unit(trace)})")
     return ax
+
+
+def margin_unit(trace: RoutingTrace) -> str:
+    return "logits" if trace.score_margins is None else "scores"
 
 
 def relative_load(counts: Tensor) -> Tensor:

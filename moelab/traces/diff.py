@@ -23,7 +23,7 @@ class Flips(Table):
         token: its place in the traces.
         layer: the model's own number.
         first: bool, whether this is the token's first flip.
-        margin_a, margin_b: `trace.margins()` there, or None for a trace without logits.
+        margin_a, margin_b: `trace.margins()` there, or None for a trace without margins.
     """
 
     token: Tensor
@@ -49,7 +49,7 @@ class RoutingDiff(Table):
         share: [L] float64, the share of tokens that flip.
         first_layer: [T] int64, the number of the layer of each token's first flip, or -1 if it has none.
         margins_a, margins_b: [N] fp32, that trace's `margins()` at each of the N flips, in the order of
-            `differs.nonzero()`. None for a trace without logits.
+            `differs.nonzero()`. None for a trace without margins.
     """
 
     layers: tuple[int, ...]
@@ -127,8 +127,8 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
         differs=flipped,
         share=torch.from_numpy(differs.mean(0)),
         first_layer=torch.from_numpy(first_layer),
-        margins_a=None if trace_a.logits is None else trace_a.margins()[:, in_a][flipped],
-        margins_b=None if trace_b.logits is None else trace_b.margins()[:, in_b][flipped],
+        margins_a=trace_a.margins()[:, in_a][flipped] if trace_a.has_margins else None,
+        margins_b=trace_b.margins()[:, in_b][flipped] if trace_b.has_margins else None,
     )
 
 

@@ -25,11 +25,13 @@ def token_fields(
     layers: Any = None,
     weights: Any = None,
     logits: Any = None,
+    score_margins: Any = None,
     tokens: Any = None,
     token_ids: Any = None,
     text_ids: Any = None,
     labels: Any = None,
     step_ids: Any = None,
+    decode: Any = None,
 ) -> dict[str, Any]:
     """A trace's fields. `ids` are already compact and are kept; the rest is checked and copied."""
     count, depth, top_k = ids.shape
@@ -37,8 +39,10 @@ def token_fields(
     for name, value, shape, dtype in (
         ("weights", weights, (count, depth, top_k), torch.float32),
         ("logits", logits, (count, depth, num_experts), torch.float32),
+        ("score_margins", score_margins, (count, depth), torch.float32),
         ("token_ids", token_ids, (count,), torch.int64),
         ("step_ids", step_ids, (count,), torch.int64),
+        ("decode", decode, (count,), torch.bool),
     ):
         if value is not None:
             fields[name] = copied(name, value, shape, dtype)
@@ -74,7 +78,8 @@ def as_tensor(
 
 
 def copied(name: str, value: Any, shape: tuple[int | str, ...], dtype: torch.dtype) -> Tensor:
-    tensor = as_tensor(name, value, shape, FLOATS if dtype.is_floating_point else INTEGERS)
+    kinds = FLOATS if dtype.is_floating_point else (dtype,) if dtype == torch.bool else INTEGERS
+    tensor = as_tensor(name, value, shape, kinds)
     return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -19,7 +19,9 @@ VERSION = 1
 MAX_BYTES = 8 << 30
 MAX_IDS = MAX_BYTES // 2  # as int16
 HEADER = "moelab.trace"
-TENSORS = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids", "step_counts")
+PER_LAYER = ("ids", "weights", "logits", "score_margins")  # [T,L,...]
+PER_TOKEN = (*PER_LAYER, "token_ids", "text_ids", "step_ids", "decode")  # [T,...]
+TENSORS = (*PER_TOKEN, "step_counts")
 STRINGS = ("tokens", "labels")  # JSON held in byte tensors, since a safetensors header ends at 100 MB
 
 

@@ -23,7 +23,7 @@ from moelab.traces.fields import (
     strings,
     token_fields,
 )
-from moelab.traces.format import write
+from moelab.traces.format import PER_LAYER, PER_TOKEN, write
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.router_logits import read_router_logits
 from moelab.traces.table import plural
@@ -43,11 +43,13 @@ class RoutingTrace:
         ids: [T,L,K] int16, with -1 for "no expert". None if the trace holds only counts.
         weights: [T,L,K] fp32, the routing weight of each id.
         logits: [T,L,E] fp32, the router's output before any score function or selection bias.
+        score_margins: [T,L] fp32, for a router with a selection bias or groups; see `margins`.
         tokens: each token's text. A character split over tokens belongs to the last of them.
         token_ids: [T] int64, each token's number in the vocabulary.
         text_ids: [T] int64, which text each token is from, as an index into `labels`.
         labels: each text's name.
         step_ids: [T] int64, the forward pass that each token was in, where an engine recorded that.
+        decode: [T] bool, True for the tokens that `generate` fed one at a time.
         step_counts: [steps,L,E] int64, held in place of `ids` by a trace made from counts.
     """
 
@@ -56,11 +58,13 @@ class RoutingTrace:
     ids: Tensor | None = None
     weights: Tensor | None = None
     logits: Tensor | None = None
+    score_margins: Tensor | None = None
     tokens: tuple[str, ...] | None = None
     token_ids: Tensor | None = None
     text_ids: Tensor | None = None
     labels: tuple[str, ...] = ()
     step_ids: Tensor | None = None
+    decode: Tensor | None = None
     step_counts: Tensor | None = None
 
     @classmethod
@@ -73,11 +77,13 @@ class RoutingTrace:
         layers: Sequence[int] | None = None,
         weights: Any = None,
         logits: Any = None,
+        score_margins: Any = None,
         tokens: Sequence[str] | None = None,
         token_ids: Any = None,
         text_ids: Any = None,
         labels: Sequence[str] | None = None,
         step_ids: Any = None,
+        decode: Any = None,
     ) -> "RoutingTrace":
         """A trace of `ids` [T,L,K], in which -1 means "no expert", and so does `no_expert` if given.
 
@@ -94,11 +100,13 @@ class RoutingTrace:
             layers=layers,
             weights=weights,
             logits=logits,
+            score_margins=score_margins,
             tokens=tokens,
             token_ids=token_ids,
             text_ids=text_ids,
             labels=labels,
             step_ids=step_ids,
+            decode=decode,
         )
         return cls(**fields)
 
@@ -161,20 +169,25 @@ class RoutingTrace:
         return replace(self, step_ids=step_ids)._take(torch.isin(step_ids, numbers[which]).nonzero()[:, 0])
 
     def _take(self, rows: Tensor) -> "RoutingTrace":
-        names = ("ids", "weights", "logits", "token_ids", "text_ids", "step_ids")
         return replace(
             self,
-            **{name: getattr(self, name)[rows] for name in names if getattr(self, name) is not None},
+            **{name: getattr(self, name)[rows] for name in PER_TOKEN if getattr(self, name) is not None},
             tokens=self.tokens and tuple(self.tokens[row] for row in rows.tolist()),
         )
 
-    def margins(self) -> Tensor:
-        """[T,L] fp32: the lowest logit that was chosen, minus the highest that was not.
+    @property
+    def has_margins(self) -> bool:
+        return self.score_margins is not None or self.logits is not None
 
-        Under plain top-k this is how close the token came to another route. A router with a selection bias
-        or groups does not choose by logits alone: its margin is negative where it passed over a higher
-        logit, and is no measure of how close the choice was. NaN where no expert, or all, were chosen.
+    def margins(self) -> Tensor:
+        """[T,L] fp32, how close each token came to another route: lowest chosen minus highest not chosen.
+
+        These are `score_margins` if the trace has them, in the scores that the router chose by. Otherwise
+        they are in logits, and negative where a selection bias or groups passed over a higher logit, which
+        is no measure of how close the choice was. NaN where no expert, or all, were chosen.
         """
+        if self.score_margins is not None:
+            return self.score_margins.clone()
         if self.ids is None or self.logits is None:
             raise ValueError(f"margins need the router's logits, which this trace lacks: {self!r}")
         margins = torch.empty(self.ids.shape[:2], dtype=torch.float32)
@@ -220,7 +233,8 @@ class RoutingTrace:
             assert self.step_counts is not None
             steps = plural(len(self.step_counts), "step")
             return f"RoutingTrace(counts only: {steps}, {layers}, {plural(self.num_experts, 'expert')})"
-        extras = [name for name in ("weights", "logits", "tokens") if getattr(self, name) is not None]
+        names = ("weights", "logits", "score_margins", "tokens")
+        extras = [name for name in names if getattr(self, name) is not None]
         return (
             f"RoutingTrace({plural(len(self.ids), 'token')} in {plural(len(self.labels), 'text')}, {layers}, "
             f"top-{self.ids.shape[2]} of {plural(self.num_experts, 'expert')}"
@@ -275,7 +289,7 @@ def count_rows(trace: RoutingTrace, rows: Tensor, group: Tensor, groups: int, ba
 def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:
     """A view, not a copy."""
     index = layer_index(trace.layers, layer)
-    names = (name for name in ("ids", "weights", "logits", "step_counts") if getattr(trace, name) is not None)
+    names = (name for name in (*PER_LAYER, "step_counts") if getattr(trace, name) is not None)
     views = {name: getattr(trace, name)[:, index : index + 1] for name in names}
     return replace(trace, layers=(trace.layers[index],), **views)
 

@@ -40,8 +40,8 @@ class Explorer(Panel):
         self._trace = self._part = trace
         self._has_tokens = trace.ids is not None and len(trace.ids) > 0
         self._by_logits, self._margin_limits = True, (0.0, 1.0)
-        if trace.ids is not None and trace.logits is not None:
-            sample = replace(trace, ids=trace.ids[:_SAMPLE], logits=trace.logits[:_SAMPLE])
+        if trace.ids is not None and trace.has_margins:
+            sample = trace._take(torch.arange(min(len(trace.ids), _SAMPLE)))
             margins = sample.margins().nan_to_num(0, 0, 0)
             self._by_logits = not (margins < 0).any()
             if margins.any():
@@ -133,11 +133,11 @@ class Explorer(Panel):
             return
         self._mark(plot_load(self._totals(self._shown), ax=figure.add_axes((0.06, 0.12, 0.43, 0.8))))
         one = one_token(self._trace, self._place())
-        place = (0.585, 0.12, 0.405, 0.8) if one.logits is None else (0.585, 0.32, 0.405, 0.6)
+        place = (0.585, 0.32, 0.405, 0.6) if one.has_margins else (0.585, 0.12, 0.405, 0.8)
         path = plot_path(one, 0, ax=figure.add_axes(place))
         path.set_title(path.get_title().replace("token 0", f"token {token}"))
         self._mark(path)
-        if one.logits is None:
+        if not one.has_margins:
             return
         path.set(xlabel="", xticks=[])
         margins = plot_margins(one, 0, ax=figure.add_axes((0.585, 0.12, 0.405, 0.17)))
@@ -173,7 +173,7 @@ class Explorer(Panel):
         word = "" if part.tokens is None else f" {quote_token(part, token)}"
         label = html.escape(printable(part.labels[part.text_ids[token]]))
         lines = [f"<b>Token {token:,}</b>{word} ({label}). Its experts in this layer: {visits}."]
-        if self._trace.logits is None:
+        if not self._trace.has_margins:
             return [*lines, "The trace has no logits, so there are no margins."]
         margin = float(one_token(self._trace, self._place()).margins()[0, self.layer.index])
         meaning = (
@@ -182,7 +182,8 @@ class Explorer(Panel):
             else "This router does not choose by logits alone (it has a selection bias, groups or noise), so "
             "a margin does not say how close the choice was. Below 0, a higher logit was passed over."
         )
-        definition = "the lowest logit chosen minus the highest not chosen"
+        unit = "logit" if self._trace.score_margins is None else "score"
+        definition = f"the lowest {unit} chosen minus the highest not chosen"
         return [*lines, f"<b>Margin {margin:.3g}:</b> {definition}. {meaning}"]
 
 

@@ -158,3 +158,13 @@ def test_in_a_recording_id_e_is_no_expert():
     with moelab.record(layer) as recording:
         layer(torch.ones(1, 8), routing=routing)
     assert recording.trace.ids.tolist() == [[[3, -1]]]
+
+
+def test_decode_and_score_margins_are_saved_and_follow_their_tokens(tmp_path):
+    margins, decode = [[0.5], [0.25], [0.125]], [False, False, True]
+    made = RoutingTrace.from_ids([[[0]]] * 3, 2, score_margins=margins, decode=decode, text_ids=[0, 1, 1])
+    made.save(tmp_path / "trace")
+    part = moelab.load_trace(tmp_path / "trace").text(1)
+    assert part.decode.tolist() == decode[1:] and part.margins().tolist() == margins[1:]
+    other = RoutingTrace.from_ids([[[0]], [[1]]], 2)
+    assert moelab.diff(part, other).margins_a.tolist() == [0.125]
