@@ -1,0 +1,113 @@
+"""The one adapter to a model: where its MoE blocks are, and which modules are their routers and experts."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from moelab.layer import MoE
+
+
+class Block(NamedTuple):
+    """One MoE layer of a model. A `moelab.MoE` is its own `module` and `experts`."""
+
+    name: str  # of the experts, as `named_modules` gives it
+    layer: int  # the model's own number
+    module: Any  # calls the router and then the experts
+    router: Any  # with any wrapper, whose adapters add to the logits; None beside bare experts
+    experts: Any  # without wrappers, so that its inputs are final
+
+    @property
+    def num_experts(self) -> int:
+        return self.experts.num_experts
+
+    @property
+    def is_llama4(self) -> bool:
+        """Its experts get no ids. Each runs on every token, times a weight that is 0 if it was not chosen."""
+        return _is_llama4(self.experts)
+
+
+def find_blocks(model: nn.Module) -> list[Block]:
+    """Each `moelab.MoE`, and each block whose experts are Llama 4's or use transformers' common interface."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    found = {
+        name: module
+        for name, module in model.named_modules()
+        # Wrappers pass attribute lookups on, so only `vars` tells the experts from what is around them.
+        if isinstance(module, MoE) or "is_transposed" in vars(module) or _is_llama4(module)
+    }
+    return [
+        Block(name, layer, *_module_and_router(around(model, name)), experts)
+        for (name, experts), layer in zip(found.items(), _layer_numbers(list(found)), strict=True)
+    ]
+
+
+def why_no_blocks(model: nn.Module) -> str:
+    classes = {type(module).__name__ for module in model.modules()}
+    if own := sorted(name for name in classes if "expert" in name.lower() or "moe" in name.lower()):
+        own = [name for name in own if "expert" in name.lower()] or own[:3]
+        return f"it has no experts that use transformers' experts interface (it has {', '.join(own)})"
+    return "it has no experts that use transformers' experts interface; is it a dense model?"
+
+
+def around(model: nn.Module, name: str) -> list[nn.Module]:
+    """The modules from `model` down to the one called `name`."""
+    chain = [model]
+    for part in filter(None, name.split(".")):
+        chain.append(dict(chain[-1].named_children())[part])
+    return chain
+
+
+def whole_models(model: nn.Module, blocks: list[Block]) -> list[Any]:
+    """The transformers models that hold all these blocks, the outermost first."""
+    first, *others = (around(model, block.name) for block in blocks)
+    return [module for module in first if _is_model(module) and all(module in chain for chain in others)]
+
+
+def experts_inputs(forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...]:
+    """The tokens, ids and weights in a call of transformers' experts, whatever a family names them."""
+    return (args if len(args) >= 3 else inspect.signature(forward).bind(*args, **kwargs).args)[:3]
+
+
+def _module_and_router(chain: list[nn.Module]) -> tuple[nn.Module, nn.Module | None]:
+    """The nearest module around the experts that also holds a router. Any between the two are wrappers."""
+    if isinstance(chain[-1], MoE):
+        return chain[-1], chain[-1].router
+    declared = tuple(kind for module in chain if _is_model(module) for kind in _router_classes(module))
+    for module in reversed(chain[:-1]):
+        children = {name: child for name, child in module.named_children() if child not in chain}
+        routers = [c for c in children.values() if any(isinstance(m, declared) for m in c.modules())]
+        # A block outside its model has no declaration, nor have a third of transformers 5.17's families.
+        routers += [children[name] for name in ("router", "gate") if name in children]
+        if routers:
+            return module, routers[0]
+    return chain[-1], None
+
+
+def _router_classes(model: Any) -> Iterator[type]:
+    """The classes that `model` names as the source of its `router_logits`."""
+    recorders = model.can_record_outputs.get("router_logits", [])
+    for recorder in recorders if isinstance(recorders, list) else [recorders]:
+        kind = getattr(recorder, "target_class", None)
+        if kind is not None and kind is not nn.Linear:  # any projection would pass for that one
+            yield kind
+
+
+def _layer_numbers(names: list[str]) -> list[int]:
+    """3 for "model.layers.3.mlp.experts". Names that do not number their layers are counted from 0."""
+    numbers = [[int(part) for part in name.split(".") if part.isdecimal()] for name in names]
+    for column in zip(*numbers, strict=False):
+        if len(set(column)) == len(names):
+            return list(column)
+    return list(range(len(names)))
+
+
+def _is_model(module: nn.Module) -> bool:
+    """Whether it is a `PreTrainedModel`, without importing transformers."""
+    return hasattr(type(module), "can_record_outputs")
+
+
+def _is_llama4(experts: nn.Module) -> bool:
+    return any(kind.__name__ == "Llama4TextExperts" for kind in type(experts).__mro__)
