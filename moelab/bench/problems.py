@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_int
+from moelab.host import on_host
 from moelab.reference.experts import activate
 from moelab.traces import example_trace
 
@@ -87,6 +88,7 @@ def make_problem(shape: Shape, tokens: int, routing: str, gate_up: Tensor, down:
     return Problem(x, gate_up, down, ids, scores.softmax(dim=1))
 
 
+@on_host
 def make_ids(shape: Shape, tokens: int, routing: str) -> Tensor:
     """[T,K], drawn on the CPU so that every device sees the same routing."""
     generator = torch.Generator().manual_seed(tokens)

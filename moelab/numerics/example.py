@@ -14,6 +14,8 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from moelab.host import on_host
+
 FOLDER, LOGITS_FILE = Path(__file__).parent, "example.safetensors"
 
 
@@ -40,6 +42,7 @@ def example_logits() -> ExampleLogits:
     )
 
 
+@on_host
 def read_example(name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with safe_open(FOLDER / name, framework="pt") as file:
         names = file.keys()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_choice, check_int, check_number, check_tensor
+from moelab.host import on_host
 from moelab.numerics import counting
 from moelab.numerics.arguments import Gaps, as_gaps
 from moelab.numerics.exhibits import EXHIBITS, FAST_MATH, Race, RunningSum, exhibit
@@ -40,6 +41,7 @@ class ReplyCost:
         return f"ReplyCost({self.name!r}: {self.lost:.3g} of {self.tokens:,} tokens go astray)"
 
 
+@on_host
 def sampled_probs(name: str, logits: Tensor) -> Tensor:
     """The probability that sampler `name` really gives each token of one row. [V] float64, on the CPU.
 
@@ -50,10 +52,10 @@ def sampled_probs(name: str, logits: Tensor) -> Tensor:
     check_choice("name", name, (*EXHIBITS, OURS))
     check_tensor("logits", logits, ("V",))
     _check_rows(name, logits[None])
-    with torch.device("cpu"):
-        return _runs(name, logits.detach().cpu(), torch.ones(len(logits), dtype=torch.int64))
+    return _runs(name, logits.detach().cpu(), torch.ones(len(logits), dtype=torch.int64))
 
 
+@on_host
 def tail_ratio(
     name: str,
     gaps: Gaps,
@@ -81,15 +83,14 @@ def tail_ratio(
     check_number("log_error", log_error, -0.999 * 2**-24, 0.999 * 2**-24)
     if log_error and name not in FAST_MATH:
         raise ValueError(f"log_error must be 0 except for {', '.join(FAST_MATH)}, got {log_error} for {name}")
-    with torch.device("cpu"):
-        counts = torch.tensor([top, 1, vocab - 1 - top])
-        tail = torch.tensor([True, False, True])[counts > 0]
-        ratios = []
-        for gap in torch.tensor(as_gaps(gaps, MAX_GAPS, 0, MAX_GAP), dtype=torch.float32):
-            probs = _runs(name, torch.where(tail, -gap, 0), counts[counts > 0], float(log_error))
-            mass = (vocab - 1) * math.exp(-gap)
-            ratios.append(float(probs[tail].sum()) * (1 + mass) / mass)
-        return torch.tensor(ratios, dtype=torch.float64)
+    counts = torch.tensor([top, 1, vocab - 1 - top])
+    tail = torch.tensor([True, False, True])[counts > 0]
+    ratios = []
+    for gap in torch.tensor(as_gaps(gaps, MAX_GAPS, 0, MAX_GAP), dtype=torch.float32):
+        probs = _runs(name, torch.where(tail, -gap, 0), counts[counts > 0], float(log_error))
+        mass = (vocab - 1) * math.exp(-gap)
+        ratios.append(float(probs[tail].sum()) * (1 + mass) / mass)
+    return torch.tensor(ratios, dtype=torch.float64)
 
 
 def reply_cost(name: str, logits: Tensor, *, temperature: float = 1.0, tokens: int = 1000) -> ReplyCost:

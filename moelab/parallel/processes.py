@@ -238,7 +238,7 @@ class Processes:
     def _hung_up(self, peer: int) -> bool:
         try:
             if peer not in self.held:
-                self.link.line.recv([torch.empty(1)], peer, PROBE)  # which nobody sends
+                self.link.line.recv([torch.empty(1, device="cpu")], peer, PROBE)  # which nobody sends
         except RuntimeError:
             return True
         return False

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moelab.checks import check_dtype, check_flags
 from moelab.experts.slots import SlotMap
+from moelab.host import on_host
 from moelab.layout import MAX_RANKS, MAX_TOP_K, WorkspaceLayout, split
 from moelab.parallel.all_to_all import check_counts
 from moelab.parallel.modes import MODES, check_mode
@@ -58,6 +59,7 @@ class Traffic:
         )
 
 
+@on_host
 def count_traffic(
     trace: RoutingTrace,
     *,

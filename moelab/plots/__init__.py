@@ -5,6 +5,7 @@ from moelab.extras import needs_extra
 with needs_extra("notebooks"):
     import matplotlib  # noqa: F401
 
+from moelab.host import on_host
 from moelab.plots.audit import plot_audit
 from moelab.plots.communication import plot_time_model, plot_traffic, plot_traffic_costs
 from moelab.plots.drift import plot_diff, plot_flip_margins
@@ -15,7 +16,7 @@ from moelab.plots.quantized import plot_quantized, plot_quantized_runs
 from moelab.plots.routers import plot_router_loads, plot_routing
 from moelab.plots.schedule import plot_schedule
 from moelab.plots.speed import plot_dense_vs_grouped, plot_roofline, plot_sampling_times, plot_speedups
-from moelab.plots.stats import plot_stats
+from moelab.plots.stats import plot_repetition, plot_stats
 from moelab.plots.strategies import plot_next_token, plot_speculation
 from moelab.plots.traces import plot_load, plot_margins, plot_path
 from moelab.plots.training import plot_load_by_step, plot_training
@@ -36,6 +37,7 @@ __all__ = [
     "plot_placement_scores",
     "plot_quantized",
     "plot_quantized_runs",
+    "plot_repetition",
     "plot_reply_cost",
     "plot_roofline",
     "plot_router_loads",
@@ -52,3 +54,4 @@ __all__ = [
     "plot_training",
     "plot_workspace",
 ]
+globals().update({name: on_host(globals()[name]) for name in __all__})

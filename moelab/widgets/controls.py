@@ -9,18 +9,24 @@ from typing import Any
 import ipywidgets
 from matplotlib.figure import Figure
 
+from moelab.host import on_host
 from moelab.traces import RoutingTrace, load_trace
 from moelab.widgets.figure import FigureImage
 
 TraceOrPath = RoutingTrace | str | os.PathLike[str]
 
 
+@on_host
 class Panel(ipywidgets.VBox):
     """Rows of controls, then the picture `image`, with other widgets `above` and `below` it.
 
     A subclass gives `_draw`, and `_update` if more than the picture changes. Both run now and when a control
     moves, but not for the controls that they move themselves. For `keep_axes`, see `FigureImage`.
     """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        on_host(cls)
 
     def __init__(
         self,

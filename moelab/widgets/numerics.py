@@ -26,7 +26,8 @@ METHODS = {
 }
 VOCABULARIES = (16, 256, 4096, 32_000, 65_536, 131_072, 262_144)
 TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2, 1.5)
-GAPS = torch.arange(0.0, 31, 2)  # each takes its own count of the words, and a control waits for them all
+# Each gap takes its own count of the words, and a control waits for them all.
+GAPS = torch.arange(0.0, 31, 2, device="cpu")
 COUNTED_GAP = 20  # the title gives counts there, since the ratio hides how the tail grows with the vocabulary
 
 

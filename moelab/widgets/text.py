@@ -6,6 +6,7 @@ from collections import Counter
 
 from IPython.display import HTML
 
+from moelab.host import on_host
 from moelab.plots.style import expert_colors, text_color
 from moelab.plots.traces import top_experts
 from moelab.traces import RoutingTrace
@@ -16,6 +17,7 @@ PAGE = 200  # tokens shown at once
 _LONGEST = 80  # characters shown of a token or a label
 
 
+@on_host
 def color_text(
     trace: RoutingTrace, layer: Integer, *, expert: Integer | None = None, start: Integer = 0
 ) -> HTML:
