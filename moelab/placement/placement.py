@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moelab.checks import check_int
+from moelab.host import on_host
 from moelab.placement import engines
 from moelab.placement.engines import File
 from moelab.placement.slots import MAX_SLOTS, check_slots, contiguous_row
@@ -18,6 +19,7 @@ from moelab.traces.table import plural
 from moelab.traces.trace import check_trace
 
 
+@on_host
 class Placement:
     """Consecutive slots share a rank, and an expert in several slots is shared equally among them.
 

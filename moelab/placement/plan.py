@@ -6,6 +6,7 @@ import numpy as np
 from tqdm.auto import trange
 
 from moelab.checks import check_choice, check_number
+from moelab.host import on_host
 from moelab.placement import greedy
 from moelab.placement.placement import Placement
 from moelab.placement.samples import Samples
@@ -19,6 +20,7 @@ MAX_SEARCHED_SLOTS = 1024
 RESTARTS = 40  # for up to 64 slots; a descent's work grows with the square of that, so more get fewer
 
 
+@on_host
 def plan_placement(
     trace: RoutingTrace,
     *,
@@ -155,7 +157,7 @@ def _warn_if_split(table: np.ndarray, nodes: int, groups: int, kind: str) -> Non
         warnings.warn(
             f"previous has {kind} {split[0]} in several nodes, and so may this plan: re-placing moves "
             "nothing between nodes. Plan once without previous to give each its own.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from moelab.placement.search import holdings
 from moelab.traces import RoutingTrace
+from moelab.traces.counting import cut_into_steps
 from moelab.traces.integers import Integer
 from moelab.traces.stats.counting import Steps
-from moelab.traces.trace import cut_into_steps, one_layer
 
 DRAWN = 32  # tokens in a made-up step; its noise is scaled to the real steps' size
 # A step weighs its size to this power. At 0, the chance in small decode steps unbalances the large prefill
@@ -84,7 +84,7 @@ class Samples:
 
     def _counts(self, layer: int) -> np.ndarray:
         """[steps,E]. One layer at a time, since all of them can take gigabytes."""
-        trace = one_layer(self.trace, self.trace.layers[layer])
+        trace = self.trace.select(layers=[self.trace.layers[layer]])
         return trace.counts_by_step(step_tokens=self.step_tokens)[:, 0].numpy()
 
     def _real(self, layer: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -10,9 +10,11 @@ from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from moelab.plots import style
+from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, WARNING, axes, label_x, label_y, whole_ticks
 from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces.integers import Integer
+from moelab.traces.stats.neighbours import Repetition
 from moelab.traces.stats.steps import Balance, Drops, Load
 from moelab.traces.stats.tokens import Coactivation, Specialization
 from moelab.traces.stats.totals import DeadExperts, Entropy
@@ -25,7 +27,7 @@ def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = N
     """Any result of `moelab.stats`.
 
     Balance and drops are drawn by layer, or by step in one `layer`. Load, co-activation and specialisation
-    are maps of one `layer`, by default the middle one. Entropy and dead experts are drawn by layer.
+    are maps of one `layer`, by default the middle one. The others are drawn by layer.
     """
     if type(result) not in _DRAW:
         raise TypeError(f"result must come from a function of moelab.stats, got {type(result).__name__}")
@@ -39,6 +41,12 @@ def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = N
         ax = axes(ax, (7, map_height(result.counts.shape[2], 3.2) if isinstance(result, Load) else 3.2))
     _DRAW[type(result)](ax, result, index)
     return ax
+
+
+def plot_repetition(result: Repetition, *, ax: Axes | None = None) -> Axes:
+    """The share of its experts that a token keeps from the one before, beside what chance would give."""
+    check_result("result", result, Repetition, "moelab.stats.repetition")
+    return plot_stats(result, ax=ax)
 
 
 def _load(ax: Axes, load: Load, index: int) -> None:
@@ -78,6 +86,14 @@ def _entropy(ax: Axes, entropy: Entropy, index: int | None) -> None:
     style.even_line(ax, entropy.num_experts)
     ax.set(title="Entropy of the load (dashes: even)", ylabel="effective experts (2 ^ bits)")
     ax.set_ylim(0, entropy.num_experts * 1.05)
+
+
+def _repetition(ax: Axes, result: Repetition, index: int | None) -> None:
+    _bars(ax, result.layers, result.share, index)
+    ax.plot(result.chance, "_--", color=INK, linewidth=1)
+    ax.set(title="Experts kept from the token before (dashes: chance)", ylabel="share of a token's experts")
+    ax.set_ylim(0, max(0.01, ax.get_ylim()[1]))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _dead(ax: Axes, dead: DeadExperts, index: int | None) -> None:
@@ -145,6 +161,7 @@ _DRAW: dict[type, Any] = {
     Drops: _drops,
     Entropy: _entropy,
     DeadExperts: _dead,
+    Repetition: _repetition,
     Coactivation: _coactivation,
     Specialization: _specialization,
 }

@@ -99,4 +99,4 @@ def draw_load_map(ax: Axes, counts: Tensor, column: str, numbers: Sequence[int],
 
 def one_token(trace: RoutingTrace, token: Integer) -> RoutingTrace:
     token = as_int("token", token, 0, len(ids_of(trace)) - 1)
-    return trace._take(torch.tensor([token]))
+    return trace.select(tokens=[token])

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moelab.host import on_host
+from moelab.traces import sets
 from moelab.traces.fields import chunks
 from moelab.traces.table import Table
 from moelab.traces.trace import RoutingTrace, ids_of
-
-_CHUNK = 1 << 18  # ids compared at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +39,7 @@ class Flips(Table):
         return f"Flips: {len(self.token):,}"
 
 
+@on_host
 @dataclass(frozen=True, eq=False, repr=False)
 class RoutingDiff(Table):
     """What `diff` returns. As a table it has a row for each layer.
@@ -47,6 +48,8 @@ class RoutingDiff(Table):
         layers: the model's numbers of the L layers that both traces have, ascending.
         differs: [T,L] bool, True at a flip: the token's set of experts differs in that layer.
         share: [L] float64, the share of tokens that flip.
+        overlap: [L] float64, the mean share of a token's experts that both traces chose. Of two sets of
+            unequal size the larger counts, and a token with no expert in either is left out.
         first_layer: [T] int64, the number of the layer of each token's first flip, or -1 if it has none.
         margins_a, margins_b: [N] fp32, that trace's `margins()` at each of the N flips, in the order of
             `differs.nonzero()`. None for a trace without margins.
@@ -55,6 +58,7 @@ class RoutingDiff(Table):
     layers: tuple[int, ...]
     differs: Tensor
     share: Tensor
+    overlap: Tensor
     first_layer: Tensor
     margins_a: Tensor | None
     margins_b: Tensor | None
@@ -72,6 +76,7 @@ class RoutingDiff(Table):
         columns = {
             "layer": list(self.layers),
             "share": self.share.tolist(),
+            "overlap": self.overlap.tolist(),
             "first_flips": diverged.bincount(minlength=len(self.layers)).tolist(),
         }
         for name, margins in (("a", self.margins_a), ("b", self.margins_b)):
@@ -90,6 +95,7 @@ class RoutingDiff(Table):
         )
 
 
+@on_host
 def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
     """Compare two traces of the same tokens, in the layers that both have.
 
@@ -108,17 +114,20 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
             "not count dense layers: give it the model's numbers, or only the common ones, with layers="
         )
     differs, gaps = np.empty((len(a), len(layers)), dtype=bool), 0
-    for rows in chunks((*differs.shape, a.shape[2]), _CHUNK):
-        # With K first, each comparison runs along long rows of memory.
-        ours = np.ascontiguousarray(a[rows, in_a].transpose(2, 0, 1))
-        theirs = np.ascontiguousarray(b[rows, in_b].transpose(2, 0, 1))
-        differs[rows] = ~(_is_subset(ours, theirs) & _is_subset(theirs, ours))
-        gaps += int((differs[rows] & (_is_gap(ours) != _is_gap(theirs))).sum())
+    overlap, routed = np.zeros((2, len(layers)))
+    for rows in chunks((*differs.shape, a.shape[2]), sets.CHUNK):
+        left, right = a[rows, in_a], b[rows, in_b]
+        ours, theirs = sets.as_sets(left), sets.as_sets(right)
+        both, most = sets.shared(ours, theirs), np.maximum(sets.size(ours), sets.size(theirs))
+        differs[rows] = flips = both < most
+        overlap += (both / most.clip(min=1)).sum(0)
+        routed += (most > 0).sum(0)
+        gaps += int((_is_gap(left[flips]) != _is_gap(right[flips])).sum())
     if gaps:
         warnings.warn(
             f"at {gaps:,} of the {int(differs.sum()):,} flips, one trace has only -1 or only zeros. Engines "
             "leave these for padding and for tokens that they dropped or did not capture.",
-            stacklevel=2,
+            stacklevel=3,
         )
     first_layer = np.where(differs.any(1), np.array(layers)[differs.argmax(1)], -1)
     flipped = torch.from_numpy(differs)
@@ -126,22 +135,16 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
         layers=layers,
         differs=flipped,
         share=torch.from_numpy(differs.mean(0)),
+        overlap=torch.from_numpy(overlap) / torch.from_numpy(routed),
         first_layer=torch.from_numpy(first_layer),
         margins_a=trace_a.margins()[:, in_a][flipped] if trace_a.has_margins else None,
         margins_b=trace_b.margins()[:, in_b][flipped] if trace_b.has_margins else None,
     )
 
 
-def _is_subset(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    found = ours < 0
-    for experts in theirs:
-        found |= ours == experts
-    return np.asarray(found.all(0))
-
-
 def _is_gap(ids: np.ndarray) -> np.ndarray:
-    """Where [K,...] ids hold no choice. At top-1, a zero is one."""
-    return np.asarray((ids < 0).all(0) | (~ids.any(0) & (len(ids) > 1)))
+    """Where [N,K] ids hold no choice. At top-1, a zero is one."""
+    return np.asarray((ids < 0).all(1) | (~ids.any(1) & (ids.shape[1] > 1)))
 
 
 def _check_comparable(a: RoutingTrace, b: RoutingTrace) -> None:

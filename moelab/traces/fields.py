@@ -163,6 +163,12 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
     return tuple(values)
 
 
+def number_labels(labels: Sequence[Any] | np.ndarray) -> tuple[tuple[Any, ...], Tensor]:
+    """The distinct labels in order of first appearance, and each label's place among them."""
+    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
+    return tuple(places), torch.tensor([places[label] for label in labels], dtype=torch.int64)
+
+
 def _texts(text_ids: Any, labels: Any, count: int) -> tuple[Tensor, tuple[str, ...]]:
     if text_ids is None:
         text_ids = torch.zeros(count, dtype=torch.int64)

@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError
 from tqdm import tqdm
 
+from moelab.host import on_host
 from moelab.traces.fields import as_slot_map, as_tensor, layer_numbers
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import Integer, as_int
@@ -27,6 +28,7 @@ _DAMAGE = (SafetensorError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, st
 _NONSENSE = (AttributeError, IndexError, OverflowError, RuntimeError, SyntaxError, AssertionError)
 
 
+@on_host
 def load_trace(
     path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
@@ -40,8 +42,9 @@ def load_trace(
     """Open a file, a folder or a list of them, up to 8 GiB in all. Nothing in them is ever executed.
 
     It reads what `RoutingTrace.save` wrote, vLLM and SGLang responses, SGLang's recorder files,
-    TensorRT-LLM's statistics, Megatron's router traces, and [T,L,K] ids in `.npy` or `.npz`, each plain or
-    gzipped. A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
+    TensorRT-LLM's statistics, Megatron's router traces, [T,L,K] ids in `.npy` or `.npz`, and tables in CSV,
+    Parquet or JSON lines, each plain or gzipped. Saved traces and tables are joined as `concat` joins them.
+    A file that cannot be opened raises OSError, and a bad one ValueError; both name it.
 
     Args:
         num_experts, top_k, num_layers: needed where the file does not say them, and then the error names
@@ -84,7 +87,7 @@ def load_trace(
     if job.copies:
         job.notes.append(f"ranks that saw the same tokens were counted once: {', '.join(job.copies):.300}")
     for note in dict.fromkeys(job.notes):
-        warnings.warn(f"{job.where}: {note}", stacklevel=2)
+        warnings.warn(f"{job.where}: {note}", stacklevel=3)
     return trace
 
 

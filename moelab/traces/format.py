@@ -42,14 +42,20 @@ def write(path: str | os.PathLike[str], fields: Mapping[str, Any]) -> None:
         save_file(tensors, draft, {HEADER: header})
 
 
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A draft to write to. It takes the place of `path` only if the block ends well."""
+def check_target(path: str | os.PathLike[str]) -> Path:
+    """Where a file named `path` would be saved."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save {path}: it exists and is not a regular file")
+    return target
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A draft to write to. It takes the place of `path` only if the block ends well."""
+    target = check_target(path)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.touch()

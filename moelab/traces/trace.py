@@ -2,15 +2,17 @@
 
 import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from moelab.checks import check_int
+from moelab.host import on_host
+from moelab.traces.counting import count_by_group, cut_into_steps
 from moelab.traces.fields import (
     MAX_EXPERTS,
     MAX_STEP_COUNTS,
@@ -23,14 +25,15 @@ from moelab.traces.fields import (
     strings,
     token_fields,
 )
-from moelab.traces.format import PER_LAYER, PER_TOKEN, write
+from moelab.traces.format import PER_LAYER, write
+from moelab.traces.frames import from_frame, to_frame
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.joining import join, take_tokens
 from moelab.traces.router_logits import read_router_logits
 from moelab.traces.table import plural
 
-CHUNK = 1 << 19  # ids, or counts, worked on at a time
 
-
+@on_host
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RoutingTrace:
     """The routing of T tokens through L MoE layers. Its tensors are on the CPU.
@@ -134,6 +137,52 @@ class RoutingTrace:
         numbers = layer_numbers(layers, counts.shape[1])
         return cls(num_experts=counts.shape[2], layers=numbers, step_counts=counts)
 
+    @classmethod
+    def from_pandas(cls, frame: Any, num_experts: Integer) -> "RoutingTrace":
+        """A trace of a table with the columns token, layer and expert, such as `to_pandas` makes.
+
+        `expert` may hold lists. Rows may be in any order; one that is missing or repeated is an error.
+        """
+        fields, notes = from_frame(frame)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        return cls.from_ids(num_experts=num_experts, **fields)
+
+    @classmethod
+    def concat(cls, traces: Iterable["RoutingTrace"]) -> "RoutingTrace":
+        """Traces of the same layers, experts and top-k, one after another. Texts and steps stay apart.
+
+        A field that only some of them have is left out, with a warning.
+        """
+        if not isinstance(traces, Iterable):
+            raise TypeError(f"traces must be a list of traces, got {traces!r:.80}")
+        fields, note = join([check_trace(trace, "each of traces") for trace in traces])
+        if note:
+            warnings.warn(note, stacklevel=3)
+        return cls(**fields)
+
+    @property
+    def top_k(self) -> int | None:
+        """K, or None for a trace of counts."""
+        return None if self.ids is None else self.ids.shape[2]
+
+    def select(self, *, tokens: Any = None, layers: Iterable[Integer] | None = None) -> "RoutingTrace":
+        """Some `tokens`, by a mask, a slice or indices, in some `layers`, by the model's own numbers.
+
+        Texts keep their numbers and labels. As with a slice of a tensor, the two traces may share memory.
+        """
+        trace = self if tokens is None else replace(self, **take_tokens(self, tokens))
+        if layers is None:
+            return trace
+        if not isinstance(layers, Iterable):
+            raise TypeError(f"layers must be a list of the model's layer numbers, got {layers!r:.80}")
+        places = [layer_index(self.layers, layer) for layer in layers]
+        numbers = layer_numbers([self.layers[place] for place in places], len(places))
+        run = range(places[0], places[-1] + 1)
+        at = slice(run.start, run.stop) if places == list(run) else places  # a slice is not copied
+        held = (name for name in (*PER_LAYER, "step_counts") if getattr(trace, name) is not None)
+        return replace(trace, layers=numbers, **{name: getattr(trace, name)[:, at] for name in held})
+
     def counts(self) -> Tensor:
         """[L,E] int64: how many times each expert was chosen."""
         if self.step_counts is not None:
@@ -166,14 +215,7 @@ class RoutingTrace:
         if self.step_counts is not None:
             return replace(self, step_counts=self.step_counts[which])
         step_ids = numbers[step]
-        return replace(self, step_ids=step_ids)._take(torch.isin(step_ids, numbers[which]).nonzero()[:, 0])
-
-    def _take(self, rows: Tensor) -> "RoutingTrace":
-        return replace(
-            self,
-            **{name: getattr(self, name)[rows] for name in PER_TOKEN if getattr(self, name) is not None},
-            tokens=self.tokens and tuple(self.tokens[row] for row in rows.tolist()),
-        )
+        return replace(self, step_ids=step_ids).select(tokens=torch.isin(step_ids, numbers[which]))
 
     @property
     def has_margins(self) -> bool:
@@ -211,7 +253,7 @@ class RoutingTrace:
             wanted = [as_int("which", which, 0, len(self.labels) - 1)]
         rows = torch.isin(self.text_ids, torch.tensor(wanted)).nonzero()[:, 0]
         return replace(
-            self._take(rows),
+            self.select(tokens=rows),
             text_ids=torch.searchsorted(torch.tensor(wanted), self.text_ids[rows]),
             labels=tuple(self.labels[index] for index in wanted),
         )
@@ -222,6 +264,13 @@ class RoutingTrace:
         if len(labels) != len(self.labels):
             raise ValueError(f"labels must name each of {len(self.labels)} texts, got {len(labels)} names")
         return replace(self, labels=labels)
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` with a row for each choice: token, layer, choice, expert, and what else it has.
+
+        `from_pandas` and `load_trace` give the trace back, but for `logits`: only chosen experts have a row.
+        """
+        return to_frame(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file for `load_trace`. A failed save leaves an earlier file as it was."""
@@ -262,48 +311,5 @@ def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
     return layers.index(number)
 
 
-def progress(tokens: int) -> Any:
-    return tqdm(desc="counting", total=tokens, unit=" tokens", unit_scale=True, delay=2, leave=False)
-
-
-def count_by_group(trace: RoutingTrace, group: Tensor, groups: int) -> Tensor:
-    """[groups,L,E] int64, where `group` [T] is each token's."""
-    with progress(len(group)) as bar:
-        return count_rows(trace, torch.arange(len(group)), group, groups, bar)
-
-
-def count_rows(trace: RoutingTrace, rows: Tensor, group: Tensor, groups: int, bar: Any) -> Tensor:
-    """`count_by_group` for some tokens. It widens a chunk at a time: all ids as int64 can take gigabytes."""
-    assert trace.ids is not None
-    (_, depth, top_k), bins = trace.ids.shape, trace.num_experts + 1  # bin 0 is "no expert"
-    counts = torch.zeros(groups, depth, bins, dtype=torch.int64)
-    for some in chunks((len(rows), depth, top_k), CHUNK):
-        cells = trace.ids.index_select(0, rows[some]).long()
-        cells += (group[some, None] * (depth * bins) + (torch.arange(depth) * bins + 1))[..., None]
-        counts.view(-1).scatter_add_(0, cells.flatten(), counts.new_ones(1).expand(cells.numel()))
-        bar.update(len(cells))
-        del cells  # so that the next chunk reuses its memory
-    return counts[..., 1:]
-
-
 def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:
-    """A view, not a copy."""
-    index = layer_index(trace.layers, layer)
-    names = (name for name in (*PER_LAYER, "step_counts") if getattr(trace, name) is not None)
-    views = {name: getattr(trace, name)[:, index : index + 1] for name in names}
-    return replace(trace, layers=(trace.layers[index],), **views)
-
-
-def cut_into_steps(trace: RoutingTrace, step_tokens: Integer | None) -> tuple[Tensor, Tensor]:
-    """The steps' numbers, and each token's step as an index into them. `step_tokens` overrides `step_ids`."""
-    if trace.step_counts is not None:
-        if step_tokens is not None:
-            raise ValueError(f"step_tokens must be None for {trace!r}, which has no tokens to cut into steps")
-        return torch.arange(len(trace.step_counts)), torch.arange(0)
-    if trace.step_ids is not None and step_tokens is None:
-        return trace.step_ids.unique(return_inverse=True)
-    assert trace.ids is not None
-    count = len(trace.ids)
-    size = max(32, -(-count // 512)) if step_tokens is None else as_int("step_tokens", step_tokens)
-    number = max(count // size, min(count, 1))
-    return torch.arange(number), (torch.arange(count) // size).clamp(max=number - 1)
+    return trace.select(layers=[layer])

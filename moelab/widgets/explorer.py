@@ -41,7 +41,7 @@ class Explorer(Panel):
         self._has_tokens = trace.ids is not None and len(trace.ids) > 0
         self._by_logits, self._margin_limits = True, (0.0, 1.0)
         if trace.ids is not None and trace.has_margins:
-            sample = trace._take(torch.arange(min(len(trace.ids), _SAMPLE)))
+            sample = trace.select(tokens=slice(_SAMPLE))
             margins = sample.margins().nan_to_num(0, 0, 0)
             self._by_logits = not (margins < 0).any()
             if margins.any():

@@ -71,3 +71,13 @@ def test_each_of_many_experts_gets_a_pixel():
         ax.figure.draw_without_rendering()
         pyplot.close(ax.figure)
         assert ax.bbox.height >= 512
+
+
+def test_repetition_is_drawn_beside_chance():
+    trace = RoutingTrace.from_ids(torch.randint(5, (100, 3, 2)), 6, layers=[4, 5, 7])
+    result = stats.repetition(trace)
+    ax = plots.plot_repetition(result, ax=Figure().add_subplot())
+    np.testing.assert_allclose([bar.get_height() for bar in ax.patches], result.share)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), result.chance)
+    with pytest.raises(TypeError, match=r"stats\.repetition"):
+        plots.plot_repetition(trace)

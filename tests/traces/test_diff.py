@@ -1,6 +1,6 @@
 import math
-import sys
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -17,7 +17,11 @@ def test_a_case_worked_by_hand():
     result = moelab.diff(a, b)
     assert result.first_layer.tolist() == [-1, 3, 5] and result.margins_b is None
     assert result.to_dict() == dict(
-        layer=[3, 5], share=[1 / 3, 2 / 3], first_flips=[1, 1], median_margin_a=[0.25, 0.625]
+        layer=[3, 5],
+        share=[1 / 3, 2 / 3],
+        overlap=[5 / 6, 4 / 6],
+        first_flips=[1, 1],
+        median_margin_a=[0.25, 0.625],
     )
     assert {name: column.tolist() for name, column in result.flips().to_dict().items()} == dict(
         token=[1, 1, 2], layer=[3, 5, 5], first=[True, False, True], margin_a=[0.25, 0.25, 1.0]
@@ -31,7 +35,7 @@ def test_a_case_worked_by_hand():
 @pytest.mark.filterwarnings("ignore:only trace_a has", "ignore:.*only -1 or only zeros")
 @pytest.mark.parametrize("top_k", [1, 2, 5])
 def test_against_python_sets_with_repeats_gaps_chunks_and_shuffled_layers(monkeypatch, top_k):
-    monkeypatch.setattr(sys.modules["moelab.traces.diff"], "_CHUNK", 70)
+    monkeypatch.setattr("moelab.traces.sets.CHUNK", 70)
     ids = torch.randint(-1, 3, (2, 101, 4, top_k), generator=torch.Generator().manual_seed(top_k))
     a = RoutingTrace.from_ids(ids[0], 3, layers=[9, 2, 4, 1])
     b = RoutingTrace.from_ids(ids[1], 3, layers=[4, 7, 9, 2])
@@ -42,6 +46,9 @@ def test_against_python_sets_with_repeats_gaps_chunks_and_shuffled_layers(monkey
     result = moelab.diff(a, b)
     assert result.layers == (2, 4, 9) and result.differs.tolist() == expected
     assert result.first_layer.tolist() == [(2, 4, 9)[row.index(True)] if any(row) else -1 for row in expected]
+    for overlap, (i, j) in zip(result.overlap, ((1, 3), (2, 0), (0, 2)), strict=True):
+        pairs = [(set(x[i]) - {-1}, set(y[j]) - {-1}) for x, y in zip(*ids.tolist(), strict=True)]
+        assert overlap == pytest.approx(fmean(len(x & y) / max(len(x), len(y)) for x, y in pairs if x | y))
 
 
 def trace(tokens=3, top_k=1, experts=4, **extras):

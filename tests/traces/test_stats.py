@@ -21,19 +21,21 @@ from moelab.traces.stats import (
     drops,
     entropy,
     load,
+    repetition,
     specialization,
     tokens,
 )
 
 E = 6
 ON_COUNTS = [load, balance, drops, entropy, dead_experts]
-ALL = [*ON_COUNTS, coactivation, specialization]
+ALL = [*ON_COUNTS, coactivation, specialization, repetition]
 
 
 @pytest.fixture(params=[20, 100, 1 << 19], ids=["under a step", "some steps", "one chunk"])
 def trace(request, monkeypatch):
     """With "no expert", repeats, steps out of order, an empty step, an idle layer and an unused expert."""
-    monkeypatch.setattr("moelab.traces.trace.CHUNK", request.param)
+    monkeypatch.setattr("moelab.traces.counting.CHUNK", request.param)
+    monkeypatch.setattr("moelab.traces.sets.CHUNK", request.param)
     monkeypatch.setattr(counting, "CHUNK", request.param)
     monkeypatch.setattr(tokens, "CHUNK", request.param)
     ids, steps = torch.randint(-1, E - 1, (90, 3, 4)), torch.randint(7, (90,)) * 10
@@ -216,6 +218,34 @@ def test_the_page_s_example_runs_and_names_every_function():
     assert all(f"`{name}(" in page for name in moelab.stats.__all__)
 
 
+def test_specialization_by_token_of_a_large_model_works_by_layer():
+    ids = torch.randint(128, (12_000, 48, 1))
+    trace = RoutingTrace.from_ids(ids, 128, layers=range(1, 49), tokens=[str(i) for i in range(12_000)])
+    with pytest.raises(ValueError, match="layer="):
+        specialization(trace, trace.tokens)
+    result = specialization(trace, trace.tokens, layer=48)
+    assert result.layers == (48,) and torch.equal(result.counts[0].argmax(1), ids[:, 47, 0])
+
+
+def test_repetition_matches_python_sets_within_interleaved_texts(trace):
+    result = repetition(trace)
+    for index in range(3):
+        texts = [[set(ids) - {-1} for ids in trace.text(i).ids[:, index].tolist()] for i in range(3)]
+        pairs = [(a, b) for text in texts for a, b in itertools.pairwise(text) if a and b]
+        experts = sum(len(b) for _, b in pairs)
+        every_pairing = sum(len(a & b) for a, _ in pairs for _, b in pairs) / len(pairs)
+        assert result.tokens[index] == len(pairs)
+        assert result.share[index] == pytest.approx(sum(len(a & b) for a, b in pairs) / experts, rel=1e-12)
+        assert result.chance[index] == pytest.approx(every_pairing / experts)
+        assert result.same[index] == pytest.approx(fmean(a == b for a, b in pairs))
+
+
+def test_repetition_of_random_routes_is_chance_and_one_token_has_none():
+    result = repetition(RoutingTrace.from_ids(torch.rand(5000, 1, 8).topk(2).indices, 8))
+    assert result.share.item() == pytest.approx(2 / 8, abs=0.02) == result.chance.item()
+    assert repetition(RoutingTrace.from_ids([[[0]]] * 2, 2, text_ids=[0, 1])).share.isnan().all()
+
+
 def test_bad_arguments():
     trace, counts = RoutingTrace.from_ids([[[0]]] * 2, 4, layers=[3]), RoutingTrace.from_counts([[[1]]])
     wide = RoutingTrace.from_ids(torch.zeros(3000, 1, 1).long(), 30_000)
@@ -223,6 +253,7 @@ def test_bad_arguments():
         *[(lambda f=f: f("a.npy"), TypeError, "trace must be a RoutingTrace") for f in ALL],
         (lambda: coactivation(counts), ValueError, "only counts"),
         (lambda: specialization(counts), ValueError, "only counts"),
+        (lambda: repetition(counts), ValueError, "only counts"),
         (lambda: coactivation(trace, 0), ValueError, r"layers \(3,\), got 0"),
         (lambda: balance(trace, ranks=3), ValueError, "divide the 4 experts"),
         (lambda: load(trace, ranks=0), ValueError, "ranks must be"),

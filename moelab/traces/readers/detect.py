@@ -8,8 +8,9 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError, safe_open
 
+from moelab.traces.columns import WANTED, meaning
 from moelab.traces.format import HEADER
-from moelab.traces.readers import arrays, megatron, responses, saved, sglang_recorder, tensorrt_llm
+from moelab.traces.readers import arrays, megatron, responses, saved, sglang_recorder, tables, tensorrt_llm
 from moelab.traces.readers.job import plain_name
 from moelab.traces.readers.text import records
 
@@ -19,15 +20,15 @@ _PATTERNS = (
     r"router_trace_rank\d+\.jsonl",
     r"expert_distribution_recorder_.*\.pt",
     r"rank_\d+\.pkl",
-    r".+\.(npy|npz|json|jsonl|ndjson|pt|safetensors)",
+    r".+\.(npy|npz|json|jsonl|ndjson|pt|safetensors|csv|tsv|parquet)",
 )
 # Hidden files, and what engines write beside their routing.
 _BESIDE = re.compile(r"\.|meta_info\.json|(cooccurrence|router_state|hidden_states|logits)_rank\d+\.")
-_UNREADABLE = re.compile(r"(?i)\.(gz|tgz|bz2|xz|zst|zip|tar|7z|pkl|pickle|csv|tsv|parquet|arrow|h5)$")
+_UNREADABLE = re.compile(r"(?i)\.(gz|tgz|bz2|xz|zst|zip|tar|7z|pkl|pickle|xlsx|ods|arrow|h5)$")
 _RANK = re.compile(r"(?i)(?:rank_?|recorder_[\d.]+_)(\d+)\.[a-z]")
 _KINDS = (
     "a saved trace, vLLM or SGLang responses, an SGLang recorder file, TensorRT-LLM statistics, "
-    "a Megatron router trace, .npy or .npz"
+    "a Megatron router trace, .npy or .npz, or a table in CSV, Parquet or JSON lines"
 )
 _SOME = "To load some of a folder's files, pass a list of their paths"
 _UNPACK = "it is an archive, or compressed by something other than gzip: unpack it first"
@@ -91,6 +92,8 @@ def reader_of(file: BinaryIO) -> ModuleType | None:
     file.seek(0)
     if start.startswith(b"\x93NUMPY"):
         return arrays
+    if start.startswith(tables.PARQUET):
+        return tables
     if start[4:9] == b"\0\0\0\0{":
         return _safetensors_reader(file.name)
     if start.startswith(b"PK"):
@@ -98,16 +101,19 @@ def reader_of(file: BinaryIO) -> ModuleType | None:
             names = archive.namelist()
         if any(name.endswith("/data.pkl") for name in names):
             return sglang_recorder
+        if {"xl/workbook.xml", "content.xml"} & {*names}:
+            raise ValueError("it is a spreadsheet's workbook: save it as CSV UTF-8")
         if not any(name.endswith(".npy") for name in names):
             raise ValueError(_UNPACK)
         return arrays
     try:
         first = next(records(file), None)
     except ValueError as error:
-        causes = (cause for pattern, cause in _MISTAKES.items() if re.match(pattern, start))
-        raise ValueError(
-            next(causes, f"it is truncated or foreign: {error}. moelab reads {_KINDS}")
-        ) from None
+        if causes := [cause for pattern, cause in _MISTAKES.items() if re.match(pattern, start)]:
+            raise ValueError(causes[0]) from None
+        if tables.is_csv(Path(file.name)):
+            return tables
+        raise ValueError(f"it is truncated or foreign: {error}. moelab reads {_KINDS}") from None
     if first is None:
         return None
     if "top_indices" in first:
@@ -116,8 +122,11 @@ def reader_of(file: BinaryIO) -> ModuleType | None:
         return responses
     if {"logical_count", "physical_to_logical_map"} & first.keys():
         return sglang_recorder
+    if "expert" in map(meaning, first):
+        return tables
     raise ValueError(
-        f"it has no routed_experts, top_indices or logical_count; its keys are {list(first)!r:.200}. {_SOME}"
+        f"it has no routed_experts, top_indices or logical_count, and a table needs {WANTED}; its keys are "
+        f"{list(first)!r:.200}. {_SOME}"
     )
 
 

@@ -15,6 +15,8 @@ from torch import Tensor
 from moelab.traces.fields import MAX_EXPERTS
 from moelab.traces.format import check_bytes
 from moelab.traces.integers import Integer, as_int
+from moelab.traces.joining import join
+from moelab.traces.trace import RoutingTrace
 
 _HINTS = {
     "num_experts": "the routed experts in a layer",
@@ -109,6 +111,14 @@ class Job:
             )
             self.states("num_layers", len(numbers), len(keep), max(numbers) + 1, advice=advice)
         return keep, [numbers[index] for index in keep]
+
+    def join(self, traces: list[RoutingTrace]) -> RoutingTrace:
+        """`RoutingTrace.concat` of a trace for each file."""
+        if len(traces) == 1:
+            return traces[0]
+        fields, note = join(traces)
+        self.notes += [note] if note else []
+        return RoutingTrace(**fields)
 
     def slot_table(self, keep: list[int], depth: int) -> Tensor:
         """[kept layers, slots]: the expert in each slot."""

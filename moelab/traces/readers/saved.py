@@ -15,11 +15,17 @@ from moelab.traces.trace import RoutingTrace
 
 
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
-    if len(paths) > 1:
-        raise ValueError(f"there are {len(paths)} saved traces, such as {paths[0].name}: pass one of them")
     if job.layers is not None or job.physical_to_logical is not None:
         raise ValueError("layers and physical_to_logical are for an engine's files; this is a saved trace")
-    (path,) = (Path(file.name) for _, file in job.each(paths))
+    trace = job.join([_one(job, Path(file.name)) for _, file in job.each(paths)])
+    if trace.top_k is not None:
+        job.states("top_k", trace.top_k)
+    job.states("num_experts", trace.num_experts)
+    job.states("num_layers", len(trace.layers), max(trace.layers) + 1)
+    return trace
+
+
+def _one(job: Job, path: Path) -> RoutingTrace:
     fields = format.read(path)
     if ("ids" in fields) == ("step_counts" in fields):
         raise ValueError("it must hold either ids or step_counts")
@@ -27,13 +33,10 @@ def read(job: Job, paths: list[Path]) -> RoutingTrace:
     if "ids" in fields:
         ids = _ids(job, path, fields.pop("ids").shape, num_experts)
         trace = RoutingTrace(**token_fields(ids, num_experts, **fields))
-        job.states("top_k", ids.shape[2])
     else:
         trace = RoutingTrace.from_counts(fields["step_counts"], layers=fields["layers"])
         if trace.num_experts != num_experts:
             raise ValueError(f"its header says {num_experts} experts, its counts {trace.num_experts}")
-    job.states("num_experts", num_experts)
-    job.states("num_layers", len(trace.layers), max(trace.layers) + 1)
     return trace
 
 

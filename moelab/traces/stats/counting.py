@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab.traces.counting import CHUNK, count_rows, cut_into_steps, progress
 from moelab.traces.fields import chunks
 from moelab.traces.integers import Integer
-from moelab.traces.trace import CHUNK, RoutingTrace, check_trace, count_rows, cut_into_steps, progress
+from moelab.traces.trace import RoutingTrace, check_trace
 
 MAX_RESULT = 1 << 26  # counts in one result: 512 MiB
 _FEWER = "take fewer with trace.steps(...), or pass a larger step_tokens"

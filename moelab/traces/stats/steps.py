@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from moelab.checks import check_number
+from moelab.host import on_host
 from moelab.routing import expert_capacity
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.stats.counting import Steps
@@ -45,6 +46,7 @@ class Load(Table):
         )
 
 
+@on_host
 def load(trace: RoutingTrace, *, ranks: Integer | None = None, step_tokens: Integer | None = None) -> Load:
     """The pairs that each expert gets in each step and layer; or each of `ranks` equal runs of experts."""
     steps = Steps(trace, step_tokens)
@@ -115,6 +117,7 @@ class Balance(Table):
         }
 
 
+@on_host
 def balance(
     trace: RoutingTrace, *, ranks: Integer | None = None, step_tokens: Integer | None = None
 ) -> Balance:
@@ -156,6 +159,7 @@ class Drops(Table):
         return long_form({"layer": self.layers}, pairs=pairs, dropped=dropped, share=dropped / pairs)
 
 
+@on_host
 def drops(trace: RoutingTrace, capacity_factor: float = 1.0, *, step_tokens: Integer | None = None) -> Drops:
     """The pairs lost if, in each step, an expert takes at most ceil(even share * `capacity_factor`)."""
     check_number("capacity_factor", capacity_factor)

@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moelab.host import on_host
+from moelab.traces.counting import CHUNK, count_by_group, progress
+from moelab.traces.fields import number_labels
 from moelab.traces.integers import Integer
 from moelab.traces.stats.counting import check_has_ids, check_size
 from moelab.traces.stats.totals import bits
 from moelab.traces.table import Table, long_form, plural
-from moelab.traces.trace import CHUNK, RoutingTrace, count_by_group, one_layer, progress
+from moelab.traces.trace import RoutingTrace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,10 +65,11 @@ class Coactivation(Table):
         return {name: column[(best > -2).numpy()] for name, column in columns.items()}
 
 
+@on_host
 def coactivation(trace: RoutingTrace, layer: Integer | None = None) -> Coactivation:
     """How often two experts serve the same token, in each layer or in one. A repeated id counts once."""
     check_has_ids(trace, "co-activation")
-    trace = trace if layer is None else one_layer(trace, layer)
+    trace = trace if layer is None else trace.select(layers=[layer])
     assert trace.ids is not None
     (count, depth, top_k), bins = trace.ids.shape, trace.num_experts + 1  # bin 0 is "no expert"
     check_size("pass one layer", layers=depth, experts=trace.num_experts, others=trace.num_experts)
@@ -120,9 +124,16 @@ class Specialization(Table):
         return long_form({"layer": self.layers}, bits=self.bits, at_most=bits(self.counts.sum(2)))
 
 
-def specialization(trace: RoutingTrace, labels: Any = None) -> Specialization:
-    """How each expert's load divides among labels: the texts', or one string or integer for each token."""
+@on_host
+def specialization(
+    trace: RoutingTrace, labels: Any = None, *, layer: Integer | None = None
+) -> Specialization:
+    """How each expert's load divides among labels: the texts', or one string or integer for each token.
+
+    With many labels, such as `trace.tokens`, all layers may be over the limit: then pass one `layer`.
+    """
     check_has_ids(trace, "specialisation")
+    trace = trace if layer is None else trace.select(layers=[layer])
     assert trace.text_ids is not None
     if labels is None:
         names, group = number_labels(trace.labels)
@@ -130,14 +141,8 @@ def specialization(trace: RoutingTrace, labels: Any = None) -> Specialization:
     else:
         names, group = number_labels(_token_labels(labels, len(trace.text_ids)))
     sizes = dict(layers=len(trace.layers), labels=len(names), experts=trace.num_experts)
-    check_size("merge the rare labels into one", **sizes)
+    check_size("pass one layer as layer=, or merge the rare labels into one", **sizes)
     return Specialization(trace.layers, names, count_by_group(trace, group, len(names)).transpose(0, 1))
-
-
-def number_labels(labels: Sequence[Any]) -> tuple[tuple[Any, ...], Tensor]:
-    """The distinct labels in order of first appearance, and each label's place among them."""
-    places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
-    return tuple(places), torch.tensor([places[label] for label in labels], dtype=torch.int64)
 
 
 def _token_labels(labels: Any, count: int) -> Sequence[Any]:

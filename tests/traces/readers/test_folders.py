@@ -25,7 +25,7 @@ def test_any_case_and_gzip(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["b", "b.txt", "a.jsonl.1", "b.jsonl.zst", "b.zip", "b.csv", "more/b.jsonl", "a.jsonl.gz"]
+    "name", ["b", "b.txt", "a.jsonl.1", "b.jsonl.zst", "b.zip", "b.xlsx", "more/b.jsonl", "a.jsonl.gz"]
 )
 def test_data_that_would_be_skipped_or_counted_twice_is_named(tmp_path, name):
     lines(tmp_path / "a.jsonl", [vllm(A)])
