@@ -1,17 +1,25 @@
-"""`python -m moelab notebooks [DIR]` copies the notebooks, and the manual they link to, into a folder."""
+"""The command line, `moelab` or `python -m moelab`. Each command is a few lines over a function."""
 
 import argparse
 import importlib.util
 import os
 import sys
+import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from moelab.extras import EXTRAS, advice
-from moelab.traces.format import replacing
+import torch
+
+import moelab
+from moelab.checks import check_int
+from moelab.extras import EXTRAS, advice, needs_extra
+from moelab.traces.format import check_target, replacing
+from moelab.traces.texts import cut_text, read_texts
 
 PACKAGE = Path(__file__).parent
 MANUAL = ("notebooks/*.ipynb", "docs/**/*.*")
+ENGINES = {".json": "sglang", ".yaml": "tensorrt-llm", ".yml": "tensorrt-llm", ".npz": "vllm"}
 
 
 def find_manual() -> Path:
@@ -39,18 +47,9 @@ def copy_manual(source: Path, target: Path) -> tuple[list[Path], list[Path]]:
     return written, kept
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m moelab", epilog="To time kernels: python -m moelab.bench"
-    )
-    about = "Copy the notebooks and the manual into a folder. No file is ever overwritten."
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "notebooks", help=about, description=about
-    )
-    command.add_argument(
-        "folder", nargs="?", default="moelab-notebooks", metavar="DIR", help="default: %(default)s"
-    )
-    folder = Path(os.path.expanduser(parser.parse_args(argv).folder))
+def notebooks(options: argparse.Namespace) -> None:
+    """Copy the notebooks and the manual into a folder. No file is ever overwritten."""
+    folder = Path(os.path.expanduser(options.folder))
     try:
         written, kept = copy_manual(find_manual(), folder)
     except OSError as error:
@@ -65,6 +64,119 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not all(map(importlib.util.find_spec, EXTRAS["notebooks"].split())):
         print(f"To run them you need {advice('notebooks')}")
     print(f'Start with notebooks/01_start_here.ipynb in: python -m jupyterlab "{folder}"')
+
+
+def record(options: argparse.Namespace) -> None:
+    """Run a transformers model over text files, and save the routing. A file's stem labels its texts."""
+    check_output(options.output, options.files)
+    check_int("--max-length", options.max_length)
+    check_int("--batch-size", options.batch_size)
+    files = [(path.stem, read_texts(path, lines=options.lines)) for path in options.files]
+    with needs_extra("transformers"):
+        import transformers
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
+    texts: dict[str, list[str]] = {}
+    for label, found in files:
+        pieces = [piece for text in found for piece in cut_text(text, tokenizer, options.max_length)]
+        texts.setdefault(label, []).extend(pieces)
+    spread = torch.cuda.is_available() and importlib.util.find_spec("accelerate") is not None
+    model: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
+        options.model, device_map="auto" if spread else None, trust_remote_code=False
+    )
+    model = model.cuda() if torch.cuda.is_available() and not spread else model
+    trace = moelab.record_texts(
+        model, tokenizer, texts, batch_size=options.batch_size, logits=options.logits, layers=options.layers
+    )
+    trace.save(options.output)
+    print(f"Saved {trace!r} to {options.output}")
+
+
+def plan(options: argparse.Namespace) -> None:
+    """Plan which rank holds which experts, and save the file that an engine loads."""
+    if (engine := ENGINES.get(options.output.suffix)) is None:
+        raise ValueError(f"{options.output} must end in .json (SGLang), .yaml (TensorRT-LLM) or .npz (vLLM)")
+    check_output(options.output, options.trace)
+    hints = {name: getattr(options, name) for name in ("num_experts", "top_k", "num_layers", "layers")}
+    trace = moelab.load_trace(options.trace, **hints)
+    settings = {name: getattr(options, name) for name in ("ranks", "slots", "nodes", "groups", "step_tokens")}
+    placement = moelab.plan_placement(trace, **settings)
+    plain = moelab.Placement.contiguous(trace, ranks=options.ranks, slots=options.slots)
+    after, before = (each.score(trace, step_tokens=options.step_tokens) for each in (placement, plain))
+    placement.save(options.output, engine, num_layers=options.num_layers)
+    print(f"Saved {placement!r} for {engine} to {options.output}")
+    print(f"Busiest rank / mean, on the trace that it was fitted to: {after:.3f} (contiguous: {before:.3f})")
+
+
+def check_output(output: Path, inputs: list[Path]) -> None:
+    """Fail now, not after the long work."""
+    target = check_target(output)
+    if target in (path.resolve() for path in inputs):
+        raise ValueError(f"cannot save {output}: it is one of the inputs")
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise OSError(f"cannot save {output}: {error.strerror}") from None
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moelab", epilog="To time kernels: python -m moelab.bench")
+    commands, adders = parser.add_subparsers(dest="command", required=True), {}
+    for function in (notebooks, record, plan):
+        command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        command.set_defaults(run=function)
+        adders[function.__name__] = command.add_argument
+
+    add = adders["notebooks"]
+    add("folder", nargs="?", default="moelab-notebooks", metavar="DIR", help="default: %(default)s")
+
+    add = adders["record"]
+    add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    add("files", metavar="FILE", type=Path, nargs="+", help='one UTF-8 text, or .jsonl with a field "text"')
+    add("-o", "--output", metavar="TRACE", type=Path, required=True, help="such as trace.safetensors")
+    add("--lines", action="store_true", help="each line of a plain file is a text")
+    add("--max-length", type=int, default=512, help="cut texts into pieces of this many tokens (%(default)s)")
+    add("--batch-size", type=int, default=8, help="pieces in a forward pass (%(default)s)")
+    add("--logits", action="store_true", help="keep the routers' logits")
+    add("--layers", type=int, nargs="+", help="record only these, by the model's numbers")
+
+    add = adders["plan"]
+    add("trace", metavar="TRACE", type=Path, nargs="+", help="files or a folder that load_trace opens")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        required=True,
+        help=".json for SGLang, .yaml for TensorRT-LLM or .npz for vLLM",
+    )
+    add("--ranks", metavar="R", type=int, required=True, help="the ranks that share the experts")
+    for name in ("--slots", "--nodes", "--groups", "--step-tokens"):
+        add(name, type=int, help="as in plan_placement")
+    for name in ("--num-experts", "--top-k", "--num-layers", "--layers"):
+        add(name, type=int, nargs="+" if name == "--layers" else None, help="as in load_trace")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Exits with 1 after an error, 2 after a wrong command line and 130 after Ctrl-C."""
+    options = make_parser().parse_args(argv)
+
+    def line(message: object) -> str:
+        return f"moelab {options.command}: {' '.join(str(message).split())}"
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                line(f"warning: {message}"), file=sys.stderr
+            )
+            options.run(options)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:  # transformers and torch raise many kinds
+        if sys.flags.dev_mode:  # python -X dev shows the traceback
+            raise
+        plain = isinstance(error, OSError | ValueError | TypeError | ImportError)
+        sys.exit(line(error if plain else f"{type(error).__name__}: {error}"))
 
 
 if __name__ == "__main__":
