@@ -72,6 +72,9 @@ def record(options: argparse.Namespace) -> None:
     check_int("--max-length", options.max_length)
     check_int("--batch-size", options.batch_size)
     files = [(path.stem, read_texts(path, lines=options.lines)) for path in options.files]
+    is_local = options.model.startswith((".", "/")) or Path(options.model).exists()
+    if is_local and not Path(options.model, "config.json").is_file():
+        raise FileNotFoundError(f"{options.model} is not a model's folder: it has no config.json")
     with needs_extra("transformers"):
         import transformers
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)

@@ -90,6 +90,7 @@ def test_record_by_lines(saved, tmp_path):
         ("record ./ a.txt -o .", "not a regular file"),
         ("record ./ a.txt -o a.txt", "one of the inputs"),
         ("record ./ a.txt -o out --max-length 0", "--max-length must be"),
+        ("record ./absent a.txt -o out", "absent is not a model's folder"),
         ("record ./ absent.txt -o out", "No such file.*absent.txt"),
         ("record ./ a.txt blank.txt -o out", "blank.txt: it has no text"),
         ("record ./ old.txt -o out", "old.txt: 'utf-8' codec"),

@@ -29,7 +29,8 @@ def meaning(name: Any) -> str | None:
 
 def find_columns(names: Iterable[Any]) -> dict[str, Any]:
     """The table's own name for each of `COLUMNS` that it has."""
-    names, found = list(names), {}
+    names = list(names)
+    found: dict[str, Any] = {}
     several = sum(meaning(name) == "token" for name in names) > 1
     for name in names:
         column = meaning(name)
