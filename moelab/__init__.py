@@ -15,6 +15,7 @@ from moelab.hf.experts import accelerate
 from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
+from moelab.hf.texts import record_texts
 from moelab.layer import MoE, Router, balancing
 from moelab.layer.route import route
 from moelab.placement import Placement, plan_placement
@@ -44,6 +45,7 @@ __all__ = [
     "quantize",
     "quantize_experts",
     "record",
+    "record_texts",
     "reference",
     "replay",
     "route",

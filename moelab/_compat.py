@@ -70,9 +70,29 @@ def abandon_capture(pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
-def forward_hook_tables(module: torch.nn.Module) -> dict[str, dict[int, Any]]:
-    """By attribute, the dicts that hold a module's forward hooks and their options, by handle id."""
-    return {k: v for k, v in vars(module).items() if k.startswith("_forward_") and isinstance(v, dict)}
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """The sequence number that autograd will give its next node."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[int, int, bool]:
+    """The backward pass in progress, its node's number, and whether that is a custom `Function`'s node."""
+    node = torch._C._current_autograd_node()
+    custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return torch._C._current_graph_task_id(), node._sequence_nr(), custom
+
+
+def checkpoint_region() -> Any:
+    """In a checkpoint's first run, "reentrant" or an object that stands for that checkpoint; or None."""
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return "reentrant"  # as in the forward of any `Function`
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    name = getattr(hooks[0], "__qualname__", "") if hooks else ""
+    return vars(hooks[0]).setdefault("region", object()) if name.startswith("_checkpoint_hook") else None
 
 
 # torch.distributed

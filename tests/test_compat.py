@@ -13,6 +13,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from moelab import _compat
@@ -114,13 +115,50 @@ except RuntimeError:
     assert done.stdout == "2.0\n", done.stderr
 
 
-def test_forward_hook_tables():
-    module = nn.Identity()
-    module.register_forward_pre_hook(print, with_kwargs=True)
-    module.register_forward_hook(print, with_kwargs=True, always_call=True)
-    for table in _compat.forward_hook_tables(module).values():
-        table.clear()
-    assert vars(module) == vars(nn.Identity())
+def in_a_backward_pass(probe):
+    """What `probe` gives at a built-in node, and then at a custom one."""
+    x, found = torch.ones(1, requires_grad=True), []
+    y = checkpoint(torch.sin, x, use_reentrant=True)
+    z = y.cos()
+    for node in (y.grad_fn, z.grad_fn):
+        node.register_prehook(lambda _: found.append(probe()))
+    z.backward()
+    return found
+
+
+def test_in_backward():
+    assert in_a_backward_pass(_compat.in_backward) == [True, True] and not _compat.in_backward()
+
+
+def test_next_node_number():
+    x, before = torch.ones(1, requires_grad=True), _compat.next_node_number()
+    x.sin().cos()
+    assert _compat.next_node_number() == before + 2
+
+
+def test_running_node():
+    first = _compat.next_node_number()
+    later, earlier = in_a_backward_pass(_compat.running_node)
+    assert earlier[1:] == (first, True) and later == (earlier[0], first + 1, False)
+    assert in_a_backward_pass(_compat.running_node)[0][0] != later[0]
+
+
+def test_checkpoint_region():
+    found, x = [], torch.ones(1, requires_grad=True)
+
+    def twice(x):
+        found.append((_compat.checkpoint_region(), _compat.checkpoint_region()))
+        return x.sin()
+
+    for mode in (torch.no_grad(), torch.inference_mode(), torch.autograd.graph.save_on_cpu()):
+        with mode:
+            assert _compat.checkpoint_region() is None
+    checkpoint(twice, x, use_reentrant=True)
+    checkpoint(twice, x, use_reentrant=False)
+    checkpoint(twice, x, use_reentrant=False).backward()
+    reentrant, first, second, rerun = found
+    assert reentrant == ("reentrant",) * 2 and rerun == (None, None)
+    assert first[0] == first[1] != second[0] == second[1] is not None
 
 
 # torch.distributed

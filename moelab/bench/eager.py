@@ -22,10 +22,7 @@ def eager_suite(
     setting: Setting, peers: Mapping[str, Contender], sampler_peers: Mapping[str, Contender]
 ) -> Iterator[Cell]:
     for cell in _measure(setting, peers, sampler_peers):
-        for entry in cell["contenders"].values():
-            if "us" in entry:
-                entry["us"] = min(entry["rounds_us"])  # other work on the host only ever adds time
-        yield cell | racing.speedup(cell["contenders"], OURS)
+        yield cell | racing.best_turns(cell["contenders"])
 
 
 def _measure(
@@ -63,7 +60,7 @@ def _measure(
     vocab = pair[OURS].config.vocab_size
     batch = torch.randint(vocab, (8, 1024 if gpu else 16), device=device, generator=generator)
     jobs: dict[str, tuple[Callable[[Any, Tensor], object], Tensor]] = {
-        "model generate": (functools.partial(_generate, new=32 if gpu else 2), batch[:1, :16]),
+        "model generate": (functools.partial(models.generate, new=32 if gpu else 2), batch[:1, :16]),
         "model forward": (lambda model, ids: model.model(ids), batch),
         "model training": (_train, batch[:4]),
     }
@@ -75,10 +72,6 @@ def _measure(
 def _ours(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """As a user calls it, so making the `Routing` is timed too."""
     return run_experts(x, Routing(ids, weights), gate_up, down)
-
-
-def _generate(model: Any, prompt: Tensor, new: int) -> None:
-    model.generate(prompt, max_new_tokens=new, min_new_tokens=new, do_sample=False)
 
 
 @torch.enable_grad()

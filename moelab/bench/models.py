@@ -75,5 +75,9 @@ def race(
     return {"default": experts_implementation(pair["transformers"].config), "contenders": entries}
 
 
+def generate(model: Any, prompt: Tensor, new: int, **options: Any) -> None:
+    model.generate(prompt, max_new_tokens=new, min_new_tokens=new, do_sample=False, **options)
+
+
 def _logits(model: Any, ids: Tensor) -> Tensor:
     return model(ids, use_cache=False).logits

@@ -16,6 +16,7 @@ from moelab.bench import (
     models,
     placement,
     quantized,
+    recording,
     samplers,
     sampling,
     suites,
@@ -77,6 +78,8 @@ def make_suites(args: argparse.Namespace, device: torch.device, job: Processes |
             return _all_to_all(args, device, job)
         if name == "placement":
             return Suite(len(placement.REAL) + 1, lambda _: placement.placement_suite())
+        if name == "record":
+            return Suite(recording.CELLS, recording.record_suite)
         if name == "eager":
             sampler_peers = load_peers(args.sampler_peer, "--sampler-peer")
             return Suite(eager.CELLS, lambda setting: eager.eager_suite(setting, peers, sampler_peers))
@@ -108,11 +111,11 @@ def _check(args: argparse.Namespace) -> None:
             raise ValueError("--peer is either an expert kernel or a sampler: run the samplers on their own")
         if chosen <= {"all_to_all", "placement"}:
             raise ValueError(f"--peer is a kernel or a sampler, and --suite {args.suite[0]} times neither")
-    if chosen <= {"eager", "placement"} and (args.shapes or args.tokens):
+    if chosen <= {"eager", "record", "placement"} and (args.shapes or args.tokens):
         raise ValueError(f"--suite {args.suite[0]} has a fixed grid, and takes no --shapes or --tokens")
     if chosen == {"placement"} and args.rounds:
         raise ValueError("--suite placement plans each cell once, and takes no --rounds")
-    if (needy := chosen & {"model", "eager"}) and importlib.util.find_spec("transformers") is None:
+    if (needy := chosen & {"model", "eager", "record"}) and importlib.util.find_spec("transformers") is None:
         raise ValueError(f"--suite {min(needy)} needs {advice('transformers')}")
 
 

@@ -148,6 +148,14 @@ def speedup(entries: Mapping[str, Cell], ours: str) -> Cell:
     return {"fastest_peer": fastest, "speedup": others[fastest] / entries[ours]["us"]}
 
 
+def best_turns(entries: Mapping[str, Cell]) -> Cell:
+    """Judge wall times by each contender's best turn: other work on the host only ever adds time."""
+    for entry in entries.values():
+        if "us" in entry:
+            entry["us"] = min(entry["rounds_us"])
+    return {"contenders": entries} | speedup(entries, OURS)
+
+
 def describe(shape: Shape, tokens: int) -> Cell:
     sizes = shape._asdict()
     return {"shape": sizes.pop("name"), **sizes, "tokens": tokens}

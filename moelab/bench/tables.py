@@ -16,6 +16,7 @@ VARIANTS = (UNSEEDED, STAGED, FP8, CHECKED, UNSEEDED_CHECKED)  # shown, but neve
 SUITES = {
     "experts": "Experts: median us a call; speed-up over the fastest other contender",
     "eager": "No graph, by the wall clock: us a call in the best turn; speed-up over the fastest peer",
+    "record": "Recording, by the wall clock: us a call in the best turn; its speed over the unrecorded one",
     "dense": "Dense against grouped: median us a call; speed-up of grouped",
     "model": "Whole model, random weights, no graph: median us a forward; speed-up over transformers",
     "sampling": "Sampling, {vocab:,} logits, temperature {temperature}: median us; speed-up over the peers",
@@ -31,6 +32,7 @@ EXPERT_SUITES, SAMPLER_SUITES = ("experts", "dense", "model"), ("sampling", "tai
 # The keys of a cell that begin its rows.
 LABELS = dict.fromkeys(("experts", "dense", "training", "quantized"), ("shape", "tokens", "routing")) | {
     "eager": ("call", "input", "tokens"),
+    "record": ("call", "input", "tokens"),
     "model": ("shape", "tokens"),
     "sampling": ("rows", "batch", "filter"),
     "tail": ("gap",),

@@ -46,9 +46,8 @@ def find_blocks(model: nn.Module) -> list[Block]:
 
 def why_no_blocks(model: nn.Module) -> str:
     classes = {type(module).__name__ for module in model.modules()}
-    if own := sorted(name for name in classes if "expert" in name.lower() or "moe" in name.lower()):
-        own = [name for name in own if "expert" in name.lower()] or own[:3]
-        return f"it has no experts that use transformers' experts interface (it has {', '.join(own)})"
+    if own := sorted(name for name in classes if "expert" in name.lower() or "moeblock" in name.lower()):
+        return f"its experts ({', '.join(own)}) do not use transformers' experts interface"
     return "it has no experts that use transformers' experts interface; is it a dense model?"
 
 

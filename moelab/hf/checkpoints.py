@@ -1,62 +1,69 @@
-"""Gradient checkpointing runs a layer again in the backward pass, where it must get the same experts."""
+"""Gradient checkpointing runs a layer again in the backward pass, where it must get the same experts.
 
-import traceback
+Autograd numbers its nodes in the order of the forward pass. A rerun is known by the node that asks for it:
+a reentrant checkpoint's own node, made just before the layer ran, or else a node made after it.
+"""
+
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-from torch import Tensor
+from moelab._compat import checkpoint_region, next_node_number, running_node
 
 MAX_PASSES = 256  # that may wait for their backward pass
 
 
 @dataclass
 class _Run:
-    mark: Tensor
-    ids: Tensor
-    forced: Tensor
+    number: int  # of the next node when the layer ran
+    region: Any  # "reentrant", or what identifies its checkpoint
+    choice: Any
     repeated: bool = False
 
 
 class Checkpoints:
-    """One layer's checkpointed runs. A rerun does not say which it repeats, so it is known by its input."""
+    """One layer's checkpointed runs."""
 
     def __init__(self, where: str) -> None:
         self._where = where
         self._runs: deque[_Run] = deque(maxlen=MAX_PASSES)
+        self._asked: tuple[Any, int] = (None, 0)  # the node that asked last, and for which run of its region
+        self._nested: _Run | None = None  # an outer checkpoint has repeated it, and the inner one has not
 
     @property
     def waiting(self) -> bool:
         return not all(run.repeated for run in self._runs)
 
-    def remember(self, x: Tensor, ids: Tensor, forced: Tensor) -> None:
-        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        if "torch.utils.checkpoint" in modules:
-            self._runs.append(_Run(_mark(x), ids, forced))
+    def remember(self, choice: Any) -> None:
+        if (region := checkpoint_region()) is not None:
+            self._runs.append(_Run(next_node_number(), region, choice))
 
-    def recall(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        mark = _mark(x)
-        runs = [run for run in self._runs if run.mark.shape == mark.shape]
-        gaps = [float((run.mark - mark).norm()) for run in runs]
-        # The nearest, not an equal one: a GPU's sums may change from run to run.
-        if not runs or (least := min(gaps)) > 0.05 * mark.norm():
-            raise ValueError(
-                f"cannot replay {self._where} in the backward pass: its input is from none of the last "
-                f"{MAX_PASSES} forward passes that ran in this block under torch.utils.checkpoint"
+    def recall(self) -> Any:
+        if checkpoint_region() is not None:
+            waiting = [run for run in self._runs if not run.repeated]
+            if len(waiting) != 1:
+                raise self._error("under nested checkpoints, call backward once after each forward pass")
+            self._nested = waiting[0]
+            return self._nested.choice
+        run, self._nested = self._nested or self._find(), None
+        run.repeated = True
+        return run.choice
+
+    def _find(self) -> _Run:
+        node = _, number, custom = running_node()
+        earlier = [run for run in self._runs if run.number <= number]
+        region = list(self._runs)[len(earlier) :]
+        if not (custom and region and region[0].region == "reentrant"):
+            last = earlier[-1].region if earlier else None
+            region = [run for run in self._runs if run.region == last != "reentrant"]
+        index = self._asked[1] + 1 if self._asked[0] == node else 0  # a region may run a layer several times
+        self._asked = (node, index)
+        if index >= len(region) or (len(self._runs) == MAX_PASSES and not earlier):
+            raise self._error(
+                f"it repeats none of the last {MAX_PASSES} forward passes that ran in this block under "
+                "torch.utils.checkpoint"
             )
-        runs = [run for run, gap in zip(runs, gaps, strict=True) if gap == least]
-        runs = [run for run in runs if not run.repeated] or runs
-        if any(not torch.equal(run.ids, runs[0].ids) for run in runs):
-            raise ValueError(
-                f"cannot replay {self._where} in the backward pass: several checkpointed passes gave it one "
-                "input and different experts. Call backward once after each of them."
-            )
-        runs[0].repeated = True
-        return runs[0].ids, runs[0].forced
+        return region[index]
 
-
-def _mark(x: Tensor) -> Tensor:
-    """A few of each token's values."""
-    return (
-        x.detach()[..., :: max(1, x.shape[-1] // 8)].to("cpu", torch.float64, copy=True).nan_to_num(0, 0, 0)
-    )
+    def _error(self, reason: str) -> ValueError:
+        return ValueError(f"cannot replay {self._where} in the backward pass: {reason}")

@@ -5,11 +5,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from moelab._compat import experts_activation, experts_implementation, force_experts_implementation
+from moelab._compat import (
+    experts_activation,
+    experts_implementation,
+    force_experts_implementation,
+    managed_by_fsdp,
+)
 from moelab.checks import FLOATS, check_flags
 from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
 from moelab.extras import needs_extra
+from moelab.hf.blocks import find_blocks, why_no_blocks
+from moelab.layer import MoE
 from moelab.quantized import Quantized
 from moelab.reference import activate
 from moelab.routing import Routing
@@ -53,7 +60,7 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
     A model that cannot be served raises an error that says why, and is left as it was.
 
     Args:
-        model: a `transformers.PreTrainedModel`.
+        model: a `transformers.PreTrainedModel`, in any wrapper.
         backend: as in `run_experts`.
         batch_invariant: as in `run_experts`. It covers the experts, not attention or the routers.
     """
@@ -61,20 +68,23 @@ def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant
         from transformers import PreTrainedModel
 
         _register()
-    if not isinstance(model, PreTrainedModel):
+    owners = (
+        [m for m in model.modules() if isinstance(m, PreTrainedModel)] if isinstance(model, nn.Module) else []
+    )
+    if not owners:
         raise TypeError(f"model must be a transformers.PreTrainedModel, got {type(model).__name__}")
     check_backend(backend)
     check_flags(batch_invariant=batch_invariant)
 
     found: dict[Any, _Options] = {
-        module: _options_for(module, f"{name} ({type(module).__name__})", backend, batch_invariant)
-        for name, module in model.named_modules()
-        if hasattr(module, "has_gate") and hasattr(module, "is_transposed")  # set by transformers' decorator
+        b.experts: _options_for(b.experts, f"{b.name} ({type(b.experts).__name__})", backend, batch_invariant)
+        for b in find_blocks(model)
+        if not b.is_llama4 and not isinstance(b.module, MoE)
     }
     if not found:
-        raise ValueError(f"model ({type(model).__name__}) cannot be accelerated: {_why_no_experts(model)}")
+        raise ValueError(f"model ({type(model).__name__}) cannot be accelerated: {why_no_blocks(model)}")
 
-    model.set_experts_implementation(NAME)
+    owners[0].set_experts_implementation(NAME)
     for module, options in found.items():
         module._moelab_plan = options
         force_experts_implementation(module.config, NAME)
@@ -158,11 +168,12 @@ def _why_not_plain(module: Any) -> str | None:
         tensor = getattr(module, name, None)
         if isinstance(tensor, Quantized):
             continue
-        if tensor is None or type(tensor) not in (Tensor, nn.Parameter):
+        if tensor is None or (type(tensor) not in (Tensor, nn.Parameter) and not managed_by_fsdp(module)):
             return f"{name} must be a plain tensor, not quantised or sharded, got {type(tensor).__name__}"
         if tensor.dtype not in FLOATS:
             return f"{name} must be fp16, bf16, fp32 or fp64, not quantised, got {tensor.dtype}"
-    if extra := [name for name, _ in module.named_parameters(recurse=False) if name not in names]:
+    extra = [name for name, _ in module.named_parameters(recurse=False) if name not in names]
+    if extra and not managed_by_fsdp(module):  # which may add a flat one
         return f"it has parameters that run_experts would ignore, as quantised experts do: {', '.join(extra)}"
     return None
 
@@ -183,13 +194,3 @@ def _identify_activation(module: Any) -> tuple[str, bool] | None:
             if got.shape == wanted.shape and torch.allclose(got, wanted, rtol=1e-5, atol=1e-5):
                 return activation, interleaved
     return None
-
-
-def _why_no_experts(model: nn.Module) -> str:
-    classes = {type(module).__name__ for module in model.modules()}
-    if own := sorted(name for name in classes if "expert" in name.lower() or "moeblock" in name.lower()):
-        return (
-            f"its experts ({', '.join(own)}) do not use transformers' experts interface, "
-            "so they would never call moelab. Llama 4 and most quantised checkpoints are like this"
-        )
-    return "it has no experts that use transformers' experts interface; is it a dense model?"

@@ -1,7 +1,7 @@
-"""What a forward pass cannot tell about itself: which of its positions are new, real tokens."""
+"""What a forward pass cannot tell about itself: whether `generate` made it, and which rows have finished."""
 
-import traceback
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,38 +12,43 @@ from moelab.hf.hooks import Hooks
 
 
 class Generation:
-    """Follows `generate` calls, by wrapping three methods on the model object while a recording is open."""
+    """Follows each `generate` call that runs a model."""
 
-    def __init__(self) -> None:
+    def __init__(self, before: Callable[[Any, Hooks], None]) -> None:
+        """`before(model, hooks)` is called as a generation begins. `hooks` closes when it ends."""
+        self.running = False
         self.mask: Tensor | None = None  # the prompt's padding, before a static cache turns it into a 4D mask
         self.unfinished: Tensor | None = None  # [B], from the first generated token on
-        self._running = False
+        self._before = before
 
     def watch(self, model: nn.Module, hooks: Hooks) -> None:
-        hooks.wrap(model, "generate", self._generate)
+        """The class's method is wrapped, because `generate` may be called on a model around this one."""
+        from transformers import GenerationMixin
+
+        original = GenerationMixin.generate
+
+        @functools.wraps(original)
+        def generate(outer: Any, *args: Any, **kwargs: Any) -> Any:
+            if model not in outer.modules():
+                return original(outer, *args, **kwargs)
+            with Hooks() as during:
+                self._begin(outer, kwargs, during)
+                return original(outer, *args, **kwargs)
+
+        hooks.callback(setattr, GenerationMixin, "generate", original)
+        GenerationMixin.generate = generate
+
+    def _begin(self, model: nn.Module, options: dict[str, Any], hooks: Hooks) -> None:
+        for option in ("assistant_model", "custom_generate"):
+            if options.get(option) is not None:
+                raise _unsupported(option)
+        if options.get("cache_implementation") == "paged":
+            raise _unsupported("continuous batching")
+        hooks.callback(vars(self).update, running=False, mask=None, unfinished=None)
+        self.running = True
         hooks.wrap(model, "prepare_inputs_for_generation", self._prepare_inputs)
         hooks.wrap(model, STOPPING_CRITERIA_METHOD, self._stopping_criteria)
-
-    def is_unwatched(self) -> bool:
-        """Whether we are inside the `generate` of a model that holds the recorded one."""
-        return not self._running and any(
-            frame.f_code.co_name == "generate"
-            and frame.f_globals.get("__name__", "").startswith("transformers.")
-            for frame, _ in traceback.walk_stack(None)
-        )
-
-    def _generate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for option in ("assistant_model", "custom_generate"):
-            if kwargs.get(option) is not None:
-                raise _unsupported(option)
-        if kwargs.get("cache_implementation") == "paged":
-            raise _unsupported("continuous batching")
-        outer, self._running = self._running, True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._running = outer
-            self.mask = self.unfinished = None
+        self._before(model, hooks)
 
     def _prepare_inputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.mask = kwargs.get("attention_mask")
@@ -58,37 +63,15 @@ class Generation:
         if config.guidance_scale not in (None, 1):
             raise _unsupported("guidance_scale")
         criteria, generation = original(*args, **kwargs), self
-        self.unfinished = None
 
         class Watched(type(criteria)):  # type: ignore[misc]
             def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
                 done = super().__call__(*args, **kwargs)
                 before = generation.unfinished
-                generation.unfinished = ~done.cpu() if before is None else before & ~done.cpu()
+                generation.unfinished = ~done if before is None else torch.logical_and(before, ~done)
                 return done
 
         return Watched(criteria)
-
-
-def real_positions(mask: Any, shape: tuple[int, int], past: int) -> Tensor:
-    """[B,S] bool, False at padding, from the attention mask of S tokens that follow `past` cached ones."""
-    length = shape[1]
-    if isinstance(mask, Mapping) and "full_attention" in mask:
-        mask = mask["full_attention"]
-    if mask is None:
-        return torch.ones(shape, dtype=torch.bool)
-    if isinstance(mask, Tensor) and mask.ndim in (2, 4) and len(mask) in (1, shape[0]):
-        start = past if mask.shape[-1] >= past + length else mask.shape[-1] - length
-        if start >= 0 and mask.ndim == 2:
-            return (mask[:, start : start + length] != 0).cpu().expand(shape)
-        if start >= 0 and mask.shape[2] == length:
-            itself = mask[:, 0].diagonal(start, 1, 2).cpu()  # a real token attends to itself
-            return (itself > -1e3 if itself.is_floating_point() else itself != 0).expand(shape)
-    came = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
-    raise ValueError(
-        f"cannot find the padding: attention_mask must be a 2D or 4D tensor that covers a batch of "
-        f"shape {list(shape)}, got {came}"
-    )
 
 
 def _unsupported(what: str) -> ValueError:

@@ -1,141 +1,210 @@
 """Following a model's forward passes: which positions are real tokens, and which texts they continue."""
 
+import functools
 import inspect
 import math
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moelab.hf.generation import Generation, real_positions
+from moelab.hf.blocks import Block, find_blocks, whole_models, why_no_blocks
+from moelab.hf.generation import Generation
 from moelab.hf.hooks import Hooks
-from moelab.hf.taps import find_layers, in_backward, is_from_transformers
+from moelab.hf.taps import rerunning
+from moelab.host import on_host
+from moelab.layer import MoE
 
 
-@dataclass
-class _Call:
-    """A forward pass of a whole transformers model, in progress."""
+class Pass(NamedTuple):
+    """One forward pass over B rows of S positions."""
 
-    module: nn.Module
-    keep: Tensor  # [B,S] bool
-    token_ids: Tensor | None  # [B,S]
-    first_text: int | None  # the text that row 0 continues, or None if the rows are new
-    length: int  # positions in the cache after this pass
+    texts: Tensor  # [B,S] on the CPU: each position's text
+    keep: Tensor  # [B,S] bool: the new, real tokens
+    token_ids: Tensor | None = None  # [B,S]
+    cached: Tensor | None = None  # [B] on the CPU: each row's tokens in a cache whose filling we did not see
+    decode: bool = False  # `generate` feeds one new token a row
 
 
 class Passes:
     """The base of `record` and `replay`, so that both number texts and tokens in one way."""
 
-    def __init__(self, model: nn.Module, tool: str) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-        layers = find_layers(model)
-        sizes: set[Any] = {layer.num_experts for layer in layers.values()}
+    def __init__(self, model: nn.Module, tool: str, layers: Iterable[int] | None, advice: str = "") -> None:
+        blocks = find_blocks(model)
+        if not blocks:
+            raise ValueError(
+                f"model ({type(model).__name__}) has no experts to {tool}: {why_no_blocks(model)}"
+            )
+        numbers = tuple(block.layer for block in blocks)
+        wanted = numbers if layers is None else tuple(layers)
+        if not wanted or not set(wanted) <= set(numbers):
+            raise ValueError(f"cannot {tool} layers {wanted}: the model's MoE layers are {numbers}{advice}")
+        self._blocks = [block for block in blocks if block.layer in wanted]
+        sizes = {block.num_experts for block in self._blocks}
         if len(sizes) > 1:
             raise ValueError(f"model's layers must have one number of experts, got {sorted(sizes)}")
-        self._names, self._num_experts = list(layers), sizes.pop()
-        self._tool, self._generation, self._warned = tool, Generation(), False
-        self._call: _Call | None = None
-        self._ran: dict[str, Any] = {}  # by the name of each layer that the pass in progress has run
-        self._texts = self._first_text = 0  # texts so far, and the one in row 0 of the last pass
-        self._caches: weakref.WeakKeyDictionary[Any, tuple[int, int, int]] = weakref.WeakKeyDictionary()
+        self._tool, self._num_experts = tool, sizes.pop()
+        self._generation = Generation(self._before_generate)
+        self._pass: Pass | None = None  # while a whole transformers model runs
+        self._ran: dict[str, Any] = {}  # by the name of each block that the pass in progress has run
+        self._texts = 0  # how many there are so far
+        self._rows = torch.empty(0, dtype=torch.int64, device="cpu")  # [B,1]: each row's last text
+        self._cache: Any = None  # the one that `generate` is filling
+        self._caches: weakref.WeakKeyDictionary[Any, tuple[Tensor, int]] = weakref.WeakKeyDictionary()
+
+    def _add_pass(self, done: Pass, ran: list[Any]) -> None:
+        """`ran` has what each block left in `_ran`."""
+        raise NotImplementedError
+
+    def _compiled_call(self, model: Any, original: Callable[..., Any], *args: Any) -> Any:
+        """What `generate` runs in place of its compiled forward."""
+        return model.__call__
 
     def _follow(self, model: nn.Module, hooks: Hooks) -> None:
-        whole = [  # the transformers models that hold every layer
-            module
-            for name, module in model.named_modules()
-            if hasattr(type(module), "base_model_prefix")
-            and (not name or all(layer.startswith(f"{name}.") for layer in self._names))
-        ]
+        whole = whole_models(model, self._blocks)
         for module in whole:
-            hooks.before(module, self._before, with_kwargs=True)
-            hooks.after(module, self._after, with_kwargs=True, always_call=True)
-            if hasattr(module, "generate"):
-                self._generation.watch(module, hooks)
-        if not whole and any(is_from_transformers(model, name) for name in self._names):
+            names = tuple(inspect.signature(module.forward).parameters)
+            hooks.wrap(module, "forward", functools.partial(self._forward, names))
+        if whole:
+            self._generation.watch(whole[-1], hooks)
+        else:
+            hooks.wrap(model, "forward", self._plain_forward)
+        if not whole and not all(isinstance(block.module, MoE) for block in self._blocks):
             warnings.warn(
                 f"model ({type(model).__name__}) is not a whole transformers model, so {self._tool} cannot "
                 "see the attention mask, the token ids, the cache or the model's layer numbers: padding is "
-                "kept, each call starts new texts, and layers are numbered within this part. Record the "
-                "whole model, and take layer n with trace.ids[:, trace.layers.index(n)].",
+                "kept, each call starts new texts, and layers are numbered within this part. To keep some "
+                "layers only, use record(model, layers=...).",
                 stacklevel=5,
             )
+        self._eager = torch.compiler.set_stance("force_eager")  # following a pass takes plain Python
+        hooks.enter_context(self._eager)
 
-    def _before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if in_backward() or (self._call is not None and self._call.module is not module):
-            return  # the outermost model speaks for those inside it
-        self._call, self._ran = None, {}
-        arguments = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+    def _before_generate(self, model: Any, hooks: Hooks) -> None:
+        hooks.wrap(model, "get_compiled_call", functools.partial(self._compiled_call, model))
+        hooks.callback(self._note_cache)
+
+    def _forward(
+        self, names: tuple[str, ...], original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._pass is not None or rerunning():  # the outermost model speaks for those inside it
+            return original(*args, **kwargs)
+        if (now := self._describe(dict(zip(names, args, strict=False)) | kwargs)) is None:
+            return original(*args, **kwargs)
+        try:
+            self._pass, self._ran = now, {}
+            output = original(*args, **kwargs)
+            self._finish(now)
+        finally:
+            self._pass, self._ran = None, {}
+        self._cache = _find_cache(output.values() if isinstance(output, Mapping) else output)
+        if not now.decode:
+            self._note_cache()
+        return output
+
+    def _plain_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            self._ran = {}
+            raise
+
+    def _note_cache(self) -> None:
+        """Asking a static cache for its length waits for the device, so decoding asks only at its end."""
+        cache, self._cache = self._cache, None
+        if cache is not None:
+            self._caches[cache] = (self._rows, int(cache.get_seq_length()))
+
+    @on_host
+    def _describe(self, arguments: dict[str, Any]) -> Pass | None:
         token_ids = arguments.get("input_ids")
         inputs = arguments.get("inputs_embeds") if token_ids is None else token_ids
         if not isinstance(inputs, Tensor) or inputs.ndim < 2:
-            return
-        if not self._warned and self._generation.is_unwatched():
-            self._warned = True
-            warnings.warn(
-                f"generate was called on a model around the {type(module).__name__}, so {self._tool} "
-                "cannot follow it: finished rows, beams and tokens that are fed again stay in the trace. "
-                f"{self._tool.title()} the model whose generate you call.",
-                stacklevel=1,
-            )
+            return None
         rows, length = inputs.shape[:2]
+        if (unfinished := self._generation.unfinished) is not None:
+            # Only the last position is new: without a cache, generate feeds the whole text again.
+            keep = F.pad(unfinished[:, None], (length - 1, 0))
+            return Pass(self._rows.expand(rows, length), keep, token_ids, decode=True)
+
         cache = _find_cache(arguments.values())
         past = 0 if cache is None else int(cache.get_seq_length())
-        first_text: int | None
-        unfinished, prompt_mask = self._generation.unfinished, self._generation.mask
-        if unfinished is not None:
-            # Only the last position is new: without a cache, generate feeds the whole text again.
-            keep = torch.zeros(rows, length, dtype=torch.bool)
-            keep[:, -1], first_text = unfinished, self._first_text
-        else:
-            mask = arguments.get("attention_mask") if prompt_mask is None else prompt_mask
-            keep = real_positions(mask, (rows, length), past)
-            known = self._caches.get(cache) if past else None
-            first_text = known[0] if known and known[1:] == (rows, past) else None
-        self._generation.mask = None
-        self._call = _Call(module, keep, token_ids, first_text, past + length)
+        mask = arguments.get("attention_mask") if self._generation.mask is None else self._generation.mask
+        cached, keep = _real_positions(mask, (rows, length), past)
+        if past and (known := self._caches.get(cache)) and (len(known[0]), known[1]) == (rows, past):
+            return Pass(known[0].expand(rows, length), keep, token_ids)
+        starts = torch.zeros(rows, length, dtype=torch.bool)
+        positions = arguments.get("position_ids")
+        if not past and isinstance(positions, Tensor) and positions.shape in ((1, length), (rows, length)):
+            starts = (positions == 0).cpu() & keep & (keep.cumsum(1) > 1)  # texts packed into one row
+        starts[:, :1] = True
+        texts = self._texts - 1 + starts.flatten().cumsum(0).view(rows, length)
+        return Pass(texts, keep, token_ids, cached if past else None)
 
-    def _after(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any = None) -> None:
-        if self._call is None or self._call.module is not module:
-            return
-        call, self._call = self._call, None
-        if output is None:  # the model raised
-            self._ran = {}
-            return
-        self._check_whole_pass()
-        cache = _find_cache(output.values() if isinstance(output, Mapping) else output)
-        if cache is not None:
-            self._caches[cache] = (self._first_text, len(call.keep), call.length)
-
-    def _check_whole_pass(self) -> None:
-        if self._ran:
-            missing, self._ran = [name for name in self._names if name not in self._ran], {}
-            raise ValueError(
-                f"{self._tool} needs each MoE layer to run once in each pass, but {', '.join(missing[:3])} "
-                "did not run. If the model has stacks that run separately, such as an encoder and a "
-                f"decoder, {self._tool} one whole stack at a time."
-            )
-
-    def _keep(self, shape: tuple[int, ...]) -> Tensor:
-        """[B,S] bool: the new, real tokens of this pass, in which a layer's input is [*shape, H]."""
-        if self._call is not None:
-            return self._call.keep
+    def _current(self, shape: tuple[int, ...]) -> Pass:
+        """The pass in which a block's input is [*shape, H]."""
+        if self._pass is not None:
+            return self._pass
         # Outside a transformers model, the axis before the hidden one runs along a text.
-        return torch.ones(math.prod(shape[:-1]), math.prod(shape[-1:]), dtype=torch.bool)
+        rows, length = math.prod(shape[:-1]), math.prod(shape[-1:])
+        texts = torch.arange(self._texts, self._texts + rows, device="cpu")[:, None].expand(rows, length)
+        return Pass(texts, torch.ones_like(texts, dtype=torch.bool))
 
-    def _text_of_row_0(self) -> int:
-        return self._texts if self._call is None or self._call.first_text is None else self._call.first_text
+    def _note_block(self, block: Block, shape: tuple[int, ...], result: Any) -> None:
+        """Outside a transformers model, a pass ends when every block has run."""
+        if block.name in self._ran:
+            self._refuse_pass(f"{block.name} ran twice")
+        self._ran[block.name] = result
+        if self._pass is None and len(self._ran) == len(self._blocks):
+            self._finish(self._current(shape))
 
-    def _count_texts(self, rows: int) -> None:
-        """Call this when a pass has run every layer."""
-        self._first_text = self._text_of_row_0()
-        self._texts = max(self._texts, self._first_text + rows)
+    def _finish(self, done: Pass) -> None:
+        if len(self._ran) < len(self._blocks):
+            self._refuse_pass()
+        ran, self._ran = [self._ran[block.name] for block in self._blocks], {}
+        self._add_pass(done, ran)
+        if not done.decode and done.texts.numel():
+            self._rows = done.texts[:, -1:]
+            self._texts = max(self._texts, int(self._rows.max()) + 1)
+
+    def _refuse_pass(self, otherwise: str = "") -> None:
+        missing, self._ran = [block.name for block in self._blocks if block.name not in self._ran], {}
+        fault = f"{', '.join(missing[:3])} did not run" if missing else otherwise
+        raise ValueError(
+            f"{self._tool} needs each MoE layer to run once in each pass, but {fault}. If a model's stacks "
+            f"run separately, as an encoder and a decoder do, {self._tool} one whole stack at a time."
+        )
 
 
 def _find_cache(values: Iterable[Any]) -> Any:
     """By its type's methods, since transformers has called the argument `past_key_values` and `cache`."""
     return next((value for value in values if hasattr(value, "get_seq_length")), None)
+
+
+def _real_positions(mask: Any, shape: tuple[int, int], past: int) -> tuple[Tensor, Tensor]:
+    """From the attention mask of S tokens that follow `past` cached positions, [B]: how many of those are
+    real tokens, and [B,S] bool: False at padding."""
+    rows, length = shape
+    cached = torch.full((rows,), past)
+    if isinstance(mask, Mapping) and "full_attention" in mask:
+        mask = mask["full_attention"]
+    if mask is None:
+        return cached, torch.ones(shape, dtype=torch.bool)
+    if isinstance(mask, Tensor) and mask.ndim in (2, 4) and len(mask) in (1, rows):
+        start = past if mask.shape[-1] >= past + length else mask.shape[-1] - length
+        if start >= 0 and (mask.ndim == 2 or mask.shape[2] == length):
+            real = mask
+            if mask.ndim == 4:  # a real token attends to itself, and the last one to all that are cached
+                real = torch.cat([mask[:, 0, -1, :start], mask[:, 0].diagonal(start, 1, 2)], dim=1)
+                real = real > -1e3 if real.is_floating_point() else real
+            real = real.cpu() != 0
+            return cached - (~real[:, :start]).sum(1), real[:, start : start + length].expand(shape)
+    came = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+    raise ValueError(
+        f"cannot find the padding: attention_mask must be a 2D or 4D tensor that covers a batch of "
+        f"shape {list(shape)}, got {came}"
+    )

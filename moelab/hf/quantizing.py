@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from moelab._compat import experts_implementation
 from moelab.experts.arguments import check_routing
+from moelab.hf.blocks import around, experts_inputs, find_blocks
 from moelab.hf.experts import NAME, Model, first_projection, is_accelerated, weights_of
 from moelab.hf.hooks import Hooks
-from moelab.hf.taps import experts_inputs
 from moelab.layer import MoE
 from moelab.parallel.sharded import ShardedMoE
 from moelab.quantized import quantize
@@ -101,17 +101,21 @@ def _refuse_save_pretrained(*args: object, **options: object) -> NoReturn:
 
 
 def _find_sites(model: nn.Module) -> list[_Site]:
-    if not isinstance(model, nn.Module):
-        hint = ": for a tensor, use moelab.quantize" * isinstance(model, Tensor)
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
+    if isinstance(model, Tensor):
+        raise TypeError("model must be a torch.nn.Module, got Tensor: for a tensor, use moelab.quantize")
     sites = []
-    for path, module in model.named_modules():
+    for block in find_blocks(model):
+        path, module = block.name, block.experts
         if isinstance(module, ShardedMoE):
             raise ValueError("a rank's part would get scales of its own: quantise the layer, then shard it")
         if isinstance(module, MoE) or is_accelerated(module):
             names = (
                 ("gate_up", "down") if isinstance(module, MoE) else (first_projection(module), "down_proj")
             )
+            chain = around(model, path)
+            wrappers = chain[chain.index(block.module) + 1 : -1]
+            if wrappers and set(wrappers[0].parameters()) != set(module.parameters()):
+                raise ValueError(f"{path} has an adapter, which needs its float weights: merge that first")
             sites.append(_Site(f"{path}." * bool(path), module, names))
             if sites[-1].weights.quantized:
                 raise ValueError(
@@ -130,9 +134,7 @@ def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[l
     batches = [calibration] if isinstance(calibration, Tensor | Mapping | str) else calibration
     maxima = [torch.zeros(2, dtype=torch.float32, device=site.weights.down.device) for site in sites]
     with Hooks() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for module in model.modules():
-            hooks.callback(setattr, module, "training", module.training)
-            module.training = False
+        hooks.evaluate(model)
         for site, amax in zip(sites, maxima, strict=True):
             _gauge(site, amax, hooks)
         for batch in batches if isinstance(batches, Iterable) else [batches]:
@@ -171,7 +173,11 @@ def _gauge(site: _Site, amax: Tensor, hooks: Hooks) -> None:
         note(x, *routing)
         return x, routing
 
+    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        note(*experts_inputs(original, args, kwargs))
+        return original(*args, **kwargs)
+
     if isinstance(site.module, MoE):
         hooks.wrap(site.module, "route_tokens", route)
     else:
-        hooks.before(site.module, lambda *call: note(*experts_inputs(*call)), with_kwargs=True)
+        hooks.wrap(site.module, "forward", forward)

@@ -1,7 +1,7 @@
 """`record`: collect the routing of everything that a model runs inside a `with` block."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,113 +9,142 @@ import torch
 from torch import Tensor, nn
 
 from moelab.checks import check_flags
+from moelab.hf.blocks import Block
 from moelab.hf.hooks import Hooks
-from moelab.hf.passes import Passes
-from moelab.hf.taps import Reading, layer_numbers, tap
-from moelab.hf.tokens import token_texts
+from moelab.hf.passes import Pass, Passes
+from moelab.hf.store import Store
+from moelab.hf.taps import Reading, margins, rerunning, tap
+from moelab.hf.tokens import check_tokenizer, token_texts
+from moelab.host import on_host
 from moelab.traces import RoutingTrace
+from moelab.traces.integers import as_int
 
 
 @contextmanager
-def record(model: nn.Module, *, tokenizer: Any = None, logits: bool = True) -> Iterator["Recording"]:
+def record(
+    model: nn.Module, *, tokenizer: Any = None, logits: bool = True, layers: Iterable[int] | None = None
+) -> Iterator["Recording"]:
     """Record where each token goes: `with record(model) as recording: ...`, then `recording.trace`.
 
     Each row of each batch becomes one text, without its padding, and tokens that continue it through
-    `generate` or a KV cache are added to it. Compiled code runs eagerly inside the block.
-    A copy of the model made inside the block is not recorded.
+    `generate` or a KV cache are added to it. A copy of the model made inside the block is not recorded.
+    `generate` compiles for a static cache as usual; other compiled code runs eagerly inside the block.
 
     Args:
-        model: a transformers MoE model, or any module that holds `moelab.MoE` layers. Part of a transformers
-            model gives a warning, since its padding and its layers' numbers cannot be seen from there.
+        model: a transformers MoE model, or any module that holds `moelab.MoE` layers, in any wrapper.
         tokenizer: a transformers tokenizer, to keep each token's text.
-        logits: keep the router's logits where it exposes them. They take 4*L*E bytes a token.
+        logits: keep the router's logits, and so its margins. They take 4*L*E bytes a token.
+        layers: the model's numbers of the MoE layers to record; all by default.
     """
-    if tokenizer is not None and (isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode")):
-        raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
     check_flags(logits=logits)
-    recording = Recording(model, tokenizer, logits)
+    if layers is not None:
+        if not isinstance(layers, Iterable):
+            raise TypeError(f"layers must be a list of layer numbers, got {layers!r}")
+        layers = [as_int("each of layers", layer, 0) for layer in layers]
+    recording = Recording(model, tokenizer, layers)
     with Hooks() as hooks:
-        recording._attach(model, hooks)
-        hooks.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code skips new hooks
+        recording._attach(model, logits, hooks)
         yield recording
 
 
 class Recording(Passes):
     """What `record` yields."""
 
-    def __init__(self, model: nn.Module, tokenizer: Any, logits: bool) -> None:
-        super().__init__(model, "record")
-        self._tokenizer, self._logits = tokenizer, logits
-        self._passes: list[dict[str, Tensor]] = []  # each holds arguments of `from_ids` for its tokens
+    def __init__(self, model: nn.Module, tokenizer: Any, layers: Iterable[int] | None) -> None:
+        super().__init__(model, "record", layers)
+        self._tokenizer, self._store = tokenizer, Store(self._num_experts)
+        self._steps = self._top_k = 0
+        self._generated = False
         self._trace: RoutingTrace | None = None
 
     @property
     def trace(self) -> RoutingTrace:
         """Everything recorded so far, text after text, each text's tokens in order."""
         if self._trace is None:
-            if not self._passes:
-                self._check_whole_pass()
+            if not self._steps:
+                if self._ran:
+                    self._refuse_pass()
                 raise ValueError("nothing was recorded: run the model inside the `with record(model)` block")
             self._trace = self._assemble()
         return self._trace
 
-    def _attach(self, model: nn.Module, hooks: Hooks) -> None:
-        for name in self._names:
-            tap(model, name, functools.partial(self._on_layer, name), hooks)
+    def _attach(self, model: nn.Module, logits: bool, hooks: Hooks) -> None:
+        for block in self._blocks:
+            tap(block, self._on_block, hooks, logits=logits)
         self._follow(model, hooks)
 
-    def _on_layer(self, name: str, reading: Reading) -> None:
-        if name in self._ran:
-            self._check_whole_pass()
-        self._ran[name] = reading if self._logits else reading._replace(logits=None)
-        if len(self._ran) == len(self._names):
-            readings, self._ran = [self._ran[name] for name in self._names], {}
-            self._add_pass(readings)
+    def _compiled_call(self, model: Any, original: Callable[..., Any], *args: Any) -> Any:
+        """The pass is followed from outside the compiled forward, and the taps are compiled into it."""
+        compiled = original(*args)
 
-    def _add_pass(self, readings: list[Reading]) -> None:
-        call, keep = self._call, self._keep(readings[0].shape)
-        seen = {tuple(reading.ids.shape) for reading in readings}
-        if len(seen) > 1 or len(readings[0].ids) != keep.numel():
+        def call(**inputs: Any) -> Any:
+            self._eager.__exit__(None, None, None)
+            try:
+                return compiled(**inputs)
+            finally:
+                self._eager.__enter__()
+
+        return functools.partial(self._forward, (), call)
+
+    def _on_block(self, block: Block, reading: Reading) -> None:
+        if not rerunning():
+            self._note_block(block, reading.shape, reading)
+
+    def _add_pass(self, done: Pass, ran: list[Any]) -> None:
+        count, top_k = done.keep.numel(), ran[0].ids.shape[1]
+        if (seen := {tuple(reading.ids.shape) for reading in ran}) != {(count, top_k)}:
             raise ValueError(
-                f"record needs each MoE layer to route the input's {keep.numel()} tokens with one top-k, "
+                f"record needs each MoE layer to route the input's {count} tokens with one top-k, "
                 f"got ids of shapes {sorted(seen)}"
             )
-        if self._passes and (top_k := self._passes[0]["ids"].shape[2]) != readings[0].ids.shape[1]:
+        if self._steps and top_k != self._top_k:
             raise ValueError(
-                f"a trace has one top-k, and this pass has {readings[0].ids.shape[1]} after passes with "
-                f"{top_k}: record each in a block of its own"
+                f"a trace has one top-k, and this pass has {top_k} after passes with {self._top_k}: "
+                "record each in a block of its own"
             )
-        self._count_texts(len(keep))
-        fields = {"text_ids": keep.nonzero()[:, 0] + self._first_text}
-        for name in ("ids", "weights", "logits"):
-            layers = [getattr(reading, name) for reading in readings]
-            if all(layer is not None for layer in layers):
-                fields[name] = torch.stack(layers, dim=1)[keep.flatten()]
-        if call is not None:
-            fields["token_ids"] = torch.full_like(fields["text_ids"], -1)
-            if call.token_ids is not None:
-                fields["token_ids"] = call.token_ids.cpu()[keep].long()
-        self._passes.append(fields)
-        self._trace = None
+        texts = done.texts.flatten()
+        by_token = {
+            "text_ids": texts,
+            "keep": done.keep.flatten(),
+            "step_ids": torch.full_like(texts, self._steps),
+            "decode": torch.full_like(texts, done.decode, dtype=torch.bool),
+        }
+        if self._pass is not None:
+            ids = torch.full_like(texts, -1) if done.token_ids is None else done.token_ids.flatten()
+            by_token["token_ids"] = ids.to(torch.int64, copy=True)
+        by_layer: dict[str, Any] = {
+            name: [getattr(r, name) for r in ran] for name in ("ids", "weights", "logits")
+        }
+        if any(reading.margins is not None for reading in ran):
+            by_layer["score_margins"] = [self._margins(reading) for reading in ran]
+        self._store.add(by_token, {k: v for k, v in by_layer.items() if all(t is not None for t in v)})
+        self._steps, self._top_k, self._trace = self._steps + 1, top_k, None
+        self._generated |= self._generation.running
 
+    def _margins(self, reading: Reading) -> Tensor | None:
+        """A plain router among biased ones chooses by its logits."""
+        if reading.margins is None and reading.logits is not None:
+            return margins(reading.logits, reading.ids.clamp(0, self._num_experts - 1))
+        return reading.margins
+
+    @on_host
     def _assemble(self) -> RoutingTrace:
-        order = torch.cat([fields["text_ids"] for fields in self._passes]).argsort(stable=True)
-        names = set.intersection(*map(set, self._passes))
-        joined = {name: torch.cat([fields[name] for fields in self._passes])[order] for name in names}
-        token_ids, tokens = joined.pop("token_ids", None), None
-        if token_ids is not None and not (token_ids >= 0).any():
-            token_ids = None
-        if token_ids is not None and self._tokenizer is not None:
-            tokens = []
-            runs = (2 * joined["text_ids"] + (token_ids >= 0)).unique_consecutive(return_counts=True)[1]
+        fields: dict[str, Any] = self._store.join()
+        if not self._generated:
+            del fields["step_ids"], fields["decode"]
+        if "token_ids" in fields and not (fields["token_ids"] >= 0).any():
+            del fields["token_ids"]
+        if "token_ids" in fields and self._tokenizer is not None:
+            token_ids, tokens = fields["token_ids"], []
+            runs = (2 * fields["text_ids"] + (token_ids >= 0)).unique_consecutive(return_counts=True)[1]
             for run in map(Tensor.tolist, token_ids.split(runs.tolist())):
                 tokens += token_texts(self._tokenizer, run) if run[0] >= 0 else ["<embedding>"] * len(run)
-        return RoutingTrace.from_ids(
-            **joined,
+            fields["tokens"] = tuple(tokens)
+        return RoutingTrace(
+            **fields,
             num_experts=self._num_experts,
-            no_expert=self._num_experts,  # as transformers marks an expert on another rank
-            layers=layer_numbers(self._names),
-            tokens=tokens,
-            token_ids=token_ids,
-            labels=[f"text {index}" for index in range(self._texts)],
+            layers=tuple(block.layer for block in self._blocks),
+            labels=tuple(f"text {index}" for index in range(self._texts)),
         )

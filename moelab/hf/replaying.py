@@ -11,17 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moelab.hf.blocks import Block
 from moelab.hf.checkpoints import Checkpoints
 from moelab.hf.hooks import Hooks
-from moelab.hf.passes import Passes
+from moelab.hf.passes import Pass, Passes
 from moelab.hf.steering import Steering
-from moelab.hf.taps import experts_inputs, in_backward, layer_numbers
+from moelab.hf.taps import Reading, rerunning, tap
+from moelab.host import on_host
 from moelab.layer import MoE, Router
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 from moelab.traces.trace import check_trace
 
-_REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers inside a `replay` block
+_REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the blocks inside a `replay`
 
 
 @contextmanager
@@ -35,37 +37,33 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     A trace without token ids is matched by position alone, so leaving a text of it half used gives a warning.
 
     Args:
-        model: a transformers MoE model, or any module that holds `moelab.MoE` layers.
-        trace: ids for each of the model's MoE layers. Its weights and logits are not used.
+        model: a transformers MoE model, or any module that holds `moelab.MoE` layers, in any wrapper.
+        trace: its ids are forced. Layers that it lacks, and tokens whose ids are all -1, route freely.
+            Its weights are not used: to change how much an expert counts, use `intervene`.
     """
     player = _Player(model, trace)
     with Hooks() as hooks:
         player.attach(model, hooks)
-        hooks.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code skips new hooks
         yield
     for doubt in player.doubts():
         warnings.warn(doubt, stacklevel=3)
 
 
 class _Player(Passes):
+    @on_host
     def __init__(self, model: nn.Module, trace: RoutingTrace) -> None:
-        super().__init__(model, "replay")
-        check_trace(trace)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+        advice = "; RoutingTrace.from_ids(..., layers=) numbers a trace's"
+        super().__init__(model, "replay", check_trace(trace).layers, advice)
         if trace.ids is None or trace.text_ids is None:  # no tokens is fine: a rank may have had none
             raise ValueError(f"trace must hold each token's experts, got {trace!r}")
-        self._ids, self._token_ids = trace.ids, trace.token_ids
         if trace.num_experts != self._num_experts:
             raise ValueError(f"trace must have the model's {self._num_experts} experts, got {trace!r}")
-        numbers = layer_numbers(self._names)
-        if sorted(numbers) != sorted(trace.layers):
-            raise ValueError(
-                f"trace must have the model's MoE layers {tuple(numbers)}, got {trace.layers}; "
-                "RoutingTrace.from_ids(..., layers=) numbers them"
-            )
-        self._columns = {name: trace.layers.index(n) for name, n in zip(self._names, numbers, strict=True)}
-        self._where = {name: f"layer {n}" for name, n in zip(self._names, numbers, strict=True)}
-        self.checkpoints = {name: Checkpoints(where) for name, where in self._where.items()}
+        self._ids, self._token_ids, self._layers = trace.ids, trace.token_ids, trace.layers
+        self._checkpoints = {block.name: Checkpoints(f"layer {block.layer}") for block in self._blocks}
         self._order = trace.text_ids.argsort(stable=True)  # the trace's tokens, text after text
+        self._rank = self._order.argsort()
         self._lengths = trace.text_ids.bincount(minlength=len(trace.labels))
         self._starts = self._lengths.cumsum(0) - self._lengths
         self._used = torch.zeros_like(self._lengths)  # tokens of each text that have run
@@ -82,7 +80,7 @@ class _Player(Passes):
                 "no MoE layer of the model ran inside the replay block, so nothing was replayed. "
                 "Call the model that was passed to replay: a copy of it routes freely."
             )
-        if any(checkpoints.waiting for checkpoints in self.checkpoints.values()):
+        if any(checkpoints.waiting for checkpoints in self._checkpoints.values()):
             yield (
                 "a checkpointed forward pass had no backward pass inside the replay block. A later one would "
                 "run the layers again with their own experts, and give wrong gradients."
@@ -103,124 +101,121 @@ class _Player(Passes):
 
     def attach(self, model: nn.Module, hooks: Hooks) -> None:
         routers: set[Router] = set()
-        for name in self._names:
-            layer = model.get_submodule(name)
-            if layer in _REPLAYING:
-                raise ValueError(f"model's {self._where[name]} is already inside a replay block")
-            _REPLAYING.add(layer)
-            hooks.callback(_REPLAYING.discard, layer)
-            if isinstance(layer, MoE):
-                hooks.wrap(layer, "route_tokens", functools.partial(self._route, name))
-                routers |= {each for each in layer.router.modules() if isinstance(each, Router)}
-            else:
-                block = model.get_submodule(name.rpartition(".")[0])
-                hooks.wrap(block, "forward", functools.partial(self._block, name))
-                hooks.before(layer, self._before_experts, with_kwargs=True)
+        for block in self._blocks:
+            if block.experts in _REPLAYING:
+                raise ValueError(f"model's layer {block.layer} is already inside a replay block")
+            _REPLAYING.add(block.experts)
+            hooks.callback(_REPLAYING.discard, block.experts)
+            tap(block, self._check, hooks, logits=False)
+            method = "route_tokens" if isinstance(block.module, MoE) else "forward"
+            hooks.wrap(block.module, method, functools.partial(self._steer, block))
+            if isinstance(block.module, MoE):
+                routers |= {each for each in block.router.modules() if isinstance(each, Router)}
         for router in routers:
             if type(router).select is Router.select:
                 hooks.wrap(router, "select", functools.partial(self._select, router))
         self._follow(model, hooks)
 
-    def _block(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._steer(name, (*args, *kwargs.values())[0]):
-            return original(*args, **kwargs)
-
-    def _before_experts(self, experts: nn.Module, args: Any, kwargs: Any) -> None:
+    def _check(self, block: Block, reading: Reading) -> None:
         if self._steering is not None:
-            self._steering.check(experts_inputs(experts, args, kwargs)[1])
-
-    def _route(self, name: str, original: Callable[..., Any], x: Tensor, given: Routing | None) -> Any:
-        if not isinstance(x, Tensor) or x.ndim == 0:
-            return original(x, given)  # which says what is wrong
-        with self._steer(name, x) as steering:
-            tokens, routing = original(x, given)
-            steering.check(routing.ids)
-        return tokens, routing
+            self._steering.check(reading.ids)
 
     def _select(self, router: Router, original: Callable[[Tensor], Routing], logits: Tensor) -> Routing:
         return original(logits) if self._steering is None else self._steering.select(router, original, logits)
 
-    @contextmanager
-    def _steer(self, name: str, x: Tensor) -> Iterator[Steering]:
-        again, self._tried = in_backward(), True
+    def _steer(self, block: Block, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        x = (*args, *kwargs.values())[0]
+        if not isinstance(x, Tensor) or x.ndim == 0:
+            return original(*args, **kwargs)  # which says what is wrong
+        again, self._tried = rerunning(), True
         try:
-            ids, forced = self.checkpoints[name].recall(x) if again else self._look_up(name, x)
-            self._steering = Steering(ids, forced, self._num_experts, self._where[name])
+            ids = self._checkpoints[block.name].recall() if again else self._look_up(block, x.shape[:-1])
+            self._steering = Steering(ids, self._num_experts, f"layer {block.layer}")
             with self._steering:
-                yield self._steering
+                output = original(*args, **kwargs)
         except BaseException:
             self._ran = {}  # a failed pass uses none of the trace
             raise
         finally:
             self._steering = None
         if not again:
-            self._ran[name] = True
-            if len(self._ran) == len(self._names):
-                self._finish_pass(self._keep(x.shape[:-1]))
+            self._note_block(block, x.shape[:-1], None)
+        return output
 
-    def _look_up(self, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The trace's [N,K] ids for a layer's input, and [N] bool: the rows that have any."""
-        if name in self._ran:
-            self._check_whole_pass()
+    @on_host
+    def _look_up(self, block: Block, shape: torch.Size) -> Tensor:
+        """The trace's [N,K] ids for a block's input, with -1 where it has none."""
         if not self._ran:
-            self._places = self._find_places(self._keep(x.shape[:-1]))
+            self._places = self._find_places(self._current(shape))
         places = self._places.flatten()
-        if len(places) != x.shape[:-1].numel():
+        if len(places) != shape.numel():
             raise ValueError(
                 f"replay needs each MoE layer to route the input's {len(places)} tokens, "
-                f"but {self._where[name]} got shape {list(x.shape)}"
+                f"but layer {block.layer} got {shape.numel()}"
             )
-        forced = places >= 0
         ids = self._ids.new_full((len(places), self._ids.shape[2]), -1)
-        ids[forced] = self._ids[places[forced], self._columns[name]]
-        self.checkpoints[name].remember(x, ids, forced)
-        return ids, forced
+        ids[places >= 0] = self._ids[places[places >= 0], self._layers.index(block.layer)]
+        self._checkpoints[block.name].remember(ids)
+        return ids
 
-    def _find_places(self, keep: Tensor) -> Tensor:
-        first, (rows, length) = self._text_of_row_0(), keep.shape
-        if first + rows > len(self._lengths):
+    def _find_places(self, now: Pass) -> Tensor:
+        if now.texts.numel() and (needed := int(now.texts.max()) + 1) > len(self._lengths):
             raise ValueError(
-                f"the trace has {len(self._lengths)} text(s), and this call would make it {first + rows}: "
+                f"the trace has {len(self._lengths)} text(s), and this call would make it {needed}: "
                 "each row of each batch is the next text. To start again, open a new replay block. "
                 "To split a trace into texts, give RoutingTrace.from_ids text_ids."
             )
-        texts = keep.nonzero()[:, 0] + first
-        offsets = self._used[texts] + keep.cumsum(1)[keep] - 1
+        keep = now.keep.cpu()
+        texts = now.texts[keep]  # ascending
+        given = None if now.token_ids is None else now.token_ids.cpu()[keep]
+        offsets = self._used[texts] + torch.arange(len(texts)) - torch.searchsorted(texts, texts)
+        places = torch.full(keep.shape, -1)
+        try:
+            skipped = 0 if now.cached is None else now.cached[keep.nonzero()[:, 0]]
+            places[keep] = self._match(texts, offsets + skipped, given, now.decode)
+        except ValueError as error:
+            # A trace that was recorded after such a cache lacks the cached tokens.
+            exact = torch.equal(texts.bincount()[texts], self._lengths[texts])
+            if now.cached is None or not (exact or (given is not None and self._token_ids is not None)):
+                raise
+            try:
+                places[keep] = self._match(texts, offsets, given, now.decode)
+            except ValueError:
+                raise error from None
+        if now.decode and (length := keep.shape[1]) > 1:
+            # Without a cache, generate feeds the earlier tokens again.
+            places[:, :-1] = F.pad(self._fed, (length, 0), value=-1)[:, 1 - length :]
+        return places
+
+    def _match(self, texts: Tensor, offsets: Tensor, given: Any, decode: bool) -> Tensor:
+        """The trace's row for each text and offset within it."""
         if len(beyond := texts[offsets >= self._lengths[texts]]):
             text = int(beyond[0])
             has, got = int(self._lengths[text]), int(offsets[texts == text][-1]) + 1
             hint = ". A generation's trace has no row for its last token, so leave that one out of the input."
             raise ValueError(
                 f"text {text} has {has} tokens in the trace, and the model was given {got}"
-                + (hint if got == has + 1 and self._generation.unfinished is None else "")
+                + (hint if got == has + 1 and not decode else "")
             )
-        places = torch.full(keep.shape, -1)
-        places[keep] = self._order[self._starts[texts] + offsets]
-        if self._call is not None and self._call.token_ids is not None and self._token_ids is not None:
-            given, recorded = self._call.token_ids.cpu()[keep], self._token_ids[places[keep]]
+        rows = self._order[self._starts[texts] + offsets]
+        if given is not None and self._token_ids is not None:
+            recorded = self._token_ids[rows]
             if len(other := ((given != recorded) & (recorded >= 0)).nonzero()):
                 at = int(other[0])
                 raise ValueError(
                     f"token {int(offsets[at])} of text {int(texts[at])} has id {int(recorded[at])} in the "
                     f"trace, and the model was given {int(given[at])}: replay needs the recorded tokens"
                 )
-        if self._generation.unfinished is not None and length > 1:
-            # Without a cache, generate feeds the earlier tokens again.
-            places[:, :-1] = F.pad(self._fed, (length, 0), value=-1)[:, 1 - length :]
-        return places
+        return rows
 
-    def _finish_pass(self, keep: Tensor) -> None:
-        first, new = self._text_of_row_0(), self._places
-        unchecked = keep
-        if self._call is not None and self._call.token_ids is not None and self._token_ids is not None:
-            unchecked = keep.clone()
-            unchecked[keep] = self._token_ids[new[keep]] < 0
-        self._unchecked[first : first + len(keep)] |= unchecked.any(1)
-        if self._generation.unfinished is not None:
-            new = new[:, -1:]
-            self._generated_unchecked |= bool(unchecked.any())
-        continues = first == self._first_text and first < self._texts
-        self._fed = torch.cat([self._fed, new], dim=1) if continues else new
-        self._used[first : first + len(keep)] += keep.sum(1)
-        self._count_texts(len(keep))
-        self._ran = {}
+    def _add_pass(self, done: Pass, ran: list[Any]) -> None:
+        keep = done.keep.cpu()
+        texts, rows = done.texts[keep], self._places[keep]
+        unchecked = texts
+        if done.token_ids is not None and self._token_ids is not None:
+            unchecked = texts[self._token_ids[rows] < 0]
+        self._unchecked[unchecked] = True
+        self._generated_unchecked |= done.decode and len(unchecked) > 0
+        self._used.scatter_reduce_(0, texts, self._rank[rows] - self._starts[texts] + 1, "amax")
+        new = self._places[:, -1:] if done.decode else self._places
+        self._fed = torch.cat([self._fed, new], dim=1) if torch.equal(done.texts[:, :1], self._rows) else new

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from moelab._compat import checkpoint_region
+from moelab.hf.taps import MASKED_FILL, TOP_K
 from moelab.layer import Router
 from moelab.layer.presets import PRESETS
 from moelab.reference.routers import weigh
@@ -20,22 +22,21 @@ class Steering(TorchFunctionMode):
     code, so no family's formula is copied here.
 
     Args:
-        ids: [N,K] integer.
-        forced: [N] bool. Other rows, such as padding, keep the router's choice.
+        ids: [N,K] integer. A row of -1, such as padding, keeps the router's choice.
         where: names the layer in errors.
     """
 
-    def __init__(self, ids: Tensor, forced: Tensor, num_experts: int, where: str) -> None:
+    def __init__(self, ids: Tensor, num_experts: int, where: str) -> None:
         super().__init__()
-        self.ids, self.forced, self.num_experts, self.where = ids, forced, num_experts, where
-        self._choosing = True
+        self.ids, self.forced, self.num_experts, self.where = ids, (ids >= 0).any(1), num_experts, where
+        self._choosing, self._region = True, checkpoint_region()
         self._masked: tuple[Tensor, Tensor] | None = None  # the last masked_fill's result and input
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._choosing and func in (torch.masked_fill, Tensor.masked_fill) and args:
+        if self._choosing and func in MASKED_FILL and args:
             self._masked = (result, args[0].expand_as(result))
-        elif self._choosing and func in (torch.topk, Tensor.topk):
+        elif self._choosing and func in TOP_K:
             return self._top_k(args[0] if args else kwargs["input"], result)
         return result
 
@@ -74,13 +75,12 @@ class Steering(TorchFunctionMode):
     def check(self, ids: Tensor) -> None:
         """`ids` are about to reach the experts. A router that was not steered must have agreed by itself."""
         self._choosing, self._masked = False, None
-        if (ids.shape[:-1].numel(), ids.shape[-1]) != self.ids.shape:
+        if ids.shape != self.ids.shape:
             raise ValueError(
                 f"cannot replay {self.where}: the trace has top-{self.ids.shape[1]} for these "
                 f"{len(self.ids)} tokens, and the layer routes with ids of shape {list(ids.shape)}"
             )
-        ids = ids.reshape(self.ids.shape).long().cpu()
-        ids = ids.where((ids >= 0) & (ids < self.num_experts), -1)
+        ids = ids.masked_fill(ids == self.num_experts, -1).cpu()
         if (ids.sort().values != self.ids.sort().values)[self.forced].any():
             raise ValueError(
                 f"cannot replay {self.where}: it chose other experts than the trace's, and not by a top-k "
@@ -90,9 +90,11 @@ class Steering(TorchFunctionMode):
 
     def _choose(self, live: Tensor) -> tuple[Tensor, Tensor]:
         """The ids to use, shaped as `live`, and [..., 1] bool: the rows in which they are not `live`."""
+        if checkpoint_region() not in (None, self._region):
+            raise ValueError(f"cannot replay {self.where}: checkpoint the whole block, not its router alone")
         if (self.ids[self.forced] < 0).any():
             raise ValueError(
-                f"cannot replay {self.where}: the trace has -1 (no expert) there, and the router "
+                f"cannot replay {self.where}: the trace mixes -1 (no expert) with experts, and the router "
                 f"weighs exactly {self.ids.shape[1]} experts for each token"
             )
         ordered = self.ids[self.forced].sort().values

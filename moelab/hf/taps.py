@@ -1,152 +1,169 @@
-"""Finding a model's MoE layers, and reading each one's routing as it runs."""
+"""Reading a block's routing as it runs. Nothing here waits for the device, and torch.compile can trace it."""
 
-import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from moelab._compat import in_backward
+from moelab.experts.arguments import check_routing
+from moelab.hf.blocks import Block, experts_inputs
 from moelab.hf.hooks import Hooks
 from moelab.layer import MoE, Router
+from moelab.reference.routers import selection_scores
 from moelab.routing import Routing
+
+TOP_K = (torch.topk, Tensor.topk)
+MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
+_ADD = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__)
+_SOFTMAX = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax)
 
 
 class Reading(NamedTuple):
-    """One layer's routing of one batch, copied to the CPU."""
+    """One layer's routing of N tokens, on the layer's device."""
 
-    shape: tuple[int, ...]  # the layer's input without its last axis: N tokens in all
-    ids: Tensor  # [N,K]
+    shape: tuple[int, ...]  # the layer's input without its last axis
+    ids: Tensor  # [N,K] int64; -1 and E mean "no expert"
     weights: Tensor  # [N,K]
     logits: Tensor | None  # [N,E]
+    margins: Tensor | None  # [N], where a bias or groups had a say: in the scores that the router chose by
 
 
-def find_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, each `moelab.MoE` and each experts module of transformers' common interface."""
-    found = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, MoE) or all(hasattr(module, a) for a in ("is_transposed", "num_experts"))
-    }
-    if not found:
-        raise ValueError(
-            f"model ({type(model).__name__}) has no experts to record or replay: expected moelab.MoE layers, "
-            "or a transformers model that uses the common experts interface (Llama 4 does not)"
-        )
-    return found
+def tap(block: Block, report: Callable[[Block, Reading], None], hooks: Hooks, *, logits: bool) -> None:
+    """Until `hooks` closes, call `report` each time that the block has routed a batch."""
+    (_MoETap if isinstance(block.module, MoE) else _TransformersTap)(block, report, logits).attach(hooks)
 
 
-def is_from_transformers(model: nn.Module, name: str) -> bool:
-    """Whether the layer called `name`, or any module around it, is one of transformers'."""
-    parts = name.split(".")
-    around = (model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1))
-    return any(type(module).__module__.startswith("transformers") for module in around)
+def margins(scores: Tensor, ids: Tensor) -> Tensor:
+    """[N]: the lowest of the scores [N,E] that `ids` choose, minus the highest other. NaN if it has none."""
+    scores = scores.detach().float()
+    gap = scores.gather(1, ids).amin(1) - scores.scatter(1, ids, -math.inf).amax(1)
+    return gap.nan_to_num(math.nan, math.nan, math.nan)
 
 
-def layer_numbers(names: list[str]) -> list[int]:
-    """3 for "model.layers.3.mlp.experts". Names that do not number their layers are counted from 0."""
-    numbers = [[int(part) for part in name.split(".") if part.isdecimal()] for name in names]
-    for column in zip(*numbers, strict=False):
-        if len(set(column)) == len(names):
-            return list(column)
-    return list(range(len(names)))
+def rerunning() -> bool:
+    """Gradient checkpointing runs layers again during the backward pass."""
+    return not torch.compiler.is_compiling() and in_backward()
 
 
-def in_backward() -> bool:
-    """Gradient checkpointing runs layers again during the backward pass, which must not count twice."""
-    return ModuleTracker().is_bw
+class _Tap:
+    def __init__(self, block: Block, report: Callable[[Block, Reading], None], logits: bool) -> None:
+        self.block, self.report, self.keep_logits = block, report, logits
+
+    def send(self, shape: Any, ids: Tensor, weights: Tensor, logits: Any, margins: Tensor | None) -> None:
+        """Ids and weights are copied, since the experts may change them in place."""
+        ids = _rows(ids).long().clamp(-1, self.block.num_experts)
+        weights = _rows(weights.detach()).to(torch.float32, copy=True)
+        logits = _rows(logits.detach()) if self.keep_logits and logits is not None else None
+        self.report(self.block, Reading(shape, ids, weights, logits, margins))
 
 
-def experts_inputs(experts: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
-    """The tokens, ids and weights in a call of transformers' experts, whatever a family names them."""
-    return list(inspect.signature(experts.forward).bind(*args, **kwargs).arguments.values())[:3]
+class _MoETap(_Tap):
+    logits: Tensor | None = None
 
+    def attach(self, hooks: Hooks) -> None:
+        hooks.wrap(self.block.module, "route_tokens", self._route)
+        if self.keep_logits and isinstance(self.block.router, Router):
+            hooks.wrap(self.block.router, "logits", self._logits)
 
-def tap(model: nn.Module, name: str, report: Callable[[Reading], None], hooks: Hooks) -> None:
-    """Until `hooks` closes, call `report` each time that the layer called `name` routes a batch."""
-    layer = model.get_submodule(name)
-    if isinstance(layer, MoE):
-        _tap_moelab(layer, report, hooks)
-    else:
-        _tap_transformers(layer, model.get_submodule(name.rpartition(".")[0]), report, hooks)
-
-
-def _tap_moelab(layer: MoE, report: Callable[[Reading], None], hooks: Hooks) -> None:
-    routed: list[tuple[Routing, Tensor | None]] = []
-    computed: list[Tensor] = []
-
-    def keep_logits(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _logits(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # A call of our own might draw random numbers, and a checkpointed rerun would not repeat it.
         logits = original(*args, **kwargs)
-        computed.append(logits.detach())
+        self.logits = logits.detach()
         return logits
 
-    def after_router(_module: nn.Module, _args: Any, routing: Routing) -> None:
-        if not in_backward():
-            routed[:] = [(routing, computed[0] if computed else None)]
+    def _route(self, original: Callable[..., Any], x: Tensor, given: Routing | None) -> Any:
+        self.logits = None
+        tokens, routing = original(x, given)
+        check_routing(routing, len(tokens), tokens.device)
+        self.send(x.shape[:-1], routing.ids, routing.weights, self.logits, self._margins(routing.ids))
+        return tokens, routing
 
-    def after_layer(_module: nn.Module, args: Any, kwargs: Any, y: Tensor) -> None:
-        computed.clear()
-        if not in_backward():
-            given = args[1] if len(args) > 1 else kwargs.get("routing")
-            (ids, weights), logits = routed.pop() if given is None else (given, None)
-            report(_reading(y, ids, weights, logits, layer.num_experts))
-
-    if isinstance(layer.router, Router):
-        hooks.wrap(layer.router, "logits", keep_logits)
-    hooks.before(layer.router, lambda *_: computed.clear())
-    hooks.after(layer.router, after_router)
-    hooks.after(layer, after_layer, with_kwargs=True)
+    def _margins(self, ids: Tensor) -> Tensor | None:
+        router = self.block.router
+        if self.logits is None or (router.selection_bias is None and router.groups == 1):
+            return None
+        options = router.score, router.selection_bias, router.groups, router.top_groups
+        return margins(selection_scores(self.logits, *options), ids.clamp(0, router.num_experts - 1).long())
 
 
-def _tap_transformers(
-    experts: Any, block: nn.Module, report: Callable[[Reading], None], hooks: Hooks
-) -> None:
-    """Ids and weights are the experts' inputs. Logits are known by their shape among the router's outputs."""
-    outputs: list[Tensor] = []
-    shapes: list[torch.Size] = []  # of the block's input, whose rows it merges before the experts see them
+class _Choice(TorchFunctionMode):
+    """Watches a router's own code for its last top-k, so that no family's formula is copied here."""
 
-    def before_block(_module: nn.Module, args: Any) -> None:
-        shapes[:] = [x.shape for x in args[:1] if isinstance(x, Tensor)]
+    def __init__(self) -> None:
+        super().__init__()
+        self.scores: Any = None  # that top-k's input
+        self.ids: Any = None
+        self.biased = False  # whether the scores came straight from adding a bias or masking groups
+        self.shifted: Any = None  # the last result of either
+        self.softmax: Any = (None, None)  # the last one's result and input
+        self.logits: Any = None
 
-    def after_router(_module: nn.Module, _args: Any, output: Any) -> None:
-        for value in output if isinstance(output, tuple) else (output,):
-            if isinstance(value, Tensor) and value.is_floating_point() and not in_backward():
-                outputs.append(value)
-
-    def before_experts(_module: nn.Module, args: Any, kwargs: Any) -> None:
-        if in_backward():
-            return
-        x, ids, weights = experts_inputs(experts, args, kwargs)
-        shape = (x.shape[:-1].numel(), experts.num_experts)
-        fitting = (v for v in outputs if v is not weights and (v.shape[:-1].numel(), v.shape[-1]) == shape)
-        logits = next((v for v in fitting if not _are_probabilities(v)), None)
-        outputs.clear()
-        if shapes and shapes[0].numel() == x.numel() and shapes[0][-1] == x.shape[-1]:
-            x = x.reshape(shapes[0])
-        report(_reading(x, ids, weights, logits, experts.num_experts))
-
-    for child_name, child in block.named_children():
-        if child_name in ("gate", "router"):
-            # A projection inside the router finishes first, and so is preferred to what the router returns.
-            for module in (m for m in child.modules() if m is child or isinstance(m, nn.Linear)):
-                hooks.after(module, after_router)
-    hooks.before(block, before_block)
-    hooks.before(experts, before_experts, with_kwargs=True)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in TOP_K and args:
+            self.scores, self.ids, self.biased = args[0], result[1], args[0] is self.shifted
+        elif func in _ADD or func in MASKED_FILL:
+            self.shifted = result
+        elif func in _SOFTMAX and args:
+            self.softmax = (result, args[0])
+        return result
 
 
-def _are_probabilities(values: Tensor) -> bool:
-    """Some routers return a softmax under the name of logits."""
-    values = values.detach()  # or `abs` saves a tensor, which a checkpointed rerun would not
-    return bool((values >= 0).all() and ((values.float().sum(-1) - 1).abs() < 0.02).all())
+class _TransformersTap(_Tap):
+    """Ids and weights are the experts' inputs. Logits are known by their width among the router's outputs."""
+
+    shape: Any = None  # of the block's input, whose rows it merges before the experts see them
+    choice: _Choice | None = None
+
+    def attach(self, hooks: Hooks) -> None:
+        if self.block.router is not None:
+            hooks.wrap(self.block.module, "forward", self._block)
+            hooks.wrap(self.block.router, "forward", self._router)
+        if not self.block.is_llama4:
+            hooks.wrap(self.block.experts, "forward", self._experts)
+
+    def _block(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.shape = (*args, *kwargs.values())[0].shape[:-1]
+        return original(*args, **kwargs)
+
+    def _router(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        choice = _Choice()
+        with choice:
+            output = original(*args, **kwargs)
+        if self.block.is_llama4:
+            weights, choice.logits = output
+            self._send(choice, choice.ids, weights.gather(1, choice.ids))
+            return output
+        # Weights are as wide as logits if K is E. They come in the middle, and logits first or last.
+        for value in (output[0], output[-1]) if isinstance(output, tuple) else (output,):
+            fits = isinstance(value, Tensor) and value.shape[-1] == self.block.num_experts
+            if choice.logits is None and fits and value.is_floating_point():
+                choice.logits = choice.softmax[1] if value is choice.softmax[0] else value  # as in Gemma 4
+        self.choice = choice
+        return output
+
+    def _experts(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        _, ids, weights = experts_inputs(original, args, kwargs)
+        choice, self.choice = self.choice, None
+        self._send(choice or _Choice(), _rows(ids), weights)
+        return original(*args, **kwargs)
+
+    def _send(self, choice: _Choice, ids: Tensor, weights: Tensor) -> None:
+        gaps = None
+        if choice.ids is not None and choice.ids.numel() == ids.numel():
+            scores, chosen = _rows(choice.scores), _rows(choice.ids)
+            if scores.shape[1] > self.block.num_experts:
+                # LongCat's zero experts and ZAYA's skip reach the experts as real ids of weight 0.
+                ids = ids.masked_fill(chosen.to(ids.device) >= self.block.num_experts, -1)
+            if choice.biased and self.keep_logits:
+                gaps = margins(scores, chosen)
+        whole = self.shape is not None and math.prod(self.shape) == len(ids)
+        self.send(self.shape if whole else ids.shape[:1], ids, weights, choice.logits, gaps)
 
 
-def _reading(x: Tensor, ids: Tensor, weights: Tensor, logits: Tensor | None, num_experts: int) -> Reading:
-    def rows(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.detach().reshape(-1, tensor.shape[-1]).to("cpu", dtype, copy=True)
-
-    ids = rows(ids, torch.int64)
-    ids = ids.where((ids >= 0) & (ids < num_experts), -1).short()
-    logits = None if logits is None else rows(logits, torch.float32)
-    return Reading(tuple(x.shape[:-1]), ids, rows(weights, torch.float32), logits)
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])

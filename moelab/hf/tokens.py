@@ -5,6 +5,11 @@ from typing import Any
 _PATIENCE = 16  # tokens to wait for the rest of a character before calling its bytes invalid
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if isinstance(tokenizer, bytes) or not hasattr(tokenizer, "decode"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+
+
 def token_texts(tokenizer: Any, token_ids: list[int]) -> list[str]:
     """One string for each token of a text, which joined give the text.
 

@@ -36,6 +36,15 @@ def route(
     return Routing(ids, weights if selection_bias is None else _spread_nan(selection_bias, weights))
 
 
+def selection_scores(
+    logits: Tensor, score: str, selection_bias: Tensor | None, groups: int, top_groups: int | None
+) -> Tensor:
+    """[T,E]: what `route` takes the top-k of. It is -inf outside the best groups."""
+    z = _widen(logits)
+    value = _scores(_tame(z), score) + (0 if selection_bias is None else selection_bias.to(z.dtype))
+    return value.where(_in_best_groups(value, z, groups, top_groups or groups), -inf) if groups > 1 else value
+
+
 def weigh(logits: Tensor, ids: Tensor, score: str, normalize: bool, scale: float) -> Tensor:
     """The weights of the chosen experts. Dividing scores by their sum is a softmax of their logarithms."""
     z = _tame(_widen(logits))

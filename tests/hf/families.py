@@ -28,16 +28,21 @@ SIZES = dict(
     zero_expert_num=4,
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 8),
     **dict.fromkeys(("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts"), 2),
-    **dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "q_lora_rank", "kv_lora_rank"), 16),
+    **dict.fromkeys(
+        ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "q_lora_rank", "kv_lora_rank"), 16
+    ),
 )
 NEEDS = {
     "jamba": dict(expert_layer_period=1, expert_layer_offset=0, attn_layer_period=2, attn_layer_offset=1),
     "nemotron_h": dict(layers_block_type=["moe", "attention", "moe"]),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"]),
-    "granitemoehybrid": dict(layer_types=["attention", "attention"]),
+    "granitemoehybrid": dict(layer_types=["full_attention"] * 2),
     "longcat_flash": dict(num_layers=2, num_hidden_layers=4),
+    "dots1": dict(n_shared_experts=1),
+    "kimi_linear": dict(layer_types=["full_attention"] * 2, mlp_layer_types=["sparse"] * 2),
+    "mimo_v2_flash": dict(num_key_value_heads=1, head_dim=24),
     "zaya": dict(num_experts_per_tok=1),
-    "gemma4_text": dict(vocab_size_per_layer_input=64),
+    "gemma4_text": dict(vocab_size_per_layer_input=64, global_head_dim=16),
     "minimax_m3_vl_text": dict(rotary_dim=8),
     "mistral4": dict(head_dim=32),
 }
@@ -63,10 +68,10 @@ FAMILIES = _families()
 def _config(family):
     """None unless the family then makes a small text model with experts."""
     default = transformers.AutoConfig.for_model(family)
-    if default.sub_configs.keys() - {"quantization_config"}:
+    if hasattr(default, "text_config") or family.endswith(("_vision", "_audio")):
         return None
     widths = {name: 16 for name in vars(default) if "intermediate_size" in name or "ffn_hidden" in name}
-    settings = {name: size for name, size in SIZES.items() if hasattr(default, name)}
+    settings = {name: size for name, size in SIZES.items() if name in vars(default) | default.attribute_map}
     config = transformers.AutoConfig.for_model(family, **(widths | settings | NEEDS.get(family, {})))
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config)

@@ -192,7 +192,7 @@ def test_one_unservable_layer_leaves_the_model_unchanged(family, name, value, me
 def test_other_refusals(monkeypatch):
     with pytest.raises(ValueError, match="dense model"):
         moelab.accelerate(tiny("llama"))
-    with pytest.raises(ValueError, match=r"Llama4TextExperts.*never call moelab"):
+    with pytest.raises(ValueError, match=r"Llama4TextExperts.*do not use"):
         moelab.accelerate(tiny("llama4_text", intermediate_size_mlp=16, num_local_experts=4))
     with pytest.raises(TypeError, match=r"must be a transformers\.PreTrainedModel, got Linear"):
         moelab.accelerate(torch.nn.Linear(2, 2))

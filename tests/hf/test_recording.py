@@ -1,6 +1,6 @@
 import copy
 import pickle
-import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -204,15 +204,136 @@ def test_accelerated_model(build):
     assert_is_each_text_alone(recording.trace, plain, PROMPTS)
 
 
-def test_a_selection_bias_shows_as_negative_margins(build):
+def test_margins_are_in_the_scores_that_chose(build):
     model = build("deepseek_v3", n_group=1, topk_group=1)
-    model.model.layers[2].mlp.gate.e_score_correction_bias[3] = 10
+    bias = torch.stack([layer.mlp.gate.e_score_correction_bias.normal_() for layer in model.model.layers[1:]])
     with moelab.record(model) as recording:
         model(**batch(model))
     trace = recording.trace
-    overridden = (trace.logits[:, 1].topk(2).indices != 3).all(1)
-    assert overridden.any() and torch.equal(trace.margins()[:, 1] < 0, overridden)
-    assert (trace.margins()[:, 0] > 0).all()
+    best = (trace.logits.sigmoid() + bias.cpu()).topk(3).values
+    torch.testing.assert_close(trace.margins(), best[..., 1] - best[..., 2])
+    assert (replace(trace, score_margins=None).margins() < 0).any()
+
+
+def test_margins_of_plain_biased_and_grouped_layers_in_one_model(device):
+    presets = ("mixtral", "minimax_m2", "deepseek_v3")
+    model = nn.Sequential(*(moelab.MoE(8, 8, 16, 2, router=preset) for preset in presets)).to(device)
+    bias = model[1].router.selection_bias.normal_().cpu()
+    with moelab.record(model) as recording:
+        model(torch.randn(20, 8, device=device))
+    plain, biased, grouped = recording.trace.logits.unbind(1)
+    pairs = grouped.sigmoid().view(20, 8, 2)  # the best four of eight groups are kept
+    kept = pairs.gather(1, pairs.sum(2).topk(4).indices[..., None].expand(20, 4, 2)).flatten(1)
+    best = torch.stack([scores.topk(3).values for scores in (plain, biased.sigmoid() + bias, kept)], dim=1)
+    torch.testing.assert_close(recording.trace.margins(), best[..., 1] - best[..., 2])
+
+
+def test_the_trace_has_what_the_experts_received_after_a_users_hook(build):
+    model = build()
+    experts = model.model.layers[0].mlp.experts
+    with moelab.record(model) as recording:
+        experts.register_forward_pre_hook(lambda _, args: (args[0], (args[1] + 1) % 8, args[2] * 0.5))
+        model(**batch(model))
+    trace = recording.trace
+    torch.testing.assert_close(trace.weights.sum(2), torch.tensor([0.5, 1]).expand(12, 2))
+    assert torch.equal(trace.ids[:, 0].long(), (trace.logits[:, 0].topk(2).indices + 1) % 8)
+
+
+def test_only_generate_records_steps(build):
+    model = build()
+    with moelab.record(model) as recording:
+        model(**batch(model))
+        assert recording.trace.step_ids is None and recording.trace.decode is None
+        model.generate(**batch(model), max_new_tokens=3)
+    trace, steps = recording.trace, [0] * 12
+    for prompt in PROMPTS:
+        steps += [1] * len(prompt) + [2, 3]
+    assert trace.step_ids.tolist() == steps and trace.decode.tolist() == [step > 1 for step in steps]
+    assert trace.counts_by_step().sum((1, 2)).tolist() == [48, 48, 12, 12]
+
+
+def test_a_second_generate_continues_the_cache_of_the_first(build):
+    model = build()
+    cache = transformers.DynamicCache(config=model.config)
+    with moelab.record(model) as recording:
+        tokens = batch(model)["input_ids"][:1]
+        for _ in range(2):
+            tokens = model.generate(tokens, past_key_values=cache, max_new_tokens=3)
+    assert_is_each_text_alone(recording.trace, model, tokens[:, :-1].tolist())
+
+
+def test_some_layers(build):
+    model = build("qwen3_moe")
+    with moelab.record(model) as whole, moelab.record(model, layers=[3]) as part:
+        model(**batch(model))
+    assert part.trace.layers == (3,) and torch.equal(part.trace.logits, whole.trace.logits[:, 1:])
+    for layers in ([2], []):
+        with pytest.raises(ValueError, match=r"MoE layers are \(1, 3\)"), moelab.record(model, layers=layers):
+            pass
+
+
+@pytest.mark.parametrize("piece", [1, 700, 5000])
+def test_small_pieces_join_to_the_same_trace(build, monkeypatch, piece):
+    model = build("deepseek_v3")
+
+    def run():
+        with moelab.record(model) as recording:
+            for _ in range(2):
+                model.generate(**batch(model), max_new_tokens=5)
+                trace = recording.trace
+        return {name: value for name, value in vars(trace).items() if isinstance(value, torch.Tensor)}
+
+    expected = run()
+    monkeypatch.setattr("moelab.hf.store.PIECE_BYTES", piece)
+    torch.testing.assert_close(run(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_a_static_cache_stays_compiled_and_compiles_once_more(build, family):
+    model, graphs, runs = moelab.accelerate(build(family), backend="reference"), [], []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return lambda *args: runs.append(graph) or graph(*args)
+
+    config = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    options = batch(model) | dict(max_new_tokens=4, cache_implementation="static", compile_config=config)
+    torch.compiler.reset()
+    expected = model.generate(**options)
+    for _ in range(2):
+        with moelab.record(model) as recording:
+            assert torch.equal(model.generate(**options), expected)
+    model.generate(**options)
+    assert [graphs.index(graph) for graph in runs] == [0] * 3 + [1] * 6 + [0] * 3
+    with torch.compiler.set_stance("force_eager"), moelab.record(model) as eager:
+        model.generate(**options)
+    with moelab.record(model) as replayed, moelab.replay(model, recording.trace):
+        model.generate(**options)
+    assert len(runs) == 12 and (recording.trace.score_margins is None) == (family == "granitemoe")
+    for other in (eager.trace, replayed.trace):
+        torch.testing.assert_close(recording.trace.margins(), other.margins())
+    texts = [prompt + row[6:-1] for prompt, row in zip(PROMPTS, expected.tolist(), strict=True)]
+    assert_is_each_text_alone(recording.trace, model, texts)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_no_layer_waits_for_the_gpu_and_cuda_graphs_give_the_same_trace(build, family):
+    model = moelab.accelerate(build(family))
+    first, last = model.model.layers[0], model.model.norm
+    with (
+        first.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error")),
+        last.register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("default")),
+        moelab.record(model) as recording,
+    ):
+        expected = model.generate(**batch(model), max_new_tokens=6)
+    for _ in range(2):
+        with moelab.record(model) as graphed:
+            found = model.generate(**batch(model), max_new_tokens=6, cache_implementation="static")
+        assert torch.equal(found, expected)
+        assert torch.equal(graphed.trace.ids.sort().values, recording.trace.ids.sort().values)
+        torch.testing.assert_close(graphed.trace.margins(), recording.trace.margins(), atol=1e-3, rtol=0)
 
 
 def state(model):
@@ -294,17 +415,23 @@ def test_part_of_a_model_warns_and_keeps_rows_apart(build, name):
         assert len(ids) == 6 and torch.equal(ids[: len(prompt)], whole.trace.text(index).ids[:, 1])
 
 
-def test_an_inner_model_warns_of_the_outer_generate_only(build):
-    model, layer = build(), moelab.MoE(8, 8, 4, 2)
-    with moelab.record(model.model), moelab.record(layer), warnings.catch_warnings():
-        warnings.filterwarnings("error", module="moelab")
-        model(**batch(model))
-        with pytest.warns(UserWarning, match="Record the model whose generate you call") as caught:
-            model.generate(**batch(model), max_new_tokens=3)
-    assert len(caught) == 1
-    with moelab.record(model), warnings.catch_warnings():
-        warnings.filterwarnings("error", module="moelab")
-        model.generate(**batch(model), max_new_tokens=3)
+def test_an_inner_model_follows_the_outer_generate_and_no_other(build):
+    model, plain = build(), transformers.GenerationMixin.generate
+    stop = int(model.generate(**batch(model), max_new_tokens=2)[1, -1])
+    with moelab.record(model.model) as inner, moelab.record(model) as outer:
+        model.generate(**batch(model), max_new_tokens=5, eos_token_id=stop, use_cache=False)
+        build().generate(**batch(model), max_new_tokens=2, num_beams=2)
+    assert torch.equal(inner.trace.ids, outer.trace.ids) and len(inner.trace.text(1).ids) <= 3
+    assert transformers.GenerationMixin.generate is plain
+
+
+def test_a_failed_pass_of_a_plain_module_is_forgotten():
+    model, x = nn.Sequential(moelab.MoE(8, 8, 4, 2), moelab.MoE(8, 8, 4, 2)), torch.randn(3, 8)
+    with moelab.record(model) as recording:
+        with pytest.raises(ZeroDivisionError), model[1].register_forward_pre_hook(lambda *_: 1 / 0):
+            model(x)
+        model(x)
+    assert recording.trace.ids.shape == (3, 2, 2)
 
 
 def test_a_failed_pass_leaves_no_tokens_and_no_hooks(build):
@@ -352,7 +479,7 @@ def test_a_given_routing_is_recorded():
 
 
 def test_clear_errors(build):
-    for model in (nn.Linear(2, 2), build("llama4_text", intermediate_size_mlp=16, num_local_experts=2)):
+    for model in (nn.Linear(2, 2), build("llama")):
         with pytest.raises(ValueError, match="no experts to record"), moelab.record(model):
             pass
     with pytest.raises(TypeError, match="model must be"), moelab.record("granite"):
@@ -398,3 +525,30 @@ def test_token_text_keeps_sentencepiece_spaces():
     core.decoder = tokenizers.decoders.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
     assert token_texts(tokenizer, [0, 1, 2, 0]) == ["the", " ferry", "man", " the"]
+
+
+def test_record_texts_is_each_text_alone(build, capsys):
+    model, tokenizer = build(attention_dropout=0.5).train(), byte_tokenizer()
+    texts = {"words": ["a ferry", "é", "left at six"], "code": "x = 1", "sums": iter(["1+1", "2"])}
+    trace = moelab.record_texts(model, tokenizer, texts, batch_size=4, max_length=9)
+    assert model.training and trace.logits is None and "Recording" in capsys.readouterr().err
+    assert trace.labels == ("words",) * 3 + ("code", "sums", "sums")
+    assert "".join(trace.tokens) == "a ferryéleft at sx = 11+12"
+    kept = ("a ferry", "é", "left at s", "x = 1", "1+1", "2")
+    assert_is_each_text_alone(trace, model.eval(), tokenizer(list(kept)).input_ids)
+    trace = moelab.record_texts(model, tokenizer, ["", "ab", ""], batch_size=2, logits=True, layers=[1])
+    assert trace.text_ids.tolist() == [1, 1] and len(trace.labels) == 3 and trace.logits.shape == (2, 1, 8)
+
+
+@pytest.mark.parametrize(
+    ("texts", "error", "message"),
+    [
+        ([], ValueError, "texts is empty"),
+        (["a", None], TypeError, "must be strings.*None"),
+        ({"a": [[1, 2]]}, TypeError, "must be strings"),
+        (["a", "b" * 33], ValueError, "has 33 tokens, and the model's context is 32.*max_length"),
+    ],
+)
+def test_texts_that_cannot_be_recorded(build, texts, error, message):
+    with pytest.raises(error, match=message):
+        moelab.record_texts(build(max_position_embeddings=32), byte_tokenizer(), texts)

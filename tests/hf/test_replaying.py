@@ -1,4 +1,5 @@
 import copy
+import functools
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
@@ -275,8 +276,106 @@ def test_a_user_s_router_and_a_checkpoint_around_several_layers(device):
             y = layer(y, moelab.Routing(ids, nn.Linear.forward(layer.router, y).gather(1, ids).tanh()))
         y.norm().backward()
     torch.testing.assert_close(found, gradients(model), atol=1e-5, rtol=1e-3)
-    with pytest.raises(ValueError, match="one input and different experts"), moelab.replay(model, other):
-        sum(checkpoint(model, x, use_reentrant=False).norm() for _ in range(2)).backward()
+
+
+def nested(outer, inner):
+    return lambda f, x: checkpoint(lambda x: checkpoint(f, x, use_reentrant=inner), x, use_reentrant=outer)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("how", ["together", "backwards", "one region", "twice", "nested", "mixed nested"])
+def test_reruns_of_passes_with_one_input_and_different_experts(device, reentrant, how):
+    model = nn.Sequential(*(moelab.MoE(8, 8, 4, 2, backend="reference") for _ in range(2))).to(device)
+    x = torch.randn(6, 8, device=device, requires_grad=True)
+    other = scrambled(recorded(model, lambda: [model(x) for _ in range(3)])[0])
+
+    def step(wrap):
+        with moelab.replay(model, other):
+            if how == "one region":
+                wrap(lambda x: model(x) + 2 * model(x), x).norm().backward()
+            elif "nested" in how:
+                for scale in (1, 2):
+                    (scale * wrap(model, x).norm()).backward()
+            else:
+                losses = [scale * wrap(lambda x: model(x).tanh(), x).norm() for scale in (1, 2)]
+                with torch.no_grad():
+                    model(x)
+                for loss in {"together": [sum(losses)], "backwards": losses[::-1], "twice": losses * 2}[how]:
+                    loss.backward(retain_graph=True)
+        return gradients(model)
+
+    wrap = functools.partial(checkpoint, use_reentrant=reentrant)
+    if "nested" in how:
+        wrap = nested(reentrant, reentrant != ("mixed" in how))
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(step(wrap), step(lambda f, x: f(x)), atol=1e-6, rtol=1e-4)
+
+
+def test_reruns_that_cannot_be_placed_are_refused():
+    layer, x = moelab.MoE(8, 8, 4, 2), torch.randn(6, 8, requires_grad=True)
+    other = scrambled(recorded(layer, lambda: [layer(x), layer(x)])[0])
+    before = checkpoint(layer, x, use_reentrant=False).norm()
+    with pytest.raises(ValueError, match="repeats none of the last 256"), moelab.replay(layer, other):
+        before.backward()
+    with pytest.raises(ValueError, match="nested checkpoints"), moelab.replay(layer, other):
+        sum(nested(True, True)(layer, x).norm() for _ in range(2)).backward()
+
+
+@pytest.mark.parametrize("with_token_ids", [False, True])
+def test_a_cache_filled_before_the_block(build, with_token_ids):
+    model = build()
+    inputs = batch(model)
+    whole = scrambled(recorded(model, lambda: model(**inputs))[0])
+
+    def rest():
+        with torch.no_grad():
+            return model(inputs["input_ids"][:, 3:], inputs["attention_mask"], None, copy.deepcopy(cache))
+
+    cache = transformers.DynamicCache(config=model.config)
+    with torch.no_grad():
+        model(inputs["input_ids"][:, :3], inputs["attention_mask"][:, :3], None, cache)
+    last_two = torch.cat([whole.text(row).ids[-2:] for row in range(3)])
+    own = scrambled(recorded(model, rest)[0])  # which lacks the cached tokens
+    for trace, expected in ((whole, last_two), (own, own.ids)):
+        trace = trace if with_token_ids else replace(trace, token_ids=None)
+        with warnings.catch_warnings(action="error"), moelab.replay(model, trace):
+            assert torch.equal(recorded(model, rest)[0].ids, expected)
+
+
+def test_a_dump_that_is_too_short_for_a_cache_is_refused(build, device):
+    model, x = build(), torch.arange(3, 10, device=device)[None]
+    dump = replace(recorded(model, lambda: model(x[:, :6]))[0], token_ids=None)
+    cache = transformers.DynamicCache(config=model.config)
+    model(x[:, :3], None, None, cache)
+    with pytest.raises(ValueError, match=r"has 6 tokens .* given 7"), moelab.replay(model, dump):
+        model(x[:, 3:], None, None, cache)
+
+
+def test_packed_rows_are_texts_of_their_own(build, device):
+    model, x = build(), torch.arange(3, 13, device=device).view(2, 5)
+    positions = torch.tensor([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]], device=device)
+    trace = recorded(model, lambda: model(x, position_ids=positions, use_cache=False))[0]
+    texts = x.view(1, 10).split([3, 2, 1, 4], dim=1)
+    alone = recorded(model, lambda: [model(text) for text in texts])[0]
+    assert torch.equal(trace.text_ids, alone.text_ids) and torch.equal(trace.ids, alone.ids)
+    other = scrambled(alone)
+    with torch.no_grad(), moelab.replay(model, other):
+        packed = model(x, position_ids=positions, use_cache=False).logits
+    with torch.no_grad(), moelab.replay(model, other):
+        expected = torch.cat([model(text).logits for text in texts], dim=1)
+    torch.testing.assert_close(packed.view(1, 10, -1), expected, atol=1e-4, rtol=0)
+
+
+def test_rows_of_no_expert_and_absent_layers_route_freely(build):
+    model = build(num_hidden_layers=3)
+    free = recorded(model, lambda: model(**batch(model)))[0]
+    ids = scrambled(free).ids[:, 1:2].clone()
+    ids[::2] = -1
+    with moelab.replay(model, replace(free, ids=ids, layers=(1,), weights=None, logits=None)):
+        seen = recorded(model, lambda: model(**batch(model)))[0]
+    assert torch.equal(seen.ids[:, 0], free.ids[:, 0]) and torch.equal(seen.ids[::2, 1], free.ids[::2, 1])
+    assert torch.equal(seen.ids[1::2, 1], ids[1::2, 0])
+    assert torch.equal(seen.ids[:, 2].long(), seen.logits[:, 2].topk(2).indices)
 
 
 @pytest.mark.parametrize(
@@ -284,7 +383,7 @@ def test_a_user_s_router_and_a_checkpoint_around_several_layers(device):
     [
         (RoutingTrace.from_ids([[[0, 1]]], 4), None),
         (RoutingTrace.from_ids([[[0, 1]]], 5), "model's 4 experts"),
-        (RoutingTrace.from_ids([[[0, 1]]], 4, layers=[2]), r"layers \(0,\), got \(2,\)"),
+        (RoutingTrace.from_ids([[[0, 1]]], 4, layers=[2]), r"layers \(2,\): the model.s .* \(0,\)"),
         (RoutingTrace.from_ids([[[0, 1, 2]]], 4), "top-3"),
         (RoutingTrace.from_ids([[[0, -1]]], 4), "no expert"),
         (RoutingTrace.from_ids([[[0, 0]]], 4), r"experts \[0, 0\], and a top-k never repeats"),
