@@ -114,6 +114,17 @@ class MoE(nn.Module):
         self.shared_down = parameter(hidden, shared_width) if shared_width else None
         self.reset_parameters()
 
+    @classmethod
+    def from_transformers(cls, block: nn.Module) -> "MoE":
+        """The layer that computes what a transformers MoE block does, such as `model.model.layers[0].mlp`.
+
+        It shares the block's weights, except that it copies a shared expert's separate gate and up matrices
+        into one. A block that `MoE` cannot express raises a ValueError that says why.
+        """
+        from moelab.hf.converting import convert
+
+        return convert(cls, block)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("gate_up", "down") and getattr(value, "ndim", None) == 3:  # FSDP sets flat ones
             self._check_matrices(name, value.shape)
