@@ -19,7 +19,7 @@ def on_host(target: Target) -> Target:
     The body of a generator runs later, so it is covered only if its consumer is.
     """
     if not isinstance(target, type):
-        return with_default(torch.device("cpu"), target)
+        return _wrap(target)
     for name, member in list(vars(target).items()):
         if inspect.isfunction(member):
             setattr(target, name, on_host(member))
@@ -32,14 +32,12 @@ def on_host(target: Target) -> Target:
     return target
 
 
-def with_default(device: torch.device, function: Target) -> Target:
-    """`function`, run with `device` as torch's default device."""
-
+def _wrap(function: Target) -> Target:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.get_default_device() == device:  # setting a default slows every torch call
+        if torch.empty(0).is_cpu:  # setting a default slows every torch call
             return function(*args, **kwargs)
-        with device:
+        with torch.device("cpu"):
             return function(*args, **kwargs)
 
     return run  # type: ignore[return-value]
