@@ -8,6 +8,7 @@ import torch
 from moelab.bench import models, racing, timing
 from moelab.bench.tables import OURS, Cell
 from moelab.hf.recording import record
+from moelab.traces.trace import ids_of
 
 CELLS = 3
 
@@ -27,11 +28,14 @@ def record_suite(setting: racing.Setting) -> Iterator[Cell]:
     def recorded(job: Callable[[], object], tokens: int) -> None:
         with record(model) as recording:
             job()
-        if len(recording.trace.text_ids) != tokens:  # type: ignore[arg-type]
+        if len(ids_of(recording.trace)) != tokens:
             raise ValueError(f"expected {tokens} tokens, got {recording.trace!r}")
 
     for call, (job, tokens) in jobs.items():
-        runs = {OURS: functools.partial(recorded, job, tokens), "unrecorded": job}
+        runs: dict[str, Callable[[], object]] = {
+            OURS: functools.partial(recorded, job, tokens),
+            "unrecorded": job,
+        }
         entries: dict[str, Cell] = {name: {} for name in runs}
         racing.take_turns(
             runs, entries, setting.rounds, lambda run: timing.mean_wall_time(run, setting.device, 1, 2)

@@ -55,7 +55,7 @@ def around(model: nn.Module, name: str) -> list[nn.Module]:
     """The modules from `model` down to the one called `name`."""
     chain = [model]
     for part in filter(None, name.split(".")):
-        chain.append(dict(chain[-1].named_children())[part])
+        chain.append(getattr(chain[-1], part))
     return chain
 
 
@@ -109,4 +109,4 @@ def _is_model(module: nn.Module) -> bool:
 
 
 def _is_llama4(experts: nn.Module) -> bool:
-    return any(kind.__name__ == "Llama4TextExperts" for kind in type(experts).__mro__)
+    return type(experts).__name__.endswith("Llama4TextExperts")  # FSDP and parametrizations add a prefix

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from moelab._compat import force_experts_implementation
 from moelab.checks import FLOATS
 from moelab.hf.blocks import Block, find_blocks, why_no_blocks
-from moelab.hf.experts import _identify_activation
+from moelab.hf.experts import identify_activation
 from moelab.host import on_host
 from moelab.layer import MoE, Router
 from moelab.layer.route import SCORES
@@ -89,7 +89,7 @@ def _find_options(block: Block, tensors: Tensors) -> tuple[Options, Options]:
     x, probes = _probes(_oriented(block, tensors))
     twins = {id(tensors[role]): t for role, t in _oriented(block, probes).items()}
     stand_in, router, experts = _stand_in(block, twins)
-    found = ("swiglu", False) if block.is_llama4 else _identify_activation(experts)
+    found = ("swiglu", False) if block.is_llama4 else identify_activation(experts)
     if found is None:
         raise ValueError(f"its experts' activation, with any clamp, is none of {', '.join(ACTIVATIONS)}")
     options = {"activation": found[0], "interleaved": found[1], "weight_input": block.is_llama4}

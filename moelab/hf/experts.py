@@ -147,7 +147,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
 def _options_for(module: Any, name: str, backend: str | Backend, batch_invariant: bool) -> _Options:
     reason = _why_not_plain(module)
     if reason is None:
-        if found := _identify_activation(module):
+        if found := identify_activation(module):
             return _Options(*found, backend, batch_invariant)
         known = ("act_fn", "limit", "alpha", "swiglu_limit", "swiglu_alpha")
         facts = ", ".join(f"{key}={getattr(module, key)}" for key in known if hasattr(module, key))
@@ -178,7 +178,7 @@ def _why_not_plain(module: Any) -> str | None:
     return None
 
 
-def _identify_activation(module: Any) -> tuple[str, bool] | None:
+def identify_activation(module: Any) -> tuple[str, bool] | None:
     """(activation, interleaved), found by running the module's own: names and flags do not show a clamp."""
     sizes = torch.logspace(-2, 5, 44, dtype=torch.float64, device="cpu")
     values = torch.cat([-sizes, sizes])

@@ -25,24 +25,30 @@ class Hooks(ExitStack):
         if id(module) not in self._replaced:
             self._replaced[id(module)] = {}
             for copier in ("__reduce_ex__", "__deepcopy__"):  # a parametrized module has the second
-                if hasattr(module, copier):
-                    self.wrap(module, copier, functools.partial(self._call_bare, module))
-        original, own = getattr(module, name), vars(module)
-        self._replaced[id(module)].setdefault(name, own.get(name))  # layers may share a router
-        self.callback(_restore, own, name, own.get(name))
+                if hasattr(type(module), copier):
+                    self._set(
+                        module, copier, functools.partial(self._call_bare, module, getattr(module, copier))
+                    )
+        original = getattr(module, name)
 
         # torch.compile knows a function by its code, so the next block reuses what this one compiled.
         @functools.wraps(original, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        own[name] = wrapped
+        self._set(module, name, wrapped)
 
     def evaluate(self, model: nn.Module) -> None:
         """Put the model in eval mode. On exit each module gets its own mode back."""
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)
             module.training = False
+
+    def _set(self, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+        own = vars(module)
+        self._replaced[id(module)].setdefault(name, own.get(name))  # layers may share a router
+        self.callback(_restore, own, name, own.get(name))
+        own[name] = method
 
     def _call_bare(self, module: nn.Module, original: Callable[..., Any], *args: Any) -> Any:
         own = vars(module)

@@ -61,9 +61,16 @@ class Store:
             values = values.index_select(0, rows.to(values.device)).to(_DTYPES.get(name, values.dtype))
             if name == "ids":
                 values.masked_fill_(values == self._num_experts, -1)
-            columns[name] = [*self._columns.get(name, ()), (texts, values.cpu())]
+            columns[name] = [*self._columns.get(name, ()), (texts, _to_host(values))]
         self._columns, self._staged, self._bytes = columns, [], 0
 
     def _gather(self, name: str) -> Tensor:
         first, *others = (staged[name] for staged in self._staged)
         return torch.cat([first, *(other.to(first.device) for other in others)]) if others else first
+
+
+def _to_host(values: Tensor) -> Tensor:
+    """Fresh memory is slow to touch. `.cpu()` does that on one thread, and a copy from pinned memory on all."""
+    if not values.is_cuda:
+        return values.cpu()
+    return torch.empty_like(values, device="cpu", pin_memory=True).copy_(values).clone()

@@ -54,11 +54,9 @@ class _Tap:
         self.block, self.report, self.keep_logits = block, report, logits
 
     def send(self, shape: Any, ids: Tensor, weights: Tensor, logits: Any, margins: Tensor | None) -> None:
-        """Ids and weights are copied, since the experts may change them in place."""
-        ids = _rows(ids).long().clamp(-1, self.block.num_experts)
-        weights = _rows(weights.detach()).to(torch.float32, copy=True)
+        ids = _rows(ids).long().clamp(-1, self.block.num_experts)  # a copy: experts may change ids in place
         logits = _rows(logits.detach()) if self.keep_logits and logits is not None else None
-        self.report(self.block, Reading(shape, ids, weights, logits, margins))
+        self.report(self.block, Reading(shape, ids, _rows(weights.detach()), logits, margins))
 
 
 class _MoETap(_Tap):

@@ -3,6 +3,7 @@
 import pytest
 
 transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
 
 SIZES = dict(
     vocab_size=64,
@@ -40,3 +41,11 @@ def tiny_config(family, experts=4, **settings):
         count, needs = FAMILIES[family]
         settings = {count: experts} | needs | settings
     return transformers.AutoConfig.for_model(family, **(SIZES | settings))
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moelab
 from moelab.hf.tokens import token_texts
-from tests.hf.models import tiny_config
+from tests.hf.models import byte_tokenizer, tiny_config
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -494,14 +494,6 @@ def test_clear_errors(build):
             layers[1](layers[0](torch.randn(1, 8)))
         with pytest.raises(ValueError, match=r"but 1 did not run.*one whole stack"):
             layers[0](layers[0](torch.randn(1, 8)))
-
-
-def byte_tokenizer():
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def test_token_text_keeps_split_characters_whole(build):
