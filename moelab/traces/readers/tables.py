@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from moelab.traces.trace import RoutingTrace
 
 PARQUET = b"PAR1"
 _SPREADSHEET_ROWS = 1 << 20
-_TEXTS = ("token_text", "label")
+_TEXTS = ("token_text", "label", "the token", "text_id")
 
 
 def read(job: Job, paths: list[Path]) -> RoutingTrace:
@@ -61,11 +62,12 @@ def _frame(file: BinaryIO) -> Any:
     file.seek(0)
     if start.startswith(PARQUET):
         return pandas.read_parquet(file)
-    if start.decode(json.detect_encoding(start), "replace").lstrip().startswith(("{", "[")):
+    if re.match(r"[\s\[]*\{", start.decode(json.detect_encoding(start), "replace")):
         return pandas.DataFrame(records(file))
     above, separator, names, encoding = _header(Path(file.name))
     columns = find_columns(names)
-    exact = all(f"{name}_json" in columns for name in _TEXTS if name in columns)
+    # A spreadsheet may save `to_pandas` output in any code page. Its texts survive in the ASCII JSON twins.
+    exact = "label_json" in columns and ("token_text_json" in columns or "token_text" not in columns)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", pandas.errors.DtypeWarning)
         warnings.simplefilter("error", pandas.errors.ParserWarning)
@@ -76,9 +78,9 @@ def _frame(file: BinaryIO) -> Any:
                 skiprows=above,
                 index_col=False,
                 keep_default_na=False,
-                dtype={columns[name]: str for name in (*_TEXTS, "the token", "text_id") if name in columns},
+                dtype={columns[name]: str for name in _TEXTS if name in columns},
                 encoding=encoding,
-                encoding_errors="replace" if exact else "strict",  # the JSON twins are ASCII
+                encoding_errors="replace" if exact else "strict",
             )
         except pandas.errors.ParserWarning:
             raise ValueError("its rows have more cells than its header has names") from None

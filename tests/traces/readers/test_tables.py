@@ -111,7 +111,8 @@ def test_token_numbers_restart_in_each_sequence(tmp_path, name):
 
 def test_other_shapes_of_table(tmp_path):
     long = hooks().explode("topk_ids").rename(columns={"topk_ids": " Expert ID", "layer": "layer_idx"})
-    assert load(tmp_path, "My run\n\n" + long.to_csv(index=False)).ids.tolist() == IDS
+    for title in ("My run\n\n", "[run 3]\n"):
+        assert load(tmp_path, title + long.to_csv(index=False)).ids.tolist() == IDS
     words = hooks(position=[0, 0, 1, 1, 2, 2], token=np.repeat(["NA", "007", ""], 2))
     assert load(tmp_path, words).tokens == ("NA", "007", "")
     short = "token,layer,experts\n0,0,[]\n1,0,\"tensor([3, 4], device='cuda:0')\"\n2,0,[2]\n"
@@ -173,9 +174,14 @@ def test_what_else_is_refused(tmp_path, monkeypatch):
         RoutingTrace.from_pandas("log.csv", 4)
     with pytest.raises(ValueError, match="no tokens"):
         RoutingTrace.from_counts([[[1]]]).to_pandas()
-    (tmp_path / "log.csv").write_bytes(hooks(token_text="é").to_csv().encode("cp1252"))
-    with pytest.raises(ValueError, match="not UTF-8"):
-        load_trace(tmp_path / "log.csv", num_experts=4)
+    for frame in (
+        hooks(token_text="é"),
+        hooks(seq=list("ééééèè")),
+        hooks(position=np.arange(6) // 2, token="é"),
+    ):
+        (tmp_path / "log.csv").write_bytes(frame.to_csv().encode("cp1252"))
+        with pytest.raises(ValueError, match="not UTF-8"):
+            load_trace(tmp_path / "log.csv", num_experts=4)
     monkeypatch.setattr("moelab.traces.readers.tables._SPREADSHEET_ROWS", 7)
     with pytest.raises(ValueError, match="a spreadsheet cuts"):
         load(tmp_path, hooks())
