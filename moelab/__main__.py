@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -123,16 +123,17 @@ def check_output(output: Path, inputs: list[Path]) -> None:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="moelab", epilog="To time kernels: python -m moelab.bench")
-    commands, adders = parser.add_subparsers(dest="command", required=True), {}
-    for function in (notebooks, record, plan):
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add_command(function: Callable[[argparse.Namespace], None]) -> Callable[..., object]:
         command = commands.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
         command.set_defaults(run=function)
-        adders[function.__name__] = command.add_argument
+        return command.add_argument
 
-    add = adders["notebooks"]
+    add = add_command(notebooks)
     add("folder", nargs="?", default="moelab-notebooks", metavar="DIR", help="default: %(default)s")
 
-    add = adders["record"]
+    add = add_command(record)
     add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     add("files", metavar="FILE", type=Path, nargs="+", help='one UTF-8 text, or .jsonl with a field "text"')
     add("-o", "--output", metavar="TRACE", type=Path, required=True, help="such as trace.safetensors")
@@ -142,7 +143,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--logits", action="store_true", help="keep the routers' logits")
     add("--layers", type=int, nargs="+", help="record only these, by the model's numbers")
 
-    add = adders["plan"]
+    add = add_command(plan)
     add("trace", metavar="TRACE", type=Path, nargs="+", help="files or a folder that load_trace opens")
     add(
         "-o",

@@ -70,6 +70,11 @@ def abandon_capture(pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The dicts that hold a module's own hooks of every kind, and their options."""
+    return [getattr(module, name) for name in vars(torch.nn.Module()) if "_hooks" in name]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -175,6 +180,11 @@ def experts_implementation(config: Any) -> Any:
 def force_experts_implementation(config: Any, name: str) -> None:
     """`model.set_experts_implementation` silently skips model classes whose source it cannot read."""
     config._experts_implementation = name
+
+
+def hooked_by_device_map(module: torch.nn.Module) -> bool:
+    """Whether accelerate has given `module` a `forward` of its own, which moves the inputs to its device."""
+    return hasattr(module, "_hf_hook")
 
 
 def experts_activation(experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:

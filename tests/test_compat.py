@@ -115,6 +115,17 @@ except RuntimeError:
     assert done.stdout == "2.0\n", done.stderr
 
 
+def test_hook_tables():
+    module = nn.Linear(2, 2)
+    module.register_forward_pre_hook(pytest.fail, with_kwargs=True)
+    module.register_forward_hook(pytest.fail, always_call=True)
+    module.register_full_backward_hook(pytest.fail)
+    for table in _compat.hook_tables(module):
+        table.clear()
+    module(torch.ones(2, requires_grad=True)).sum().backward()
+    assert module.bias.grad.tolist() == [1, 1]
+
+
 def in_a_backward_pass(probe):
     """What `probe` gives at a built-in node, and then at a custom one."""
     x, found = torch.ones(1, requires_grad=True), []
@@ -284,6 +295,13 @@ def test_force_experts_implementation(model):
     _compat.force_experts_implementation(model.config, "unknown")
     with pytest.raises(KeyError, match="unknown"):
         model(torch.tensor([[3]]))
+
+
+def test_hooked_by_device_map():
+    module = nn.Linear(2, 2)
+    assert not _compat.hooked_by_device_map(module)
+    pytest.importorskip("accelerate.hooks").attach_align_device_hook(module, execution_device="cpu")
+    assert _compat.hooked_by_device_map(module) and "forward" in vars(module)
 
 
 def test_experts_activation(model):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moelab._compat import force_experts_implementation
+from moelab._compat import force_experts_implementation, hook_tables, hooked_by_device_map
 from moelab.checks import FLOATS
 from moelab.hf.blocks import Block, find_blocks, why_no_blocks
 from moelab.hf.experts import identify_activation
@@ -61,7 +61,7 @@ def convert(cls: type[MoE], module: nn.Module) -> MoE:
 
 
 def _tensors(block: Block) -> Tensors:
-    """A tensor with no role is a part of the block that MoE lacks."""
+    """The block's tensors by role. Refuses a block with a tensor that has none."""
     names: dict[Tensor, str] = {}
     tensors, extra = {}, []
     for prefix, owner in (("", block.module), ("router", block.router), ("experts", block.experts)):
@@ -106,7 +106,7 @@ def _find_options(block: Block, tensors: Tensors) -> tuple[Options, Options]:
             "it chooses or weighs its experts by a rule that Router lacks, or its shared expert is scaled or "
             "has another activation"
         )
-    # A router that widens its logits gives some that bf16 cannot hold. The preset "glm4_moe" does so too.
+    # A router that computes in fp32, as the preset "glm4_moe" does, gives logits that bf16 cannot hold.
     outputs: list[Tensor] = []
     router.register_forward_hook(lambda _, args, output: outputs.extend(_listed(output)))
     try:
@@ -157,14 +157,12 @@ def _probes(tensors: Tensors) -> tuple[Tensor, Tensors]:
 
 def _stand_in(block: Block, twins: dict[int, Any]) -> tuple[nn.Module, nn.Module, nn.Module]:
     """Copies of the block, router and experts, without hooks, and with `twins[id(t)]` for a tensor t."""
-    for module in block.module.modules():
-        blank = {name: table for name, table in vars(nn.Module()).items() if "_hooks" in name}
-        twins |= {id(getattr(module, name)): table for name, table in blank.items()}
+    twins |= {id(table): type(table)() for part in block.module.modules() for table in hook_tables(part)}
     module, router, experts = copy.deepcopy((block.module, block.router, block.experts), twins)
     if not block.is_llama4:
         force_experts_implementation(experts.config, "eager")
     for part in module.modules():
-        if hasattr(part, "_hf_hook"):  # a device_map's forward, which would move the tokens to a GPU
+        if hooked_by_device_map(part):  # its forward would move the tokens to a GPU
             vars(part).pop("forward", None)
     return module.eval(), router, experts
 

@@ -12,7 +12,7 @@ from moelab.plots.style import ACCENT, MUTED, WARNING, axes, label_x
 from moelab.plots.traces import relative_load
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.traces.trace import check_trace, one_layer
+from moelab.traces.trace import check_trace
 
 COLORBAR: dict = {"ticks": [0, 1, 2], "extend": "max", "label": "rank's load / mean"}
 
@@ -31,7 +31,7 @@ def plot_placement(
     With up to 16 ranks of up to 10 slots, each row is labelled with its experts, and a star marks one that
     has replicas.
     """
-    trace = one_layer(check_trace(trace), layer)
+    trace = check_trace(trace).select(layers=[layer])
     (layer,), score = trace.layers, _checked("placement", placement).score(trace, step_tokens=step_tokens)
     loads = relative_load(placement.rank_loads(trace, step_tokens=step_tokens)[:, 0])
     ax = axes(ax, (7, 3.2))

@@ -16,7 +16,7 @@ from moelab.plots.style import ACCENT, WARNING, axes, even_line, expert_colors, 
 from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces import RoutingTrace, stats
 from moelab.traces.integers import Integer, as_int
-from moelab.traces.trace import check_trace, one_layer
+from moelab.traces.trace import check_trace
 
 COLORS = [WARNING, ACCENT, *(expert_colors(38)[index] for index in (37, 15, 8, 26))]
 MAX_POINTS = 500  # of one curve; a longer one is drawn as means of consecutive points
@@ -59,7 +59,7 @@ def plot_load_by_step(trace: RoutingTrace, layer: Integer, *, ax: Axes | None = 
 
 def layer_counts(trace: RoutingTrace, layer: Integer) -> Tensor:
     """[steps,E]."""
-    return stats.load(one_layer(trace, layer)).counts[:, 0]
+    return stats.load(trace.select(layers=[layer])).counts[:, 0]
 
 
 def peaks_by_layer(runs: Mapping[str, RoutingTrace]) -> dict[str, Tensor]:

@@ -115,12 +115,11 @@ def _words(table: dict[str, Any]) -> tuple[dict[str, np.ndarray], list[str]]:
             if odd := [code for code, cell in enumerate(cells) if not re.fullmatch(_STRING, str(cell))]:
                 raise bad_cell(exact, (codes == odd[0]).argmax(), "JSON strings, in their quotes")
             texts = [json.loads(cell) for cell in cells]
-            words[name], shown = (
-                np.array(each, object)[codes] for each in (texts, [*map(_encodable, texts)])
-            )
+            words[name] = np.array(texts, object)[codes]
+            shown = np.array([*map(_encodable, texts)], object)[codes]
             if name in table and (table[name].astype(object).fillna("").to_numpy() != shown).any():
                 notes.append(f"{name} differs from {name}_json, which was read. To keep an edit, drop that")
-            table[name] = exact
+            table[name] = exact  # so that later errors name the column that was read
         elif name in table:
             if len(odd := np.flatnonzero(table[name].isna()).tolist()):
                 raise bad_cell(
@@ -190,10 +189,9 @@ def _arrange(table: dict[str, Any], text: np.ndarray, ids: np.ndarray) -> Any:
             'restart with no column text_id. For "no expert", write a row with -1'
         )
     if "choice" not in table:
-        rows, returns = (
-            cell.argsort(kind="stable"),
-            np.flatnonzero(np.diff((cell == cell[0]).astype(int)) > 0) + 1,
-        )
+        rows = cell.argsort(kind="stable")  # a token's choices keep the table's order
+        # A table whose tokens and layers all come round again may hold two sequences, or two choices.
+        returns = np.flatnonzero((cell[1:] == cell[0]) & (cell[:-1] != cell[0])) + 1
         if len(returns) and np.array_equal(cell[returns[0] :], cell[: -returns[0]]):
             raise ValueError(
                 f"token numbers restart at row {returns[0] + 1:,}. Add a column text_id if another sequence "

@@ -309,7 +309,3 @@ def layer_index(layers: tuple[int, ...], layer: Integer) -> int:
     if (number := as_int("layer", layer, 0)) not in layers:
         raise ValueError(f"layer must be one of the trace's layers {layers!r:.200}, got {number}")
     return layers.index(number)
-
-
-def one_layer(trace: RoutingTrace, layer: Integer) -> RoutingTrace:
-    return trace.select(layers=[layer])

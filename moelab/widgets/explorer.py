@@ -13,9 +13,9 @@ from moelab.plots.stats import plot_stats
 from moelab.plots.style import INK
 from moelab.plots.traces import map_height, one_token, plot_load, plot_margins, plot_path, relative_load
 from moelab.traces import RoutingTrace
+from moelab.traces.counting import count_by_group
 from moelab.traces.stats.counting import MAX_RESULT
 from moelab.traces.stats.tokens import number_labels
-from moelab.traces.trace import count_by_group, one_layer
 from moelab.widgets.controls import Panel, TraceOrPath, float_slider, layer_slider, open_trace, slider
 from moelab.widgets.picker import text_control
 from moelab.widgets.stats import VIEWS, Statistics, View
@@ -79,7 +79,7 @@ class Explorer(Panel):
     def _cut(self, text: int | str, layer: int) -> RoutingTrace:
         """One layer of one text, which is quick to copy. `token_ids` are places in the whole trace."""
         places = None if self._trace.ids is None else torch.arange(len(self._trace.ids))
-        part = replace(one_layer(self._trace, layer), logits=None, token_ids=places)
+        part = replace(self._trace.select(layers=[layer]), logits=None, token_ids=places)
         return part if text == -1 else part.text(text)
 
     def _place(self) -> int:

@@ -10,7 +10,6 @@ from moelab.placement import Placement, plan_placement
 from moelab.plots.placement import COLORBAR, plot_placement
 from moelab.traces import RoutingTrace
 from moelab.traces.integers import Integer
-from moelab.traces.trace import one_layer
 from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, slider
 from moelab.widgets.figure import wipe
 
@@ -50,7 +49,7 @@ class PlacementExplorer(Panel):
         super().__init__([controls], (9.5, 3.4), above=[self.caption], keep_axes=True)
 
     def _plan(self, layer: int, ranks: int, slots: int) -> dict[str, Placement]:
-        fit = one_layer(self._halves[0], layer)
+        fit = self._halves[0].select(layers=[layer])
         return {
             "no plan": Placement.contiguous(fit, ranks=ranks, slots=slots),
             "from totals": plan_placement(fit, ranks=ranks, slots=slots, method="totals"),
@@ -69,7 +68,7 @@ class PlacementExplorer(Panel):
         )
 
     def _draw(self, figure: Figure) -> None:
-        held_out = one_layer(self._halves[1], self.layer.value)
+        held_out = self._halves[1].select(layers=[self.layer.value])
         new = not figure.axes
         axes = figure.axes[:3] or [figure.add_axes((0.06 + 0.285 * n, 0.14, 0.27, 0.77)) for n in range(3)]
         wipe(*axes)

@@ -11,7 +11,6 @@ import torch
 from moelab.traces import RoutingTrace, stats
 from moelab.traces.stats.counting import Steps
 from moelab.traces.stats.steps import ENGINES
-from moelab.traces.trace import one_layer
 from moelab.widgets.text import printable
 
 VIEWS = {  # and the controls that each uses
@@ -61,7 +60,8 @@ class Statistics:
             return View([], [f"Nothing to show: {html.escape(str(error))}"])
 
     def _part(self, text: int | str, layer: int) -> RoutingTrace:
-        part = replace(one_layer(self._trace, layer), weights=None, logits=None, tokens=None, token_ids=None)
+        part = self._trace.select(layers=[layer])
+        part = replace(part, weights=None, logits=None, tokens=None, token_ids=None)
         return part if text == -1 else part.text(text)
 
     def _count_steps(self, text: int | str, layer: int) -> tuple[RoutingTrace, torch.Tensor, str]:
