@@ -14,8 +14,8 @@ import torch
 import moelab
 from moelab.checks import check_int
 from moelab.extras import EXTRAS, advice, needs_extra
+from moelab.text_files import cut_text, read_texts
 from moelab.traces.format import check_target, replacing
-from moelab.traces.texts import cut_text, read_texts
 
 PACKAGE = Path(__file__).parent
 MANUAL = ("notebooks/*.ipynb", "docs/**/*.*")
@@ -69,19 +69,23 @@ def notebooks(options: argparse.Namespace) -> None:
 def record(options: argparse.Namespace) -> None:
     """Run a transformers model over text files, and save the routing. A file's stem labels its texts."""
     check_output(options.output, options.files)
+    if options.output.exists() and options.output.suffix != ".safetensors":
+        raise ValueError(f"{options.output} exists, and only a .safetensors file is replaced")
     check_int("--max-length", options.max_length)
     check_int("--batch-size", options.batch_size)
-    files = [(path.stem, read_texts(path, lines=options.lines)) for path in options.files]
+    stems = [path.stem for path in options.files]
+    labels = stems if len(set(stems)) == len(stems) else map(str, options.files)
+    files = dict(zip(labels, (read_texts(path, lines=options.lines) for path in options.files), strict=True))
     is_local = options.model.startswith((".", "/")) or Path(options.model).exists()
     if is_local and not Path(options.model, "config.json").is_file():
         raise FileNotFoundError(f"{options.model} is not a model's folder: it has no config.json")
     with needs_extra("transformers"):
         import transformers
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
-    texts: dict[str, list[str]] = {}
-    for label, found in files:
-        pieces = [piece for text in found for piece in cut_text(text, tokenizer, options.max_length)]
-        texts.setdefault(label, []).extend(pieces)
+    texts = {
+        label: [piece for text in found for piece in cut_text(text, tokenizer, options.max_length)]
+        for label, found in files.items()
+    }
     spread = torch.cuda.is_available() and importlib.util.find_spec("accelerate") is not None
     model: torch.nn.Module = transformers.AutoModelForCausalLM.from_pretrained(
         options.model, device_map="auto" if spread else None, trust_remote_code=False

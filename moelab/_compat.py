@@ -169,7 +169,9 @@ def triton_entry_point(compiled: Any) -> tuple[Callable[..., None], tuple[Any, .
 
 # transformers
 
-STOPPING_CRITERIA_METHOD = "_get_stopping_criteria"  # `generate` calls it, for what tells that a row is done
+# `generate` calls the first with its mode and config, and the second, to sample, with `stopping_criteria=`.
+CHECK_MODE_METHOD = "_validate_generation_mode"
+DECODING_LOOP_METHOD = "_sample"
 
 
 def experts_implementation(config: Any) -> Any:

@@ -75,7 +75,7 @@ def test_record_by_lines(saved, tmp_path):
     main(["record", saved[0], *files, "--lines", "--logits", "-o", str(tmp_path / "out"), "--layers", "1"])
     trace = moelab.load_trace(tmp_path / "out")
     assert ["".join(trace.text(i).tokens) for i in range(4)] == ["a", " two", "b", " two"]
-    assert trace.labels == ("prompts",) * 4 and trace.layers == (1,) and trace.logits is not None
+    assert trace.labels[::2] == tuple(files) and trace.layers == (1,) and trace.logits is not None
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,8 @@ def test_record_by_lines(saved, tmp_path):
         ("record ./ a.txt -o nowhere/out", "there is no folder"),
         ("record ./ a.txt -o .", "not a regular file"),
         ("record ./ a.txt -o a.txt", "one of the inputs"),
+        ("record ./ a.txt -o old.txt", "only a .safetensors file is replaced"),
+        ("record ./ a.csv -o out", "a.csv: save its texts as .jsonl"),
         ("record ./ a.txt -o out --max-length 0", "--max-length must be"),
         ("record ./absent a.txt -o out", "absent is not a model's folder"),
         ("record ./ absent.txt -o out", "No such file.*absent.txt"),

@@ -276,13 +276,21 @@ def model():
     return transformers.AutoModelForCausalLM.from_config(tiny_config("mixtral")).eval()
 
 
-def test_stopping_criteria_method(model):
-    original, found = getattr(model, _compat.STOPPING_CRITERIA_METHOD), []
-    setattr(
-        model, _compat.STOPPING_CRITERIA_METHOD, lambda *a, **k: found.append(original(*a, **k)) or found[0]
-    )
-    ids = model.generate(torch.tensor([[3]]), max_new_tokens=2)
-    assert found[0](ids, None).all() and not found[0](ids[:, :-1], None).any()
+def spy_on_generate(model, name, monkeypatch):
+    original, calls = getattr(type(model), name), []
+    monkeypatch.setattr(type(model), name, lambda *a, **k: calls.append((a, k)) or original(*a, **k))
+    return model.generate(torch.tensor([[3]]), max_new_tokens=2), *calls[0]
+
+
+def test_check_mode_method(model, monkeypatch):
+    _, (_, mode, config, *_), options = spy_on_generate(model, _compat.CHECK_MODE_METHOD, monkeypatch)
+    assert (mode.value, config.max_new_tokens, options) == ("greedy_search", 2, {})
+
+
+def test_decoding_loop_method(model, monkeypatch):
+    ids, _, options = spy_on_generate(model, _compat.DECODING_LOOP_METHOD, monkeypatch)
+    done = options["stopping_criteria"]
+    assert done(ids, None).all() and not done(ids[:, :-1], None).any()
 
 
 def test_experts_implementation(model):

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from moelab._compat import STOPPING_CRITERIA_METHOD
+from moelab._compat import CHECK_MODE_METHOD, DECODING_LOOP_METHOD
 from moelab.hf.hooks import Hooks
 
 
@@ -22,56 +21,66 @@ class Generation:
         self._before = before
 
     def watch(self, model: nn.Module, hooks: Hooks) -> None:
-        """The class's method is wrapped, because `generate` may be called on a model around this one."""
+        """The class's methods are wrapped: `generate` may be bound already, or be an outer model's."""
         from transformers import GenerationMixin
+        from transformers.generation import ContinuousMixin
 
-        original = GenerationMixin.generate
+        def wrap(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+            original = getattr(kind, name)
 
-        @functools.wraps(original)
-        def generate(outer: Any, *args: Any, **kwargs: Any) -> Any:
-            if model not in outer.modules():
-                return original(outer, *args, **kwargs)
-            with Hooks() as during:
-                self._begin(outer, kwargs, during)
-                return original(outer, *args, **kwargs)
+            @functools.wraps(original)
+            def method(outer: Any, *args: Any, **kwargs: Any) -> Any:
+                call = functools.partial(wrapper, original) if model in outer.modules() else original
+                return call(outer, *args, **kwargs)
 
-        hooks.callback(setattr, GenerationMixin, "generate", original)
-        GenerationMixin.generate = generate
+            hooks.callback(setattr, kind, name, original)
+            setattr(kind, name, method)
 
-    def _begin(self, model: nn.Module, options: dict[str, Any], hooks: Hooks) -> None:
-        for option in ("assistant_model", "custom_generate"):
-            if options.get(option) is not None:
-                raise _unsupported(option)
-        if options.get("cache_implementation") == "paged":
-            raise _unsupported("continuous batching")
-        hooks.callback(vars(self).update, running=False, mask=None, unfinished=None)
-        self.running = True
-        hooks.wrap(model, "prepare_inputs_for_generation", self._prepare_inputs)
-        hooks.wrap(model, STOPPING_CRITERIA_METHOD, self._stopping_criteria)
-        self._before(model, hooks)
+        wrap(GenerationMixin, DECODING_LOOP_METHOD, self._decode)
+        wrap(GenerationMixin, CHECK_MODE_METHOD, _check_mode)
+        wrap(GenerationMixin, "generate", _check_options)
+        wrap(ContinuousMixin, "init_continuous_batching", _refuse_batching)
+
+    def _decode(self, original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        criteria, generation = kwargs.pop("stopping_criteria"), self
+
+        class Watched(type(criteria)):  # type: ignore[misc]
+            """Only the stopping criteria know that a row is done: its padding looks like any other token."""
+
+            def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+                done = super().__call__(*args, **kwargs)
+                before = generation.unfinished
+                generation.unfinished = ~done if before is None else before & ~done
+                return done
+
+        with Hooks() as hooks:
+            hooks.callback(vars(self).update, running=False, mask=None, unfinished=None)
+            hooks.wrap(model, "prepare_inputs_for_generation", self._prepare_inputs)
+            self.running = True
+            self._before(model, hooks)
+            return original(model, *args, stopping_criteria=Watched(criteria), **kwargs)
 
     def _prepare_inputs(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.mask = kwargs.get("attention_mask")
         return original(*args, **kwargs)
 
-    def _stopping_criteria(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Only the stopping criteria know that a row is done: its padding looks like any other token."""
-        config = kwargs.get("generation_config") or args[0]
-        mode = config.get_generation_mode().value
-        if mode not in ("greedy_search", "sample"):
-            raise _unsupported(mode.replace("_", " "))
-        if config.guidance_scale not in (None, 1):
-            raise _unsupported("guidance_scale")
-        criteria, generation = original(*args, **kwargs), self
 
-        class Watched(type(criteria)):  # type: ignore[misc]
-            def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-                done = super().__call__(*args, **kwargs)
-                before = generation.unfinished
-                generation.unfinished = ~done if before is None else torch.logical_and(before, ~done)
-                return done
+def _check_mode(original: Callable[..., Any], model: nn.Module, mode: Any, config: Any, *args: Any) -> Any:
+    if mode.value not in ("greedy_search", "sample"):
+        raise _unsupported(mode.value.replace("_", " "))
+    if config.guidance_scale not in (None, 1):
+        raise _unsupported("guidance_scale")
+    return original(model, mode, config, *args)
 
-        return Watched(criteria)
+
+def _check_options(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if options.get("custom_generate") is not None:
+        raise _unsupported("custom_generate")
+    return original(*args, **options)
+
+
+def _refuse_batching(*_args: Any, **_options: Any) -> None:
+    raise _unsupported("continuous batching")
 
 
 def _unsupported(what: str) -> ValueError:

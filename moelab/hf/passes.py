@@ -51,20 +51,25 @@ class Passes:
         self._generation = Generation(self._before_generate)
         self._pass: Pass | None = None  # while a whole transformers model runs
         self._ran: dict[str, Any] = {}  # by the name of each block that the pass in progress has run
+        self._gathered: Any = None  # once they all have
         self._texts = 0  # how many there are so far
         self._rows = torch.empty(0, dtype=torch.int64, device="cpu")  # [B,1]: each row's last text
         self._cache: Any = None  # the one that `generate` is filling
         self._caches: weakref.WeakKeyDictionary[Any, tuple[Tensor, int]] = weakref.WeakKeyDictionary()
 
-    def _add_pass(self, done: Pass, ran: list[Any]) -> None:
-        """`ran` has what each block left in `_ran`."""
+    def _gather(self, ran: list[Any]) -> Any:
+        """What `_add_pass` needs of the blocks' results."""
+        return ran
+
+    def _add_pass(self, done: Pass, gathered: Any) -> None:
         raise NotImplementedError
 
     def _compiled_call(self, model: Any, original: Callable[..., Any], *args: Any) -> Any:
         """What `generate` runs in place of its compiled forward."""
         return model.__call__
 
-    def _follow(self, model: nn.Module, hooks: Hooks) -> None:
+    def _follow(self, model: nn.Module, hooks: Hooks) -> bool:
+        """Returns whether a whole transformers model is there to tell each pass's rows."""
         whole = whole_models(model, self._blocks)
         for module in whole:
             names = tuple(inspect.signature(module.forward).parameters)
@@ -83,6 +88,7 @@ class Passes:
             )
         self._eager = torch.compiler.set_stance("force_eager")  # following a pass takes plain Python
         hooks.enter_context(self._eager)
+        return bool(whole)
 
     def _before_generate(self, model: Any, hooks: Hooks) -> None:
         hooks.wrap(model, "get_compiled_call", functools.partial(self._compiled_call, model))
@@ -98,9 +104,11 @@ class Passes:
         try:
             self._pass, self._ran = now, {}
             output = original(*args, **kwargs)
-            self._finish(now)
+            if self._gathered is None:
+                self._refuse_pass()
+            self._finish(now, self._gathered)
         finally:
-            self._pass, self._ran = None, {}
+            self._pass, self._ran, self._gathered = None, {}, None
         self._cache = _find_cache(output.values() if isinstance(output, Mapping) else output)
         if not now.decode:
             self._note_cache()
@@ -128,12 +136,14 @@ class Passes:
         rows, length = inputs.shape[:2]
         if (unfinished := self._generation.unfinished) is not None:
             # Only the last position is new: without a cache, generate feeds the whole text again.
-            keep = F.pad(unfinished[:, None], (length - 1, 0))
+            keep = F.pad(unfinished[:, None], (length - 1, 0)) if length > 1 else unfinished[:, None]
             return Pass(self._rows.expand(rows, length), keep, token_ids, decode=True)
 
         cache = _find_cache(arguments.values())
         past = 0 if cache is None else int(cache.get_seq_length())
-        mask = arguments.get("attention_mask") if self._generation.mask is None else self._generation.mask
+        mask = arguments.get("attention_mask")
+        if self._generation.mask is not None and getattr(mask, "ndim", None) != 2:
+            mask = self._generation.mask
         cached, keep = _real_positions(mask, (rows, length), past)
         if past and (known := self._caches.get(cache)) and (len(known[0]), known[1]) == (rows, past):
             return Pass(known[0].expand(rows, length), keep, token_ids)
@@ -156,24 +166,27 @@ class Passes:
 
     def _note_block(self, block: Block, shape: tuple[int, ...], result: Any) -> None:
         """Outside a transformers model, a pass ends when every block has run."""
-        if block.name in self._ran:
-            self._refuse_pass(f"{block.name} ran twice")
-        self._ran[block.name] = result
-        if self._pass is None and len(self._ran) == len(self._blocks):
-            self._finish(self._current(shape))
-
-    def _finish(self, done: Pass) -> None:
-        if len(self._ran) < len(self._blocks):
+        if block.name in self._ran or self._gathered is not None:
             self._refuse_pass()
-        ran, self._ran = [self._ran[block.name] for block in self._blocks], {}
-        self._add_pass(done, ran)
+        self._ran[block.name] = result
+        if len(self._ran) == len(self._blocks):
+            ran, self._ran = [self._ran[block.name] for block in self._blocks], {}
+            if self._pass is None:
+                self._finish(self._current(shape), self._gather(ran))
+            else:
+                self._gathered = self._gather(ran)
+
+    def _finish(self, done: Pass, gathered: Any) -> None:
+        self._add_pass(done, gathered)
         if not done.decode and done.texts.numel():
             self._rows = done.texts[:, -1:]
             self._texts = max(self._texts, int(self._rows.max()) + 1)
 
-    def _refuse_pass(self, otherwise: str = "") -> None:
+    def _refuse_pass(
+        self,
+    ) -> None:
         missing, self._ran = [block.name for block in self._blocks if block.name not in self._ran], {}
-        fault = f"{', '.join(missing[:3])} did not run" if missing else otherwise
+        fault = f"{', '.join(missing[:3])} did not run" if self._gathered is None else "one ran twice"
         raise ValueError(
             f"{self._tool} needs each MoE layer to run once in each pass, but {fault}. If a model's stacks "
             f"run separately, as an encoder and a decoder do, {self._tool} one whole stack at a time."

@@ -13,7 +13,7 @@ from moelab.hf.blocks import Block
 from moelab.hf.hooks import Hooks
 from moelab.hf.passes import Pass, Passes
 from moelab.hf.store import Store
-from moelab.hf.taps import Reading, margins, rerunning, tap
+from moelab.hf.taps import Reading, margins, rerunning, tap, trace_ids
 from moelab.hf.tokens import check_tokenizer, token_texts
 from moelab.host import on_host
 from moelab.traces import RoutingTrace
@@ -54,9 +54,9 @@ class Recording(Passes):
 
     def __init__(self, model: nn.Module, tokenizer: Any, layers: Iterable[int] | None) -> None:
         super().__init__(model, "record", layers)
-        self._tokenizer, self._store = tokenizer, Store(self._num_experts)
+        self._tokenizer, self._store = tokenizer, Store()
         self._steps = self._top_k = 0
-        self._generated = False
+        self._generated = self._compiled = False
         self._trace: RoutingTrace | None = None
 
     @property
@@ -71,13 +71,13 @@ class Recording(Passes):
         return self._trace
 
     def _attach(self, model: nn.Module, logits: bool, hooks: Hooks) -> None:
+        whole = self._follow(model, hooks)
         for block in self._blocks:
-            tap(block, self._on_block, hooks, logits=logits)
-        self._follow(model, hooks)
+            tap(block, self._on_block, hooks, logits=logits, rows=not whole)
 
     def _compiled_call(self, model: Any, original: Callable[..., Any], *args: Any) -> Any:
         """The pass is followed from outside the compiled forward, and the taps are compiled into it."""
-        compiled = original(*args)
+        compiled, self._compiled = original(*args), True
 
         def call(**inputs: Any) -> Any:
             self._eager.__exit__(None, None, None)
@@ -92,42 +92,53 @@ class Recording(Passes):
         if not rerunning():
             self._note_block(block, reading.shape, reading)
 
-    def _add_pass(self, done: Pass, ran: list[Any]) -> None:
-        count, top_k = done.keep.numel(), ran[0].ids.shape[1]
-        if (seen := {tuple(reading.ids.shape) for reading in ran}) != {(count, top_k)}:
+    def _gather(self, ran: list[Any]) -> dict[str, Tensor]:
+        """[N,L,...] columns. A compiled forward makes them in its graph, and so has few outputs."""
+        if any(reading.ids.shape != ran[0].ids.shape for reading in ran):
             raise ValueError(
-                f"record needs each MoE layer to route the input's {count} tokens with one top-k, "
-                f"got ids of shapes {sorted(seen)}"
+                "record needs each MoE layer to route the same tokens with one top-k, got ids of shapes "
+                f"{sorted({tuple(reading.ids.shape) for reading in ran})}"
+            )
+        layers = {name: [getattr(reading, name) for reading in ran] for name in ("ids", "weights", "logits")}
+        if any(reading.margins is not None for reading in ran):
+            layers["score_margins"] = [self._margins(reading) for reading in ran]
+        device = ran[0].ids.device
+        columns = {
+            name: torch.stack([part if part.device == device else part.to(device) for part in parts], dim=1)
+            for name, parts in layers.items()
+            if all(part is not None for part in parts)
+        }
+        return columns | {"ids": trace_ids(columns["ids"], self._num_experts)}
+
+    def _margins(self, reading: Reading) -> Tensor | None:
+        """A plain router among biased ones chooses by its logits."""
+        if reading.margins is None and reading.logits is not None:
+            return margins(reading.logits, reading.ids)
+        return reading.margins
+
+    def _add_pass(self, done: Pass, columns: dict[str, Tensor]) -> None:
+        count, _, top_k = columns["ids"].shape
+        if count != done.keep.numel():
+            raise ValueError(
+                f"record needs the MoE layers to route the input's {done.keep.numel()} tokens, got {count}"
             )
         if self._steps and top_k != self._top_k:
             raise ValueError(
                 f"a trace has one top-k, and this pass has {top_k} after passes with {self._top_k}: "
                 "record each in a block of its own"
             )
+        if self._compiled:  # a CUDA graph writes its next outputs over these
+            columns = {name: column.clone() for name, column in columns.items()}
         texts = done.texts.flatten()
-        by_token = {
-            "text_ids": texts,
-            "keep": done.keep.flatten(),
-            "step_ids": torch.full_like(texts, self._steps),
-            "decode": torch.full_like(texts, done.decode, dtype=torch.bool),
-        }
+        columns["text_ids"], columns["keep"] = texts, done.keep.flatten()
+        columns["step_ids"] = torch.full_like(texts, self._steps)
+        columns["decode"] = torch.full_like(texts, done.decode, dtype=torch.bool)
         if self._pass is not None:
             ids = torch.full_like(texts, -1) if done.token_ids is None else done.token_ids.flatten()
-            by_token["token_ids"] = ids.to(torch.int64, copy=True)
-        by_layer: dict[str, Any] = {
-            name: [getattr(r, name) for r in ran] for name in ("ids", "weights", "logits")
-        }
-        if any(reading.margins is not None for reading in ran):
-            by_layer["score_margins"] = [self._margins(reading) for reading in ran]
-        self._store.add(by_token, {k: v for k, v in by_layer.items() if all(t is not None for t in v)})
+            columns["token_ids"] = ids.to(torch.int64, copy=True)
+        self._store.add(columns)
         self._steps, self._top_k, self._trace = self._steps + 1, top_k, None
         self._generated |= self._generation.running
-
-    def _margins(self, reading: Reading) -> Tensor | None:
-        """A plain router among biased ones chooses by its logits."""
-        if reading.margins is None and reading.logits is not None:
-            return margins(reading.logits, reading.ids.clamp(0, self._num_experts - 1))
-        return reading.margins
 
     @on_host
     def _assemble(self) -> RoutingTrace:

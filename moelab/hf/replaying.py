@@ -43,7 +43,7 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     """
     player = _Player(model, trace)
     with Hooks() as hooks:
-        player.attach(model, hooks)
+        player._attach(model, hooks)
         yield
     for doubt in player.doubts():
         warnings.warn(doubt, stacklevel=3)
@@ -99,14 +99,14 @@ class _Player(Passes):
                 "tokens got other tokens' experts. Give the trace token_ids, or replay one forward pass."
             )
 
-    def attach(self, model: nn.Module, hooks: Hooks) -> None:
+    def _attach(self, model: nn.Module, hooks: Hooks) -> None:
         routers: set[Router] = set()
         for block in self._blocks:
             if block.experts in _REPLAYING:
                 raise ValueError(f"model's layer {block.layer} is already inside a replay block")
             _REPLAYING.add(block.experts)
             hooks.callback(_REPLAYING.discard, block.experts)
-            tap(block, self._check, hooks, logits=False)
+            tap(block, self._check, hooks, logits=False, rows=False)
             method = "route_tokens" if isinstance(block.module, MoE) else "forward"
             hooks.wrap(block.module, method, functools.partial(self._steer, block))
             if isinstance(block.module, MoE):
@@ -208,7 +208,7 @@ class _Player(Passes):
                 )
         return rows
 
-    def _add_pass(self, done: Pass, ran: list[Any]) -> None:
+    def _add_pass(self, done: Pass, gathered: Any) -> None:
         keep = done.keep.cpu()
         texts, rows = done.texts[keep], self._places[keep]
         unchecked = texts

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from moelab._compat import checkpoint_region
-from moelab.hf.taps import MASKED_FILL, TOP_K
+from moelab.hf.taps import MASKED_FILL, TOP_K, trace_ids
 from moelab.layer import Router
 from moelab.layer.presets import PRESETS
 from moelab.reference.routers import weigh
@@ -80,7 +80,7 @@ class Steering(TorchFunctionMode):
                 f"cannot replay {self.where}: the trace has top-{self.ids.shape[1]} for these "
                 f"{len(self.ids)} tokens, and the layer routes with ids of shape {list(ids.shape)}"
             )
-        ids = ids.masked_fill(ids == self.num_experts, -1).cpu()
+        ids = trace_ids(ids, self.num_experts).cpu()
         if (ids.sort().values != self.ids.sort().values)[self.forced].any():
             raise ValueError(
                 f"cannot replay {self.where}: it chose other experts than the trace's, and not by a top-k "

@@ -26,22 +26,36 @@ class Reading(NamedTuple):
     """One layer's routing of N tokens, on the layer's device."""
 
     shape: tuple[int, ...]  # the layer's input without its last axis
-    ids: Tensor  # [N,K] int64; -1 and E mean "no expert"
+    ids: Tensor  # [N,K] integer; any outside [0,E) means "no expert"
     weights: Tensor  # [N,K]
     logits: Tensor | None  # [N,E]
     margins: Tensor | None  # [N], where a bias or groups had a say: in the scores that the router chose by
 
 
-def tap(block: Block, report: Callable[[Block, Reading], None], hooks: Hooks, *, logits: bool) -> None:
-    """Until `hooks` closes, call `report` each time that the block has routed a batch."""
-    (_MoETap if isinstance(block.module, MoE) else _TransformersTap)(block, report, logits).attach(hooks)
+def tap(
+    block: Block, report: Callable[[Block, Reading], None], hooks: Hooks, *, logits: bool, rows: bool
+) -> None:
+    """Until `hooks` closes, call `report` each time that the block has routed a batch.
+
+    With `rows`, a reading has the shape of the block's input, and otherwise maybe that of its merged rows.
+    """
+    (_MoETap if isinstance(block.module, MoE) else _TransformersTap)(block, report, logits, rows).attach(
+        hooks
+    )
 
 
 def margins(scores: Tensor, ids: Tensor) -> Tensor:
     """[N]: the lowest of the scores [N,E] that `ids` choose, minus the highest other. NaN if it has none."""
     scores = scores.detach().float()
-    gap = scores.gather(1, ids).amin(1) - scores.scatter(1, ids, -math.inf).amax(1)
+    chosen = (ids[..., None] == torch.arange(scores.shape[1], device=ids.device)).any(1)
+    gap = scores.where(chosen, math.inf).amin(1) - scores.masked_fill(chosen, -math.inf).amax(1)
     return gap.nan_to_num(math.nan, math.nan, math.nan)
+
+
+def trace_ids(ids: Tensor, num_experts: int) -> Tensor:
+    """As a trace holds them: int16, with -1 for "no expert"."""
+    ids = ids.long()
+    return ids.where((ids >= 0) & (ids < num_experts), -1).short()
 
 
 def rerunning() -> bool:
@@ -50,13 +64,15 @@ def rerunning() -> bool:
 
 
 class _Tap:
-    def __init__(self, block: Block, report: Callable[[Block, Reading], None], logits: bool) -> None:
-        self.block, self.report, self.keep_logits = block, report, logits
+    def __init__(
+        self, block: Block, report: Callable[[Block, Reading], None], logits: bool, rows: bool
+    ) -> None:
+        self.block, self.report, self.keep_logits, self.rows = block, report, logits, rows
+        self.num_experts, self.is_llama4 = block.num_experts, block.is_llama4
 
     def send(self, shape: Any, ids: Tensor, weights: Tensor, logits: Any, margins: Tensor | None) -> None:
-        ids = _rows(ids).long().clamp(-1, self.block.num_experts)  # a copy: experts may change ids in place
-        logits = _rows(logits.detach()) if self.keep_logits and logits is not None else None
-        self.report(self.block, Reading(shape, ids, _rows(weights.detach()), logits, margins))
+        logits = _rows(_detached(logits)) if self.keep_logits and logits is not None else None
+        self.report(self.block, Reading(shape, _rows(ids), _rows(_detached(weights)), logits, margins))
 
 
 class _MoETap(_Tap):
@@ -85,7 +101,7 @@ class _MoETap(_Tap):
         if self.logits is None or (router.selection_bias is None and router.groups == 1):
             return None
         options = router.score, router.selection_bias, router.groups, router.top_groups
-        return margins(selection_scores(self.logits, *options), ids.clamp(0, router.num_experts - 1).long())
+        return margins(selection_scores(self.logits, *options), ids)
 
 
 class _Choice(TorchFunctionMode):
@@ -119,9 +135,10 @@ class _TransformersTap(_Tap):
 
     def attach(self, hooks: Hooks) -> None:
         if self.block.router is not None:
-            hooks.wrap(self.block.module, "forward", self._block)
+            if self.rows:
+                hooks.wrap(self.block.module, "forward", self._block)
             hooks.wrap(self.block.router, "forward", self._router)
-        if not self.block.is_llama4:
+        if not self.is_llama4:
             hooks.wrap(self.block.experts, "forward", self._experts)
 
     def _block(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -132,15 +149,19 @@ class _TransformersTap(_Tap):
         choice = _Choice()
         with choice:
             output = original(*args, **kwargs)
-        if self.block.is_llama4:
+        if self.is_llama4:
             weights, choice.logits = output
             self._send(choice, choice.ids, weights.gather(1, choice.ids))
             return output
         # Weights are as wide as logits if K is E. They come in the middle, and logits first or last.
         for value in (output[0], output[-1]) if isinstance(output, tuple) else (output,):
-            fits = isinstance(value, Tensor) and value.shape[-1] == self.block.num_experts
-            if choice.logits is None and fits and value.is_floating_point():
+            if (
+                isinstance(value, Tensor)
+                and value.is_floating_point()
+                and value.shape[-1] == self.num_experts
+            ):
                 choice.logits = choice.softmax[1] if value is choice.softmax[0] else value  # as in Gemma 4
+                break
         self.choice = choice
         return output
 
@@ -152,16 +173,21 @@ class _TransformersTap(_Tap):
 
     def _send(self, choice: _Choice, ids: Tensor, weights: Tensor) -> None:
         gaps = None
-        if choice.ids is not None and choice.ids.numel() == ids.numel():
+        wide = choice.ids is not None and choice.scores.shape[-1] > self.num_experts
+        if (wide or choice.biased) and choice.ids.numel() == ids.numel():
             scores, chosen = _rows(choice.scores), _rows(choice.ids)
-            if scores.shape[1] > self.block.num_experts:
+            if wide:
                 # LongCat's zero experts and ZAYA's skip reach the experts as real ids of weight 0.
-                ids = ids.masked_fill(chosen.to(ids.device) >= self.block.num_experts, -1)
+                ids = ids.masked_fill(chosen.to(ids.device) >= self.num_experts, -1)
             if choice.biased and self.keep_logits:
                 gaps = margins(scores, chosen)
-        whole = self.shape is not None and math.prod(self.shape) == len(ids)
+        whole = self.shape is not None and math.prod(self.shape) == ids.shape[0]
         self.send(self.shape if whole else ids.shape[:1], ids, weights, choice.logits, gaps)
 
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor

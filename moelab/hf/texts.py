@@ -79,6 +79,8 @@ def record_texts(
 
 
 def _strings(texts: Any) -> list[str]:
+    if hasattr(texts, "columns"):
+        raise TypeError("texts must be strings, got a table: pass its column of text")
     found = list(texts) if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
     for text in found:
         if not isinstance(text, str):

@@ -161,6 +161,14 @@ def _arrange(table: dict[str, Any], text: np.ndarray, ids: np.ndarray) -> Any:
     layers, layer = np.unique(read_numbers(table["layer"])[0], return_inverse=True)
     cell = token * len(layers) + layer
 
+    met = keys[np.unique(within, return_index=True)[1].argsort()]  # in the order of the rows
+    backwards = (np.diff(met) < 0) & (np.diff(met // len(numbers)) == 0)
+    if backwards.any() and numbers[-1] - numbers[0] >= len(numbers):
+        raise ValueError(
+            f"the column {table['token'].name!r} has gaps and is out of order, as vocabulary ids are. "
+            "It must hold each token's position: call the ids token_id, or sort the table by position"
+        )
+
     def name(row: Any) -> str:
         of = f" of {table['text_id'].name} {table['text_id'].iloc[row]}" if "text_id" in table else ""
         return f"token {table['token'].iloc[row]}{of}"

@@ -41,6 +41,8 @@ def _rows(which: Any, count: int) -> slice | Tensor:
         check_shape("tokens, as a mask,", rows.shape, (count,))
         return rows.nonzero()[:, 0]
     rows = rows.long()
+    if len(rows) == count > 2 and ((rows == 0) | (rows == 1)).all():
+        raise ValueError("tokens holds only 0 and 1, which would be indices: for a mask, use .bool()")
     if len(outside := rows[(rows < -count) | (rows >= count)]):
         raise ValueError(f"tokens must be indices into the trace's {count:,} tokens, got {int(outside[0])}")
     return rows

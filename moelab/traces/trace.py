@@ -171,6 +171,10 @@ class RoutingTrace:
 
         Texts keep their numbers and labels. As with a slice of a tensor, the two traces may share memory.
         """
+        if tokens is None and layers is None:  # or select(tokens=trace.decode) might keep every token
+            raise ValueError(
+                "select needs tokens or layers, got None. Only a trace of generate has `decode`."
+            )
         trace = self if tokens is None else replace(self, **take_tokens(self, tokens))
         if layers is None:
             return trace

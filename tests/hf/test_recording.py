@@ -1,7 +1,9 @@
 import copy
+import functools
 import pickle
 from dataclasses import replace
 
+import pandas
 import pytest
 import torch
 from torch import nn
@@ -272,7 +274,7 @@ def test_some_layers(build):
             pass
 
 
-@pytest.mark.parametrize("piece", [1, 700, 5000])
+@pytest.mark.parametrize("piece", [4, 700, 5000])
 def test_small_pieces_join_to_the_same_trace(build, monkeypatch, piece):
     model = build("deepseek_v3")
 
@@ -425,6 +427,18 @@ def test_an_inner_model_follows_the_outer_generate_and_no_other(build):
     assert transformers.GenerationMixin.generate is plain
 
 
+def test_a_generate_that_was_bound_before_the_block(build):
+    model = build()
+    generate = functools.partial(model.generate, **batch(model), max_new_tokens=3, use_cache=False)
+    with moelab.record(model) as recording:
+        new = generate()[:, 6:-1].tolist()
+        with pytest.raises(ValueError, match="got beam search"):
+            generate(num_beams=2)
+        with pytest.raises(ValueError, match="got continuous batching"):
+            model.generate_batch(PROMPTS)
+    assert_is_each_text_alone(recording.trace, model, [a + b for a, b in zip(PROMPTS, new, strict=True)])
+
+
 def test_a_failed_pass_of_a_plain_module_is_forgotten():
     model, x = nn.Sequential(moelab.MoE(8, 8, 4, 2), moelab.MoE(8, 8, 4, 2)), torch.randn(3, 8)
     with moelab.record(model) as recording:
@@ -537,6 +551,7 @@ def test_record_texts_is_each_text_alone(build, capsys):
     [
         ([], ValueError, "texts is empty"),
         (["a", None], TypeError, "must be strings.*None"),
+        (pandas.DataFrame({"text": ["a"]}), TypeError, "got a table"),
         ({"a": [[1, 2]]}, TypeError, "must be strings"),
         (["a", "b" * 33], ValueError, "has 33 tokens, and the model's context is 32.*max_length"),
     ],

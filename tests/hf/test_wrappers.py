@@ -113,6 +113,14 @@ def test_a_trained_lora_on_the_experts_counts_and_learns(model):
         moelab.quantize_experts(wrapped, "fp8")
 
 
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_prompt_tuning_adds_its_virtual_tokens_to_a_padded_generate(model):
+    tuned = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with moelab.record(tuned) as recording:
+        tuned.generate(**INPUTS, max_new_tokens=3)
+    assert recording.trace.text_ids.bincount().tolist() == [2 + 4 + 2, 2 + 2 + 2]
+
+
 def test_checkpointed_experts_can_be_quantised(model):
     bare = moelab.quantize_experts(moelab.accelerate(copy.deepcopy(model)), "fp8", calibration=INPUTS)
     wrapped = moelab.quantize_experts(moelab.accelerate(checkpointed(model, None)), "fp8", calibration=INPUTS)

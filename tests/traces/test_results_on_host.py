@@ -22,7 +22,9 @@ def members(result):
     for name in (name for name in dir(result) if not name.startswith("_")):
         if not callable(value := getattr(result, name)):
             found[name] = value
-        elif all(each.default is not each.empty for each in inspect.signature(value).parameters.values()):
+        elif name != "select" and all(
+            each.default is not each.empty for each in inspect.signature(value).parameters.values()
+        ):
             found[name] = value()
     return {name: repr(value.tolist() if torch.is_tensor(value) else value) for name, value in found.items()}
 

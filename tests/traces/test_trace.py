@@ -168,3 +168,20 @@ def test_decode_and_score_margins_are_saved_and_follow_their_tokens(tmp_path):
     assert part.decode.tolist() == decode[1:] and part.margins().tolist() == margins[1:]
     other = RoutingTrace.from_ids([[[0]], [[1]]], 2)
     assert moelab.diff(part, other).margins_a.tolist() == [0.125]
+
+
+@pytest.mark.parametrize(("tokens", "message"), [(None, "Only a trace of generate"), ([0, 1, 1], "0 and 1")])
+def test_a_selection_that_is_probably_a_slip_is_refused(tokens, message):
+    with pytest.raises(ValueError, match=message):
+        RoutingTrace.from_ids([[[0]], [[1]], [[2]]], 4).select(tokens=tokens)
+
+
+def test_vocabulary_ids_are_not_taken_for_positions():
+    frame = RoutingTrace.from_ids([[[0]], [[1]], [[2]]], 4).to_pandas()
+    with pytest.raises(ValueError, match="as vocabulary ids are"):
+        RoutingTrace.from_pandas(frame.assign(token=[900, 15, 4000]), 4)
+    assert RoutingTrace.from_pandas(frame.assign(token=[15, 900, 4000]), 4).ids.flatten().tolist() == [
+        0,
+        1,
+        2,
+    ]

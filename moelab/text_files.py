@@ -10,6 +10,8 @@ from moelab.traces.readers.text import records
 def read_texts(path: Path, *, lines: bool) -> list[str]:
     """The field "text" of each JSON record; or a plain file, whole or by `lines`. Blank ones are skipped."""
     try:
+        if path.suffix.lower() in (".csv", ".tsv", ".json", ".parquet"):
+            raise ValueError('save its texts as .jsonl with a field "text", or rename it to .txt')
         if path.suffix.lower() in (".jsonl", ".ndjson"):
             with path.open("rb") as file:
                 texts = [record.get("text") for record in records(file)]
