@@ -7,6 +7,7 @@ dependencies:
   - jupyterlab
   - matplotlib
   - ipywidgets
+  - anywidget
   - pandas
   - pip
   # torch and Triton come from pip, because conda-forge's torch can resolve to a CPU build on a GPU machine.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 # As in pyproject.toml.
 EXTRAS = {
-    "notebooks": "jupyterlab matplotlib ipywidgets",
+    "notebooks": "jupyterlab matplotlib ipywidgets anywidget",
     "transformers": '"transformers>=5.17,<6"',
 }
 
