@@ -15,6 +15,23 @@ MAX_TOP_K = 22  # the two top-k tables reserve this many entries a token, whatev
 
 Row = tuple[int, torch.dtype]  # a payload's elements for one token, and their type
 
+ROLES = {  # what a region holds, and who writes it in which phase. A rank is one of its own peers.
+    "epoch": ("The number of barriers passed", "this rank (phase meet)"),
+    "local_token_counter": ("The number of this rank's tokens", "this rank (phase take_slots)"),
+    "send_counters": ("The rows sent to each rank", "this rank (phase take_slots)"),
+    "recv_counters": ("The rows received from each rank", "peers, each its own entry (phase take_slots)"),
+    "dispatch_flags": ("Each rank's epoch, once it has sent", "peers, each its own entry (phase meet)"),
+    "combine_flags": ("Each rank's epoch, once it has its results", "peers, each its own entry (phase meet)"),
+    "topk_target_ranks": ("The rank that each choice went to, or -1", "this rank (phase take_slots)"),
+    "topk_send_indices": ("The slot that each choice took there, or -1", "this rank (phase take_slots)"),
+    "eplb_stats": ("TensorRT-LLM's load statistics", "peers in TensorRT-LLM; moelab leaves it zero"),
+    "activations": ("A token at [source, slot]", "peers, each its own slots (phase send)"),
+    "scales": ("A quantised token's block scales", "peers, each its own slots (phase send)"),
+    "expert_ids": ("All K of a token's experts", "peers (phase send); this rank puts -1 in unused slots"),
+    "weights": ("All K of a token's routing weights", "peers, each its own slots (phase send)"),
+    "combine": ("The local experts' weighted sum for a token", "this rank; the token's source pulls it"),
+}
+
 
 class Region(NamedTuple):
     """A named array in the workspace. `writer` is "self" or "peers"."""

@@ -1,6 +1,7 @@
 """A map of one rank's all-to-all workspace, to scale."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from matplotlib.axes import Axes
@@ -31,6 +32,27 @@ UNUSED = "#f5f5f5"
 SIZE = (10, 4.6)
 
 
+class Strip(NamedTuple):
+    title: str
+    span: tuple[int, int]  # its first byte, and the one after its last
+    parts: list[Region]
+    named: list[Region]  # each region is labelled on one strip: the one that magnifies it most
+
+
+def strips(parts: list[Region], nbytes: int) -> list[Strip]:
+    """From top to bottom: the payloads, the whole, the metadata, and the metadata's counters and flags."""
+    payloads = [part for part in parts if len(part.shape) == 3]  # [source, slot, width]
+    metadata = [part for part in parts if len(part.shape) < 3]
+    counters = [part for part in parts if len(part.shape) < 2]
+    start = min((part.offset for part in payloads), default=_end(parts))
+    return [
+        Strip("this step's payloads", (start, _end(parts)), payloads, payloads),
+        Strip("whole workspace", (0, nbytes), parts, []),
+        Strip("metadata", (0, start), metadata, [part for part in metadata if part not in counters]),
+        Strip("counters and flags", (0, _end(counters)), counters, counters),
+    ]
+
+
 def plot_workspace(
     layout: WorkspaceLayout,
     regions: Mapping[str, Region] | None = None,
@@ -52,15 +74,14 @@ def plot_workspace(
         raise TypeError(f"layout must be a WorkspaceLayout, got {type(layout).__name__}")
     check_flags(magnify=magnify)
     parts = _in_order(layout.regions() if regions is None else regions, layout.nbytes)
-    payloads = [part for part in parts if len(part.shape) == 3]  # [source, slot, width]
-    metadata = [part for part in parts if len(part.shape) < 3]
-    tokens = min((part.shape[1] for part in payloads), default=0)
+    payloads, whole, metadata, counters = strips(parts, layout.nbytes)
+    tokens = min((part.shape[1] for part in payloads.parts), default=0)
     taken = None if received is None else _check_received(received, layout.ranks, tokens)
     alone = not magnify
     bottom, top = -0.55 if alone or taken is not None else -7.6, 0.55 if alone else 4.3
     ax = axes(ax, (SIZE[0], 0.6 + (top - bottom) / 3))
 
-    rows = {0.0: f"whole workspace\n{format_bytes(layout.nbytes)}"}
+    rows = {0.0: f"{whole.title}\n{format_bytes(layout.nbytes)}"}
     _strip(ax, 0, parts, (0, layout.nbytes), taken)
     for part in parts:
         if part.nbytes > 0.009 * len(part.name) * layout.nbytes and taken is None:
@@ -69,27 +90,22 @@ def plot_workspace(
     if (end := _end(parts)) < 0.8 * layout.nbytes:
         _write(ax, (1 + end / layout.nbytes) / 2, 0, "not used in this step", "center", "#616e7c")
 
-    def zoom(
-        y: float, title: str, shown: list[Region], span: tuple[int, int], origin: float, of: int
-    ) -> None:
-        """Magnify `span` of the strip at height `origin`, which shows `of` bytes."""
+    for y, (title, span, shown, named), origin, of in (  # `of` bytes are on the strip at height `origin`
+        (2.1, payloads, 0, layout.nbytes),
+        (-2.1, metadata, 0, layout.nbytes),
+        (-5.4, counters, -2.1, metadata.span[1]),
+    ):
         if bottom < y < top and shown and span[1] > span[0]:
             side = 0.5 if y > origin else -0.5
             near = [(span[0] / of, origin + side), (span[1] / of, origin + side)]
             ax.add_patch(Polygon([*near, (1, y - side), (0, y - side)], fc="#e9f1fa", lw=0, zorder=0))
             _strip(ax, y, shown, span, taken)
             rows[y] = f"{title}\n{format_bytes(span[1] - span[0])}"
-            _name(ax, y, [part for part in shown if y < -3 or len(part.shape) > 1], span)
-
-    start = min((part.offset for part in payloads), default=end)
-    counters = [part for part in metadata if len(part.shape) < 2]
-    zoom(2.1, "this step's payloads", payloads, (start, end), 0, layout.nbytes)
-    zoom(-2.1, "metadata", metadata, (0, start), 0, layout.nbytes)
-    zoom(-5.4, "counters and flags", counters, (0, _end(counters)), -2.1, start)
+            _name(ax, y, named, span)
 
     title = f"{layout.nbytes:,} bytes a rank; tokens a rank: T = {tokens:,} of M = {layout.max_tokens:,}"
     if taken is not None:
-        filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads)
+        filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads.parts)
         share = 100 * filled / layout.nbytes
         title += f"\ntaken slots (dark) hold {format_bytes(filled)}, {share:.3g}% of the whole workspace"
     ax.set(xlim=(-0.003, 1.003), ylim=(bottom, top), xticks=[])

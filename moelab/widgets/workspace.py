@@ -1,14 +1,23 @@
 """The map of a workspace, with controls for its sizes."""
 
+import io
+import math
+from typing import Any
+
+import anywidget
 import ipywidgets
 import torch
+import traitlets
 from matplotlib.figure import Figure
 
 from moelab.checks import FLOATS
-from moelab.layout import MAX_RANKS, MAX_TOP_K, WorkspaceLayout
+from moelab.explorer.assets import script, style
+from moelab.host import on_host
+from moelab.layout import MAX_RANKS, MAX_TOP_K, ROLES, Region, WorkspaceLayout
 from moelab.parallel.traffic import format_bytes
-from moelab.plots.workspace import SIZE, plot_workspace
-from moelab.widgets.controls import Panel, slider, steps
+from moelab.plots.workspace import COLORS, SIZE, plot_workspace, strips
+from moelab.quantized.formats import FORMATS
+from moelab.widgets.controls import slider
 
 MODELS = {  # H, K, E
     "DeepSeek-V3": (7168, 8, 256),
@@ -20,34 +29,57 @@ MODELS = {  # H, K, E
     "Qwen3-Next-80B-A3B": (2048, 10, 512),
 }
 CUSTOM = "custom"
+PAYLOADS = {"unquantised": "plain", "FP8, blocks of 128": "fp8_block", "MXFP8": "mxfp8", "NVFP4": "nvfp4"}
 
 
 def explore_workspace() -> ipywidgets.Widget:
-    """`plot_workspace` with controls, and presets for real models. It allocates no workspace.
+    """A map of a workspace to point at, with controls and presets for real models. It allocates no workspace.
 
-    The controls are its `model`, `dtype`, `ranks`, `hidden`, `top_k`, `max_tokens` and `tokens` attributes,
-    and `workspace` is the `WorkspaceLayout` shown.
+    The controls are its `model`, `dtype`, `payload`, `ranks`, `hidden`, `top_k`, `max_tokens` and `tokens`
+    attributes. `workspace` is the `WorkspaceLayout` shown, and `regions` are the step's regions.
     """
     return WorkspaceExplorer()
 
 
-class WorkspaceExplorer(Panel):
+class WorkspaceMap(anywidget.AnyWidget):
+    _esm, _css = script("workspace.js"), style("workspace.css")
+    data = traitlets.Dict().tag(sync=True)
+
+
+@on_host
+class WorkspaceExplorer(ipywidgets.VBox):
     def __init__(self) -> None:
+        def menu(description: str, options: list[Any], value: Any) -> ipywidgets.Dropdown:
+            return ipywidgets.Dropdown(options=options, value=value, description=description)
+
         widths = {*range(512, 16385, 512), *(hidden for hidden, _, _ in MODELS.values())}
         counts = [2**power for power in range(17)]
-        self._model = next(iter(MODELS))
-        self.model = ipywidgets.Dropdown(options=[*MODELS, CUSTOM], description="model")
         types = [(str(dtype).removeprefix("torch."), dtype) for dtype in FLOATS]
-        self.dtype = ipywidgets.Dropdown(options=types, value=torch.bfloat16, description="dtype")
+        self._model = next(iter(MODELS))
+        self.model = menu("model", [*MODELS, CUSTOM], self._model)
+        self.dtype = menu("dtype", types, torch.bfloat16)
+        self.payload = menu("payload", list(PAYLOADS.items()), "plain")
         self.ranks = slider("ranks", 1, MAX_RANKS, 8)
-        self.hidden = steps("hidden", sorted(widths), MODELS[self._model][0])
+        self.hidden = menu("hidden", sorted(widths), MODELS[self._model][0])
         self.top_k = slider("top-k", 1, MAX_TOP_K, MODELS[self._model][1])
-        self.max_tokens = steps("M, at most", counts, 2048)
-        self.tokens = steps("T, this step", counts, 512)
-        self._tokens = self.tokens.value
-        self.note = ipywidgets.HTML()
-        controls = (self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens, self.dtype)
-        super().__init__([controls], SIZE, below=[self.note])
+        self.max_tokens = menu("M, at most", counts, 2048)
+        self.tokens = menu("T, this step", counts, 512)
+        self._tokens, self._busy, self.map = self.tokens.value, False, WorkspaceMap()
+        controls = [self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens]
+        controls += [self.dtype, self.payload]
+        for control in controls:
+            control.layout.width = "250px"  # two abreast in a 720 px window
+            control.observe(self._refresh, "value")
+        super().__init__([ipywidgets.Box(controls, layout={"flex_flow": "row wrap"}), self.map])
+        self._refresh()
+
+    def _refresh(self, _change: Any = None) -> None:
+        if not self._busy:  # `_update` moves controls too
+            self._busy = True
+            try:
+                self._update()
+            finally:
+                self._busy = False
 
     def _update(self) -> None:
         preset = MODELS.get(self.model.value)
@@ -61,11 +93,56 @@ class WorkspaceExplorer(Panel):
             self.max_tokens.value = max(self.tokens.value, self.max_tokens.value)
         self._tokens = self.tokens.value = min(self.tokens.value, self.max_tokens.value)
         names = ("ranks", "max_tokens", "hidden", "top_k", "dtype")
-        self.workspace = WorkspaceLayout(**{name: getattr(self, name).value for name in names})
-        self.note.value = f"All ranks together: {format_bytes(self.ranks.value * self.workspace.nbytes)}." + (
-            f" {self._model} has {preset[2]} experts; their number does not change the map." if preset else ""
-        )
+        layout = self.workspace = WorkspaceLayout(**{name: getattr(self, name).value for name in names})
+        activations = scales = None
+        if form := FORMATS.get(self.payload.value):
+            assert form.scale_dtype is not None
+            activations = (layout.hidden * form.bits // 8, form.dtype)
+            scales = (math.ceil(layout.hidden / form.block), form.scale_dtype)
+        self.regions = layout.regions(self._tokens, activations=activations, scales=scales)
+        self.map.data = {
+            "title": f"{layout.nbytes:,} bytes a rank; "
+            f"tokens a rank: T = {self._tokens:,} of M = {layout.max_tokens:,}",
+            "note": f"All ranks together: {format_bytes(layout.ranks * layout.nbytes)}."
+            + (
+                f" {self._model} has {preset[2]} experts; their number does not change the map."
+                if preset
+                else ""
+            ),
+            "regions": {name: _describe(region) for name, region in self.regions.items()},
+            "strips": [
+                {
+                    "title": title,
+                    "span": span,
+                    "size": format_bytes(span[1] - span[0]),
+                    "parts": [part.name for part in parts],
+                    "named": [part.name for part in named],
+                }
+                for title, span, parts, named in strips(list(self.regions.values()), layout.nbytes)
+            ],
+        }
 
-    def _draw(self, figure: Figure) -> None:
-        ax = figure.add_axes((0.145, 0.01, 0.845, 0.91))
-        plot_workspace(self.workspace, self.workspace.regions(self.tokens.value), ax=ax)
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+        """The widget, and a picture for readers with no kernel."""
+        figure, png = Figure(figsize=SIZE), io.BytesIO()
+        figure.set_layout_engine("none")
+        plot_workspace(self.workspace, self.regions, ax=figure.add_axes((0.145, 0.01, 0.845, 0.91)))
+        figure.savefig(png, format="png", dpi=86)
+        return super()._repr_mimebundle_(**kwargs) | {"image/png": png.getvalue()}
+
+    def __repr__(self) -> str:
+        return "Run the notebook in JupyterLab to get the controls here."
+
+
+def _describe(region: Region) -> dict[str, Any]:
+    holds, writer = ROLES[region.name]
+    return {
+        "offset": region.offset,
+        "nbytes": region.nbytes,
+        "size": format_bytes(region.nbytes),
+        "type": f"{str(region.dtype).removeprefix('torch.')} {list(region.shape) or ''}".strip(),
+        "holds": holds,
+        "writer": writer,
+        "remote": region.writer == "peers",
+        "color": COLORS[region.name],
+    }

@@ -33,9 +33,8 @@ def pixels(image):
     [
         ("02_routing.ipynb", "moelab.explore(", "layer"),
         ("04_gumbel_max.ipynb", "explore_tail(", "method"),
-        ("06_workspace_layout.ipynb", "explore_workspace(", "T, this step"),
     ],
-    ids=["routing", "gumbel", "workspace"],
+    ids=["routing", "gumbel"],
 )
 def test_a_control_changes_the_picture(lab, notebook, call, label):
     lab.run(read(notebook))

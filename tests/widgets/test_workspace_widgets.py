@@ -1,8 +1,11 @@
+import io
+
 import pytest
 import torch
 
 import moelab
-from moelab.parallel import record_exchange
+from moelab.layout import ROLES
+from moelab.parallel import WorkspaceLayout, record_exchange, simulate
 
 pytest.importorskip("ipywidgets")
 exchange = pytest.importorskip("moelab.widgets.exchange")
@@ -20,10 +23,51 @@ def test_the_map_follows_its_controls_and_keeps_them_valid():
     shown.max_tokens.value = 16
     shown.dtype.value = torch.float32
     assert shown.workspace.dtype == torch.float32
-    title = shown.image.figure.axes[0].get_title()
+    title = shown.map.data["title"]
     assert title == f"{shown.workspace.nbytes:,} bytes a rank; tokens a rank: T = 16 of M = 16"
     shown.tokens.value = 64
     assert (shown.tokens.value, shown.workspace.max_tokens) == (64, 64)
+
+
+@pytest.mark.parametrize(
+    ("format", "model"),
+    [
+        ("fp8_block", "gpt-oss-120b"),
+        ("mxfp8", "DeepSeek-V3"),
+        ("nvfp4", "DeepSeek-V3"),
+    ],  # 2880 is 22.5 blocks
+)
+def test_a_quantised_payload_lies_where_a_real_exchange_puts_it(format, model):
+    shown = workspace.explore_workspace()
+    shown.model.value, shown.payload.value, shown.ranks.value, shown.max_tokens.value = model, format, 2, 2
+    x = torch.randn(4, shown.hidden.value).bfloat16()
+    layer = moelab.MoE(x.shape[1], 32, 8, shown.top_k.value).bfloat16().requires_grad_(False)
+    options = {"calibration": x, "fp4_activations": True} if format == "nvfp4" else {}
+    real = simulate(moelab.quantize_experts(layer, format, **options), x.split(2)).all_to_all
+    shown.max_tokens.value = real.layout.max_tokens
+    assert shown.regions == real.regions and "scales" in shown.map.data["strips"][0]["named"]
+
+
+def test_every_region_has_one_label_and_a_role_that_agrees_with_its_writer():
+    shown = workspace.explore_workspace()
+    shown.payload.value = "nvfp4"
+    assert sorted(name for strip in shown.map.data["strips"] for name in strip["named"]) == sorted(
+        shown.regions
+    )
+    layout = WorkspaceLayout(ranks=2, max_tokens=2, hidden=512, top_k=2, dtype=torch.float32, eplb_experts=4)
+    regions = layout.regions(activations=(512, torch.uint8), scales=(16, torch.uint8))
+    assert list(regions) == list(ROLES)
+    for name, region in regions.items():
+        assert ROLES[name][1].startswith({"self": "this rank", "peers": "peers"}[region.writer])
+
+
+def test_a_reader_with_no_kernel_gets_a_picture_of_the_settings():
+    shown = workspace.explore_workspace()
+    first = shown._repr_mimebundle_()
+    assert first["application/vnd.jupyter.widget-view+json"]["model_id"] == shown.model_id
+    assert pytest.importorskip("matplotlib.image").imread(io.BytesIO(first["image/png"])).std() > 0.1
+    shown.payload.value = "nvfp4"
+    assert shown._repr_mimebundle_()["image/png"] != first["image/png"]
 
 
 def test_presets_have_the_sizes_of_transformers_configs():
