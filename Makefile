@@ -17,11 +17,13 @@ test: .venv/installed
 		--nbval-sanitize-with tests/nbval.cfg notebooks
 	$(BIN)/pytest tests/browser
 
+# The JavaScript's linter needs Node.js.
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx --yes @biomejs/biome@2.6.12 check --error-on-warnings
 
 # Run the notebooks again and store their outputs.
 notebooks: .venv/installed

@@ -5,12 +5,12 @@ I expert width, L layers, R ranks, B rows of logits, V tokens in the vocabulary.
 """
 
 import importlib
-import os
 import sys
 from typing import Any
 
 from moelab import parallel, reference
 from moelab.experts import Backend, run_experts, tile_schedule
+from moelab.explorer.report import save_report
 from moelab.hf.experts import accelerate
 from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
@@ -23,6 +23,7 @@ from moelab.quantized import Quantized, quantize
 from moelab.routing import Routing
 from moelab.sampling import sample, sampling_probs, verify_draft
 from moelab.traces import RoutingTrace, diff, example_drift, example_trace, load_trace, stats
+from moelab.traces.files import TraceOrPath
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "run_experts",
     "sample",
     "sampling_probs",
+    "save_report",
     "stats",
     "tile_schedule",
     "verify_draft",
@@ -61,9 +63,25 @@ sys.modules["moelab.stats"] = stats  # so that `from moelab.stats import balance
 sys.modules["moelab.balancing"] = balancing
 
 
-def explore(trace_or_path: RoutingTrace | str | os.PathLike[str]) -> Any:
-    """The routing explorer widget, for a trace or a file that `load_trace` opens. End a cell with it."""
-    return importlib.import_module("moelab.widgets.explorer").explore(trace_or_path)
+def explore(
+    trace_or_path: TraceOrPath,
+    *,
+    other: TraceOrPath | None = None,
+    importance: Any = None,
+    step_tokens: int | None = None,
+) -> Any:
+    """The routing explorer, for a trace or a file that `load_trace` opens. End a cell with it.
+
+    Its controls are attributes, which follow clicks: `view`, `text`, `layer`, `expert`, `token`, `ranks` and
+    `capacity`, as in `explorer.layer.value = 3`.
+
+    Args:
+        other: a second trace of the same tokens, whose differences are marked.
+        importance: a result of `moelab.importance`, for the map and the experts' cards.
+        step_tokens: the size of a step in the views of balance and drops, as in `stats.balance`.
+    """
+    explorer = importlib.import_module("moelab.widgets.explorer").Explorer
+    return explorer(trace_or_path, other=other, importance=importance, step_tokens=step_tokens)
 
 
 def __getattr__(name: str) -> Any:

@@ -98,13 +98,21 @@ def record(options: argparse.Namespace) -> None:
     print(f"Saved {trace!r} to {options.output}")
 
 
+def report(options: argparse.Namespace) -> None:
+    """Save the explorer of a trace, or of two traces of the same tokens, as one HTML file."""
+    paths = [path for path in (options.trace, options.other) if path is not None]
+    check_output(options.output, paths)
+    trace, *other = (load(path, options) for path in paths)
+    moelab.save_report(trace, options.output, other=next(iter(other), None), step_tokens=options.step_tokens)
+    print(f"Saved the report of {trace!r} to {options.output}")
+
+
 def plan(options: argparse.Namespace) -> None:
     """Plan which rank holds which experts, and save the file that an engine loads."""
     if (engine := ENGINES.get(options.output.suffix)) is None:
         raise ValueError(f"{options.output} must end in .json (SGLang), .yaml (TensorRT-LLM) or .npz (vLLM)")
     check_output(options.output, options.trace)
-    hints = {name: getattr(options, name) for name in ("num_experts", "top_k", "num_layers", "layers")}
-    trace = moelab.load_trace(options.trace, **hints)
+    trace = load(options.trace, options)
     settings = {name: getattr(options, name) for name in ("ranks", "slots", "nodes", "groups", "step_tokens")}
     placement = moelab.plan_placement(trace, **settings)
     plain = moelab.Placement.contiguous(trace, ranks=options.ranks, slots=options.slots)
@@ -112,6 +120,11 @@ def plan(options: argparse.Namespace) -> None:
     placement.save(options.output, engine, num_layers=options.num_layers)
     print(f"Saved {placement!r} for {engine} to {options.output}")
     print(f"Busiest rank / mean, on the trace that it was fitted to: {after:.3f} (contiguous: {before:.3f})")
+
+
+def load(paths: Path | list[Path], options: argparse.Namespace) -> moelab.RoutingTrace:
+    hints = {name: getattr(options, name) for name in ("num_experts", "top_k", "num_layers", "layers")}
+    return moelab.load_trace(paths, **hints)
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
@@ -134,6 +147,10 @@ def make_parser() -> argparse.ArgumentParser:
         command.set_defaults(run=function)
         return command.add_argument
 
+    def add_hints(add: Callable[..., object]) -> None:
+        for name in ("--num-experts", "--top-k", "--num-layers", "--layers"):
+            add(name, type=int, nargs="+" if name == "--layers" else None, help="as in load_trace")
+
     add = add_command(notebooks)
     add("folder", nargs="?", default="moelab-notebooks", metavar="DIR", help="default: %(default)s")
 
@@ -146,6 +163,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch-size", type=int, default=8, help="pieces in a forward pass (%(default)s)")
     add("--logits", action="store_true", help="keep the routers' logits")
     add("--layers", type=int, nargs="+", help="record only these, by the model's numbers")
+
+    add = add_command(report)
+    add("trace", metavar="TRACE", type=Path, help="a file or a folder that load_trace opens")
+    add("other", metavar="OTHER", type=Path, nargs="?", help="a second one, to mark where they differ")
+    add("-o", "--output", metavar="HTML", type=Path, required=True, help="such as routing.html")
+    add("--step-tokens", type=int, help="as in explore")
+    add_hints(add)
 
     add = add_command(plan)
     add("trace", metavar="TRACE", type=Path, nargs="+", help="files or a folder that load_trace opens")
@@ -160,8 +184,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--ranks", metavar="R", type=int, required=True, help="the ranks that share the experts")
     for name in ("--slots", "--nodes", "--groups", "--step-tokens"):
         add(name, type=int, help="as in plan_placement")
-    for name in ("--num-experts", "--top-k", "--num-layers", "--layers"):
-        add(name, type=int, nargs="+" if name == "--layers" else None, help="as in load_trace")
+    add_hints(add)
     return parser
 
 

@@ -96,6 +96,11 @@ def load_trace(s):
     return moelab.load_trace(s.folder / "trace.safetensors"), table
 
 
+def save_report(s):
+    moelab.save_report(s.trace.select(layers=[0]), s.folder / "report.html", other=s.other)
+    return (s.folder / "report.html").read_bytes()
+
+
 def use_placement(s):
     s.plan.save(s.folder / "plan.yaml", "tensorrt-llm")
     plan = moelab.Placement.load(s.folder / "plan.yaml", ranks=4)
@@ -207,14 +212,15 @@ CALLS = {
         numerics.example_logits().logits,
         numerics.example_weights(),
     ),
-    "explore": lambda s: moelab.explore(s.trace),
+    "explore": lambda s: moelab.explore(s.trace)._repr_mimebundle_()[0]["text/html"],
+    "save_report": save_report,
     "color_text": lambda s: widgets.color_text(s.trace, 0).data,
     "explore_routers": lambda s: widgets.explore_routers(s.trace),
     "explore_tiles": lambda s: widgets.explore_tiles(s.trace),
     "explore_placement": lambda s: widgets.explore_placement(s.trace),
     "explore_training": lambda s: widgets.explore_training({"run": s.steps}),
     "explore_formats": lambda s: widgets.explore_formats(s.row),
-    "explore_workspace": lambda s: widgets.explore_workspace(),
+    "explore_workspace": lambda s: widgets.explore_workspace()._repr_mimebundle_()["image/png"],
     "explore_exchange": lambda s: widgets.explore_exchange(s.exchange),
     "explore_traffic": lambda s: widgets.explore_traffic(s.trace, hidden=64),
     "explore_sampling": lambda s: widgets.explore_sampling(s.logits),

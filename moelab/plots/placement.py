@@ -9,8 +9,8 @@ from moelab.placement import Placement
 from moelab.plots import style
 from moelab.plots.arguments import check_named
 from moelab.plots.style import ACCENT, MUTED, WARNING, axes, label_x
-from moelab.plots.traces import relative_load
 from moelab.traces import RoutingTrace
+from moelab.traces.display import expert_colors, relative_load
 from moelab.traces.integers import Integer
 from moelab.traces.trace import check_trace
 
@@ -69,7 +69,7 @@ def plot_placement_scores(
         for name, placement in placements.items()
     }
     ax, lines = axes(ax, (8, 2.8)), []
-    colors = [*[MUTED, WARNING, *style.expert_colors(13)[8:]][: len(peaks) - 1], ACCENT]
+    colors = [*[MUTED, WARNING, *expert_colors(13)[8:]][: len(peaks) - 1], ACCENT]
     for (name, peak), color in zip(peaks.items(), colors, strict=True):
         label = f"{name!s:.32}: {peak.nanmean():.2f}"
         marker = "." if len(peak) <= 64 else None

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from moelab.checks import check_int
 from moelab.experts.arguments import check_routing
-from moelab.plots.style import axes, boxes, expert_colors, text_color, whole_ticks
-from moelab.plots.traces import draw_loads, relative_load
+from moelab.plots.style import axes, boxes, text_color, whole_ticks
+from moelab.plots.traces import draw_loads
 from moelab.routing import Routing
+from moelab.traces.display import expert_colors, relative_load
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.table import plural
 

@@ -10,7 +10,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from moelab.checks import check_choice, check_int
-from moelab.plots.style import INK, MUTED, axes, boxes, expert_colors, text_color
+from moelab.plots.style import INK, MUTED, axes, boxes, text_color
+from moelab.traces.display import expert_colors
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.table import plural
 

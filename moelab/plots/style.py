@@ -17,19 +17,6 @@ from torch import Tensor
 
 INK, MUTED, ACCENT, WARNING = "#1f2933", "#9aa5b1", "#2166ac", "#d1495b"
 
-# Searched for the largest least distance (CIEDE2000 and Oklab) among colours that carry black or white text:
-# first 8 light ones, then 32 in all, then 64. No formula round the hue circle keeps so many apart.
-_PALETTE = (
-    "#9696ff #e1e169 #ff7887 #00f0d2 #ffc3ff #00b4d2 #d2963c #5ab45a "
-    "#5a2d96 #4b4b00 #ff5ab4 #87ff87 #0078b4 #960000 #ffa587 #007800 "
-    "#785ad2 #d2004b #ffe1c3 #4b7869 #004ba5 #96005a #b4f0ff #b487b4 "
-    "#005a69 #c34b00 #693c3c #b4b4d2 #b43ca5 #875a00 #87a596 #785a78 "
-    "#ff87ff #ffc378 #00b496 #873c00 #c378f0 #e1b41e #5ad2d2 #5a5a3c "
-    "#3c69e1 #f0782d #00e196 #f0e1ff #870087 #00693c #96d24b #4b96ff "
-    "#c33c78 #f0c3c3 #697800 #5ac3ff #4b4b78 #ff96c3 #a5a500 #a5e1c3 "
-    "#a55a5a #c3a5f0 #a5965a #d2f0b4 #b4d2ff #c3a596 #c3c396 #c38778 "
-)
-
 
 def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
     """`ax`, or else the Axes of a new pyplot figure, which a notebook shows when its cell ends."""
@@ -85,12 +72,6 @@ def side_legend(ax: Axes, handles: list[Any]) -> None:
     legend = ax.legend(handles, [""] * len(handles), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=f"{handle.get_label():.40}", parse_math=False)
-
-
-def expert_colors(num_experts: int) -> list[str]:
-    """One "#rrggbb" for each expert. It depends on the id alone, and repeats after 64."""
-    palette = _PALETTE.split()
-    return [palette[expert % len(palette)] for expert in range(num_experts)]
 
 
 def text_color(background: Any) -> str:

@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, expert_colors, heat_map, label_x, label_y
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, heat_map, label_x, label_y
 from moelab.traces import RoutingTrace
+from moelab.traces.display import expert_colors, relative_load, top_experts
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import check_trace, ids_of
 
@@ -65,17 +66,6 @@ def plot_margins(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None)
 
 def margin_unit(trace: RoutingTrace) -> str:
     return "logits" if trace.score_margins is None else "scores"
-
-
-def relative_load(counts: Tensor) -> Tensor:
-    """[...,E] counts over their mean, so that 1 is an even share. NaN for a row with no tokens."""
-    return counts / counts.double().mean(-1, keepdim=True)
-
-
-def top_experts(ids: Tensor, weights: Tensor | None) -> Tensor:
-    """[...,K] -> [...]: the expert with the largest weight, or else the first one; -1 if there is none."""
-    rank = (ids >= 0).float() if weights is None else weights.nan_to_num().where(ids >= 0, -torch.inf)
-    return ids.gather(-1, rank.argmax(-1, keepdim=True))[..., 0]
 
 
 def map_height(rows: int, least: float) -> float:

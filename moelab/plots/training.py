@@ -12,9 +12,10 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from moelab.plots.arguments import check_named
-from moelab.plots.style import ACCENT, WARNING, axes, even_line, expert_colors, side_legend, whole_ticks
+from moelab.plots.style import ACCENT, WARNING, axes, even_line, side_legend, whole_ticks
 from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces import RoutingTrace, stats
+from moelab.traces.display import expert_colors
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import check_trace
 

@@ -22,6 +22,7 @@ from moelab.traces.readers.detect import files_of, natural, reader_of
 from moelab.traces.readers.job import Job
 from moelab.traces.trace import RoutingTrace
 
+TraceOrPath = RoutingTrace | str | os.PathLike[str]
 _QUIET_BYTES = 32 << 20  # less than this loads without a progress bar
 # What the parsers raise on bad bytes, and what a field of the wrong kind raises further on.
 _DAMAGE = (SafetensorError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, struct.error, EOFError)
@@ -89,6 +90,14 @@ def load_trace(
     for note in dict.fromkeys(job.notes):
         warnings.warn(f"{job.where}: {note}", stacklevel=3)
     return trace
+
+
+def open_trace(trace_or_path: TraceOrPath, name: str = "trace_or_path") -> RoutingTrace:
+    if isinstance(trace_or_path, RoutingTrace):
+        return trace_or_path
+    if isinstance(trace_or_path, str | os.PathLike):
+        return load_trace(trace_or_path)
+    raise TypeError(f"{name} must be a RoutingTrace or a path, got {type(trace_or_path).__name__}")
 
 
 def _read(job: Job, paths: list[Path]) -> RoutingTrace:

@@ -3,6 +3,7 @@
 from moelab.extras import needs_extra
 
 with needs_extra("notebooks"):
+    import anywidget  # noqa: F401
     import ipywidgets  # noqa: F401
     import matplotlib  # noqa: F401
 

@@ -10,7 +10,8 @@ from moelab.parallel.modes import MODES
 from moelab.parallel.traffic import count_traffic
 from moelab.plots.communication import plot_traffic, plot_traffic_costs
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, slider
+from moelab.traces.files import TraceOrPath, open_trace
+from moelab.widgets.controls import Panel, layer_slider, slider
 
 
 def explore_traffic(

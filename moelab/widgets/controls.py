@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,10 +9,8 @@ import ipywidgets
 from matplotlib.figure import Figure
 
 from moelab.host import on_host
-from moelab.traces import RoutingTrace, load_trace
+from moelab.traces import RoutingTrace
 from moelab.widgets.figure import FigureImage
-
-TraceOrPath = RoutingTrace | str | os.PathLike[str]
 
 
 @on_host
@@ -66,14 +63,6 @@ class Panel(ipywidgets.VBox):
     def __repr__(self) -> str:
         """What a reader with no kernel sees in the widget's place."""
         return "Run the notebook in JupyterLab to get the controls here."
-
-
-def open_trace(trace_or_path: TraceOrPath) -> RoutingTrace:
-    if isinstance(trace_or_path, RoutingTrace):
-        return trace_or_path
-    if isinstance(trace_or_path, str | os.PathLike):
-        return load_trace(trace_or_path)
-    raise TypeError(f"trace_or_path must be a RoutingTrace or a path, got {type(trace_or_path).__name__}")
 
 
 def layer_slider(trace: RoutingTrace) -> ipywidgets.SelectionSlider:

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from moelab.placement import Placement, plan_placement
 from moelab.plots.placement import COLORBAR, plot_placement
 from moelab.traces import RoutingTrace
+from moelab.traces.files import TraceOrPath, open_trace
 from moelab.traces.integers import Integer
-from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, slider
+from moelab.widgets.controls import Panel, layer_slider, slider
 from moelab.widgets.figure import wipe
 
 MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 512, 64, 4

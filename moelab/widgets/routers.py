@@ -8,10 +8,11 @@ from torch import Tensor
 from moelab.kernels.device import cdiv
 from moelab.layer import Router
 from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot_routing
-from moelab.plots.traces import relative_load
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
-from moelab.widgets.controls import Panel, TraceOrPath, float_slider, layer_slider, open_trace, slider
+from moelab.traces.display import relative_load
+from moelab.traces.files import TraceOrPath, open_trace
+from moelab.widgets.controls import Panel, float_slider, layer_slider, slider
 from moelab.widgets.figure import wipe
 from moelab.widgets.text import quote_token
 

@@ -13,8 +13,8 @@ from moelab.numerics.example import example_logits
 from moelab.plots import strategies
 from moelab.plots.style import axes
 from moelab.sampling import sample, sampling_probs, verify_draft
+from moelab.traces.display import printable
 from moelab.widgets.controls import Panel, float_slider, steps
-from moelab.widgets.text import printable
 
 MAX_ROWS = 256
 _TOP_K = (0, 1, 2, 3, 5, 10, 20, 40, 50, 100, 200, 500, 1000)

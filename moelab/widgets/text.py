@@ -1,20 +1,16 @@
 """A trace's text as HTML, each token in its expert's colour."""
 
 import html
-import unicodedata
 from collections import Counter
 
 from IPython.display import HTML
 
 from moelab.host import on_host
-from moelab.plots.style import expert_colors, text_color
-from moelab.plots.traces import top_experts
+from moelab.plots.style import text_color
 from moelab.traces import RoutingTrace
+from moelab.traces.display import PAGE, expert_colors, printable, top_experts
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.trace import ids_of, layer_index
-
-PAGE = 200  # tokens shown at once
-_LONGEST = 80  # characters shown of a token or a label
 
 
 @on_host
@@ -30,11 +26,11 @@ def color_text(
     if expert is not None:
         expert = as_int("expert", expert, 0, trace.num_experts - 1)
     start = as_int("start", start, 0, len(ids) - 1)
-    return HTML(text_html(trace, index, expert, start))
+    return HTML(_text_html(trace, index, expert, start))
 
 
-def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, marked: int = -1) -> str:
-    """`index` is a position in `trace.layers`, and token number `marked` gets an outline."""
+def _text_html(trace: RoutingTrace, index: int, expert: int | None, start: int) -> str:
+    """`index` is a position in `trace.layers`."""
     assert trace.ids is not None and trace.text_ids is not None
     page = slice(start, start + PAGE)
     ids, texts = trace.ids[page, index], trace.text_ids[page].tolist()
@@ -55,8 +51,6 @@ def text_html(trace: RoutingTrace, index: int, expert: int | None, start: int, m
             spans.append("\n\n")
         names = ", ".join(str(e) for e in visited[offset] if e >= 0) or "none"
         style = paint(color) + "white-space:pre;border-radius:3px;margin-right:1px;padding:1px 0;"
-        if token == marked:
-            style += "outline:2px solid var(--jp-ui-font-color0,black);position:relative;"
         text = token_html(trace, token)
         if text[0] == " ":  # a line breaks before a token's leading space, which would otherwise hang
             spans.append("<wbr>")
@@ -92,12 +86,3 @@ def token_html(trace: RoutingTrace, token: int) -> str:
 def quote_token(trace: RoutingTrace, token: int) -> str:
     """For use inside a line."""
     return "“<code>" + token_html(trace, token).replace("\n", "") + "</code>”"
-
-
-def printable(text: str) -> str:
-    """Shortened, with control characters spelt out so that they cannot hide or reorder their neighbours."""
-    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
-    hidden = ("Cc", "Cf", "Cs")
-    return "".join(
-        ascii(c)[1:-1] if c not in "\n\t" and unicodedata.category(c) in hidden else c for c in text
-    )

@@ -10,9 +10,10 @@ from moelab.kernels.experts.tiles import Shape, inference_tiling
 from moelab.plots.schedule import plot_schedule
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
+from moelab.traces.files import TraceOrPath, open_trace
 from moelab.traces.integers import as_int
 from moelab.traces.trace import ids_of
-from moelab.widgets.controls import Panel, TraceOrPath, layer_slider, open_trace, steps
+from moelab.widgets.controls import Panel, layer_slider, steps
 
 MAX_PAIRS = 65_536
 TILE_ROWS = (16, 32, 64, 128)

@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from moelab.plots.style import INK, axes, boxes, even_line, expert_colors, side_legend, whole_ticks
-from moelab.plots.traces import relative_load
+from moelab.plots.style import INK, axes, boxes, even_line, side_legend, whole_ticks
 from moelab.plots.training import Losses, draw_curves, draw_peaks, layer_counts, loss_curves, peaks_by_layer
 from moelab.traces import RoutingTrace
+from moelab.traces.display import expert_colors, relative_load
 from moelab.widgets.controls import Panel, layer_slider, slider
 
 MAX_EXPERTS = 512

@@ -15,7 +15,9 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
-PATIENCE_S = 300  # for any one condition; only a fault waits this long
+PATIENCE_S = int(
+    os.environ.get("MOELAB_TEST_PATIENCE", 300)
+)  # for any one condition; only a fault waits this long
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
 
 expect.set_options(timeout=PATIENCE_S * 1000)
@@ -60,9 +62,23 @@ class Lab:
             }""",
             call,
         )
-        widget = self.page.locator(".jp-Cell.jp-mod-active .jp-OutputArea-output > .widget-vbox")
-        expect(widget.locator("img")).to_have_js_property("complete", True)
+        widget = self.page.locator(".jp-Cell.jp-mod-active .jp-OutputArea-output > .lm-Widget").last
+        expect(widget.locator("img, .moelab").first).to_be_visible()
         return widget
+
+    def evaluate(self, code):
+        """Run Python in the notebook's kernel, and return its result as text."""
+        return self.page.evaluate(
+            """async code => {
+                const {kernel} = jupyterapp.shell.currentWidget.sessionContext.session;
+                const future = kernel.requestExecute({code});
+                let result;
+                future.onIOPub = ({content}) => (result ??= content.data?.['text/plain'] ?? content.evalue);
+                await future.done;
+                return result;
+            }""",
+            code,
+        )
 
     def stop_kernel(self):
         self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")

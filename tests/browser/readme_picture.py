@@ -12,7 +12,7 @@ from tests.browser.lab import NOTEBOOKS, open_lab, read
 PICTURE = NOTEBOOKS.parent / "docs/images/explorer.png"
 CELL = """import moelab
 explorer = moelab.explore(moelab.example_trace())
-explorer.text.value, explorer.layer.value, explorer.token.value = "prose", 12, 9
+explorer.layer.value, explorer.expert.value, explorer.token.value = 12, 10, 470
 explorer"""
 
 if __name__ == "__main__":
@@ -21,7 +21,9 @@ if __name__ == "__main__":
     screen = {"viewport": {"width": 1230, "height": 1100}, "device_scale_factor": 1.2}
     with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder), **screen) as lab:
         lab.run(notebook)
-        shot = Image.open(io.BytesIO(lab.widget("explore(").screenshot()))
+        widget = lab.widget("explore(")
+        widget.locator(".card mark").first.wait_for()
+        shot = Image.open(io.BytesIO(widget.screenshot()))
     shot = ImageOps.expand(shot.convert("RGB"), 16, "white")
     shot.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=3).save(PICTURE, optimize=True)  # to stay small
     print(f"{PICTURE}: {PICTURE.stat().st_size:,} bytes")

@@ -1,27 +1,12 @@
 """The notebooks as a reader meets them: in JupyterLab, in a browser, with a hand on a control."""
 
 import io
-import os
-import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
-REQUIRED = os.environ.get("MOELAB_TEST_BROWSER") == "1"
-if not REQUIRED:
-    pytest.importorskip("tests.browser.lab", reason="needs playwright and JupyterLab, from the dev extra")
-
-from PIL import Image  # noqa: E402
-
-from tests.browser.lab import move, open_lab, read  # noqa: E402
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    if not shutil.which("chromium"):
-        (pytest.fail if REQUIRED else pytest.skip)("needs `chromium` on PATH")
-    with open_lab(tmp_path_factory.mktemp("lab")) as lab:
-        yield lab
+from tests.browser.lab import move, read
 
 
 def pixels(image):
@@ -31,7 +16,7 @@ def pixels(image):
 @pytest.mark.parametrize(
     ("notebook", "call", "label"),
     [
-        ("02_routing.ipynb", "moelab.explore(", "layer"),
+        ("02_routing.ipynb", "explore_routers(", "layer"),
         ("04_gumbel_max.ipynb", "explore_tail(", "method"),
     ],
     ids=["routing", "gumbel"],

@@ -131,7 +131,7 @@ def test_bad_arguments(run):
 def test_the_sort_uses_each_experts_colour_with_readable_text(ax):
     from matplotlib.colors import to_hex
 
-    from moelab.plots.style import expert_colors
+    from moelab.traces.display import expert_colors
 
     plots.plot_schedule(schedule(torch.tensor([[0, 8]]), 9), view="sort", num_experts=torch.tensor(9), ax=ax)
     above, below, lines = ax.collections

@@ -37,77 +37,16 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_every_control_changes_the_picture(pixels):
-    trace = moelab.example_trace()
-    explorer = moelab.explore(trace)
-    for name, value in [("token", 600), ("text", 3), ("layer", 5), ("expert", 7), ("token", 20)]:
-        before = pixels(explorer), explorer.words.value, explorer.caption.value
-        getattr(explorer, name).value = value
-        after = pixels(explorer), explorer.words.value, explorer.caption.value
-        assert all(a != b for a, b in zip(before, after, strict=True)), name
-    part = trace.text("russian")
-    assert explorer.token.max == len(part.ids) - 1
-    coloured = ["background" in token["style"] for token in Page(explorer.words.value).tokens]
-    assert coloured == (part.ids[:, 5] == 7).any(1).tolist()
-    assert f"Expert 7 has {sum(coloured)} tokens" in explorer.caption.value
-    assert f"Margin {part.margins()[20, 5]:.3g}" in explorer.caption.value
-    assert "\ufffd" not in explorer.words.value
-
-
 def test_text_stays_text():
     nasty = '<img src=x onerror="f()">&amp;'
     trace = RoutingTrace.from_ids(
         [[[0]], [[1]]], 2, tokens=[nasty, "\u202e\0\ud800"], labels=[nasty], logits=torch.zeros(2, 1, 2)
     )
-    explorer, routers = moelab.explore(trace), widgets.explore_routers(trace)
+    routers, text = widgets.explore_routers(trace), widgets.color_text(trace, 0).data
     routers.token.value = 0
-    for html in (
-        explorer.words.value,
-        explorer.caption.value,
-        routers.table.value,
-        widgets.color_text(trace, 0).data,
-    ):
+    for html in (routers.table.value, text):
         assert "img" not in Page(html).tags and nasty in Page(html).text
-    assert r"\u202e\x00\ud800" in explorer.words.value
-
-
-@pytest.mark.parametrize(
-    ("trace", "says"),
-    [
-        (RoutingTrace.from_counts([[[0, 0], [3, 1]]], layers=[4, 2]), "Only counts"),
-        (RoutingTrace.from_ids(torch.zeros(0, 2, 1).long(), 2), "no tokens"),
-        (RoutingTrace.from_ids([[[0]]], 1), "no logits"),
-        (RoutingTrace.from_ids([[[-1]]], 2, logits=[[[torch.nan, 0.0]]], weights=[[[torch.nan]]]), "none"),
-        (RoutingTrace.from_ids([[[1]]], 2, logits=[[[1.0, 0.0]]]), "does not choose by logits alone"),
-    ],
-)
-def test_sparse_traces_from_a_file(trace, says, tmp_path, pixels):
-    trace.save(tmp_path / "trace")
-    explorer = moelab.explore(tmp_path / "trace")
-    assert says in explorer.words.value + explorer.caption.value
-    explorer.layer.index, explorer.expert.value = 0, 0
-    assert pixels(explorer).startswith(b"\x89PNG")
-
-
-def test_long_trace_shows_one_page_of_many_texts():
-    trace = RoutingTrace.from_ids(
-        torch.randint(256, (100_000, 4, 2)), 256, text_ids=torch.arange(100_000) // 50
-    )
-    explorer = moelab.explore(trace)
-    explorer.token.value = 99_999
-    tokens = Page(explorer.words.value).tokens
-    assert len(tokens) == 200 and tokens[-1]["title"].startswith("token 99999:")
-    explorer.text.value = 1999
-    assert (explorer.token.value, explorer.token.max) == (0, 49)
-
-
-def test_shared_labels_and_an_empty_text():
-    trace = RoutingTrace.from_ids([[[0]]] * 3, 2, text_ids=[0, 2, 2], labels=["a", "b", "a"])
-    explorer = moelab.explore(trace)
-    explorer.text.value = 1
-    assert "no tokens" in explorer.words.value
-    explorer.text.value = "a"
-    assert len(Page(explorer.words.value).tokens) == 3
+    assert r"\u202e\x00\ud800" in text
 
 
 def test_routers_on_the_example(pixels):
@@ -174,31 +113,6 @@ def test_integer_tensors_are_taken():
         for control in (getattr(widget, name) for name in names):
             control.value = torch.tensor(2)
             assert type(control.value) is int and control.value == 2
-
-
-@pytest.mark.parametrize(
-    "labels",
-    [["a"], ["a", "a"], ["b", "a"], ["a", "b", "a"], ["b"] * 300 + ["a"], [*map(str, range(300)), "a"]],
-    ids=["one", "alike", "distinct", "shared", "many texts", "many labels"],
-)
-def test_the_text_control_takes_what_the_trace_does(labels):
-    count = len(labels)
-    trace = RoutingTrace.from_ids([[[0]]] * count, 2, text_ids=[*range(count)], labels=labels, tokens=labels)
-    explorer = moelab.explore(trace)
-    for which in ("a", 0, count - 1):
-        explorer.text.value = which
-        part = trace.text(which)
-        assert len(Page(explorer.words.value).tokens) == len(part.ids)
-        assert f"({part.labels[0]})" in explorer.caption.value
-    with pytest.raises(ValueError, match=r"one of the labels .* got 'c'"):
-        explorer.text.value = "c"
-
-
-def test_a_shared_label_among_too_many_is_refused():
-    labels = [*map(str, range(300)), "0"]
-    explorer = moelab.explore(RoutingTrace.from_ids([[[0]]], 2, labels=labels))
-    with pytest.raises(ValueError, match=r"use explore\(trace.text\('0'\)\)"):
-        explorer.text.value = "0"
 
 
 @pytest.mark.parametrize("name", [name for name in widgets.__all__ if name.startswith("explore")])
