@@ -19,10 +19,13 @@ trace = moelab.RoutingTrace(
 )"""
 # Runs `act`, waits until `done` holds, and then for the frame that shows it.
 TIMER = """async () => {{
+    await new Promise((wake) => setTimeout(wake, 500)); // a reader's pause
     const $ = (selector) => document.querySelector(selector), start = performance.now();
     const choose = (name, index) => {{
         Object.assign($(`.explorer [aria-label=${{name}}]`), {{ selectedIndex: index }}).onchange();
     }};
+    const search = (value) => Object.assign($("[type=search][aria-label=search]"), {{ value }})
+        .dispatchEvent(new KeyboardEvent("keydown", {{ key: "Enter" }}));
     const hover = (node) => node.dispatchEvent(new MouseEvent("mousemove", {{ bubbles: true }}));
     {act};
     while (!({done})) await new Promise((wake) => setTimeout(wake, 2));
@@ -39,6 +42,7 @@ JOBS = {  # with n from 0 to 4
     "hover the map": ("hover($('.cells canvas'))", "!$('.moelab-tip').hidden"),
     "select a token": ("$('[data-at=\"1{n}\"]').click()", "$('.path .bar').innerText.includes('1{n}')"),
     "turn a page": ("$('[title=\"Next page\"]').click()", "$('.token')"),
+    "jump to a far page": ("search('#{n}99999')", "$('.token')"),
 }
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from moelab.traces.stats.tokens import Specialization
 from moelab.traces.trace import ids_of
 
 _SHOWN, _CONTEXT = 5, 5  # entries in each list; tokens on each side of an example
-_CELLS = 1 << 21  # kinds of token times experts. Rarer kinds are counted together.
+_CELLS = 1 << 20  # kinds of token times experts. Rarer kinds are counted together.
 
 
 class Cards:
@@ -61,18 +61,26 @@ class Cards:
 
     def _examples(self, part: RoutingTrace) -> list[list[Any]]:
         """An expert's tokens of the largest weight; without weights, some from all through the trace."""
-        ids = ids_of(part).numpy().ravel()
-        weights = None if part.weights is None else part.weights.flatten()
-        ends = np.bincount(ids + 1, minlength=part.num_experts + 1).cumsum()
+        ids, top_k = ids_of(part).numpy().ravel(), ids_of(part).shape[2]
+        if part.weights is None:
+            weights = np.random.default_rng(0).random(len(ids), np.float32)
+        else:
+            weights = part.weights.flatten().nan_to_num(-np.inf).numpy()  # NaN comes last
+
+        def strongest(pairs: np.ndarray) -> list[np.ndarray]:
+            pairs = pairs[np.lexsort((-weights[pairs], ids[pairs]))]
+            starts = ids[pairs].searchsorted(np.arange(part.num_experts))
+            return [own[:_SHOWN] for own in np.split(pairs, starts)[1:]]
+
+        # Sorting every pair is slow, so a sample first gives each expert a weight to beat.
+        sample = strongest(np.arange(0, len(ids), 8 * top_k + 1))
+        floors = np.array(
+            [*(weights[own[-1]] if len(own) == _SHOWN else -np.inf for own in sample), np.inf], np.float32
+        )
         found = []
-        for pairs in map(torch.from_numpy, np.split(ids.argsort(kind="stable"), ends[:-1])[1:]):
-            count = min(_SHOWN, len(pairs))
-            if weights is None:
-                best, values = pairs[torch.arange(count) * len(pairs) // max(count, 1)], [None] * count
-            else:
-                best = pairs[weights[pairs].nan_to_num().topk(count).indices]
-                values = rounded(weights[best])
-            tokens = (best // ids_of(part).shape[2]).tolist()
+        for own in strongest(np.flatnonzero(weights >= floors.take(ids, mode="wrap"))):
+            values = [None] * len(own) if part.weights is None else rounded(torch.from_numpy(weights[own]))
+            tokens = (own // top_k).tolist()
             found.append([[t, value, *self._context(t)] for t, value in zip(tokens, values, strict=True)])
         return found
 

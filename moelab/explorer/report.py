@@ -59,7 +59,9 @@ def report(answers: Answers, selection: dict[str, Any], size: int, layers: Seque
         """Pack an answer, unless that would leave less than `limit` of the room."""
         nonlocal room
         if (key := json.dumps(question)) not in packed:
-            value = pack(answers.answer(*question, *extra), 6)
+            if room <= limit:
+                return False
+            value = pack(answers.answer(*question, *extra), 6 if size == MAX_BYTES else 1)
             if room - (cost := len(value) + 2 * len(key) + 10) < limit:
                 return False
             packed[key], room = value, room - cost
@@ -67,7 +69,7 @@ def report(answers: Answers, selection: dict[str, Any], size: int, layers: Seque
 
     def add_all(what: str, questions: Iterable[tuple[Any, ...]], share: float) -> int:
         """Until they have taken this share of the room. Returns how many fit."""
-        limit, todo = room * (1 - share), list(questions)
+        limit, todo = max(0, room * (1 - share)), list(questions)
         with tqdm(todo, desc=f"Report: {what}", delay=2, leave=False) as bar:
             return next((count for count, question in enumerate(bar) if not add(question, limit)), len(todo))
 

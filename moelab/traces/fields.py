@@ -166,7 +166,9 @@ def strings(name: str, values: Any) -> tuple[str, ...]:
 def number_labels(labels: Sequence[Any] | np.ndarray) -> tuple[tuple[Any, ...], Tensor]:
     """The distinct labels in order of first appearance, and each label's place among them."""
     places = {label: place for place, label in enumerate(dict.fromkeys(labels))}
-    return tuple(places), torch.tensor([places[label] for label in labels], dtype=torch.int64)
+    return tuple(places), torch.from_numpy(
+        np.fromiter(map(places.__getitem__, labels), np.int64, len(labels))
+    )
 
 
 def _texts(text_ids: Any, labels: Any, count: int) -> tuple[Tensor, tuple[str, ...]]:

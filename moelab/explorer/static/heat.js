@@ -73,7 +73,7 @@ export function heatMap(tip, describe, pick) {
     const [across, down] = [node.offsetWidth - margin - 16, node.offsetHeight - 22];
     width = Math.max(least(columns), across / columns);
     height = Math.min(40, Math.max(least(rows), (down - (width * columns > across + 1 ? 16 : 1)) / rows));
-    node.dataset.large = across / columns < SMALLEST || down / rows < SMALLEST;
+    node.parentNode.dataset.large = across / columns < SMALLEST || down / rows < SMALLEST;
     node.style.setProperty("--margin", `${margin}px`);
     Object.assign(canvas.style, { width: `${width * columns}px`, height: `${height * rows}px` });
     const ratio = devicePixelRatio;

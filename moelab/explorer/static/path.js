@@ -18,10 +18,9 @@ export function choices(app, page, at, row) {
   const choice = (id, sign, weight) =>
     el(
       sign ? "span.choice.swapped" : "span.choice",
-      { dataset: { expert: id } },
+      { dataset: { expert: id, weight: weight ?? "" } },
       sign,
       chip(app, id),
-      weight && el("small", weight),
     );
   const weight = (k) => page.weights && (page.weights[at][row][k]?.toFixed(2) ?? "NaN");
   const found = [
@@ -35,6 +34,7 @@ export function tokenPath(app) {
   const { about } = app;
   const [head, body, note] = [el("div.bar"), el("div.body"), el("div.faint")];
   let rows = [];
+  let timer;
 
   function explain(page, at) {
     if (about.diff) {
@@ -57,10 +57,19 @@ export function tokenPath(app) {
         "tr",
         { dataset: { layer } },
         el("th", `${layer}`),
-        el("td", el("div.inline", choices(app, page, at, row))),
+        el("td", el("div.inline")),
         page.margins && el("td", `${page.margins[at][row] ?? "none"}`),
       ),
     );
+    // The rows in view come first: filling every layer of a deep model takes several frames.
+    const cells = rows.map((line) => line.querySelector(".inline"));
+    const complete = (near) =>
+      cells.forEach((cell, row) => {
+        if (Math.abs(row - app.row) <= near && !cell.firstChild) fill(cell, choices(app, page, at, row));
+      });
+    complete(8);
+    clearTimeout(timer);
+    timer = setTimeout(complete, 120, rows.length);
     const label = el("bdi.faint", page.labels[page.texts[at]]);
     fill(head, el("b", `Token ${whole(token)}`), page.words && el("bdi.word", spelt(page.words[at])), label);
     const titles = ["layer", page.weights ? "experts and weights" : "experts", page.margins && "margin"];

@@ -111,6 +111,7 @@ export function textPanel(app) {
       paint(page, app.row, app.state.expert);
       outline(spans[app.offset]);
       search.update();
+      if (page && end < tokens) app.get("page", app.state.text, end / about.page); // so that it is there when wanted
     },
   };
 }
