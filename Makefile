@@ -27,8 +27,7 @@ lint: .venv/installed
 
 # Run the notebooks again and store their outputs.
 notebooks: .venv/installed
-	$(BIN)/jupyter nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False \
-		--ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.notebooks.store
 
 # torchao is for pytest alone: where transformers can import it, notebooks fill with its warnings.
 .venv/installed: pyproject.toml | $(BIN)/pip

@@ -214,6 +214,7 @@ CALLS = {
     ),
     "explore": lambda s: moelab.explore(s.trace)._repr_mimebundle_()[0]["text/html"],
     "save_report": save_report,
+    "panels": lambda s: plots.panels(1)[0],
     "color_text": lambda s: widgets.color_text(s.trace, 0).data,
     "explore_routers": lambda s: widgets.explore_routers(s.trace),
     "explore_tiles": lambda s: widgets.explore_tiles(s.trace),

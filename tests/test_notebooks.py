@@ -49,6 +49,16 @@ def test_it_has_a_stored_figure_and_no_stored_error(path):
 
 
 @each_notebook
+def test_no_reader_sees_an_assert_a_raw_tensor_or_a_dead_widget(path):
+    for cell in cells(path, "code"):
+        assert not re.search(r"\bassert", "".join(cell["source"]))
+        for output in cell["outputs"]:
+            data = output.get("data", {})
+            assert not any("widget" in kind for kind in data)
+            assert "tensor(" not in "".join(output.get("text", data.get("text/plain", "")))
+
+
+@each_notebook
 def test_it_opens_and_ends_with_links_to_its_neighbours(path):
     place = COURSE.index(path)
     links = [f"[← {title(before)}]({before.name})" for before in COURSE[:place][-1:]]

@@ -159,9 +159,11 @@ class Answers:
         return {"words": [tokens[row] for row in self.rows(text)[:most].tolist()] if tokens else []}
 
     def view(self, name: str, text: int, layer: int, ranks: int, capacity: float) -> dict[str, Any]:
-        totals = RoutingTrace.from_counts(self._counts(text)[None], layers=self.trace.layers)
         part = self._part(text, self.trace.select(layers=[layer]))
-        return view(name, part, totals, ranks or None, capacity, self.step_tokens)
+        return view(name, part, self.totals(text), ranks or None, capacity, self.step_tokens)
+
+    def totals(self, text: int) -> RoutingTrace:
+        return RoutingTrace.from_counts(self._counts(text)[None], layers=self.trace.layers)
 
     def _name(self, text: int) -> str:
         if text < 0:

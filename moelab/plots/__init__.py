@@ -18,11 +18,13 @@ from moelab.plots.schedule import plot_schedule
 from moelab.plots.speed import plot_dense_vs_grouped, plot_roofline, plot_sampling_times, plot_speedups
 from moelab.plots.stats import plot_repetition, plot_stats
 from moelab.plots.strategies import plot_next_token, plot_speculation
+from moelab.plots.style import panels
 from moelab.plots.traces import plot_load, plot_margins, plot_path
 from moelab.plots.training import plot_load_by_step, plot_training
 from moelab.plots.workspace import plot_workspace
 
 __all__ = [
+    "panels",
     "plot_audit",
     "plot_dense_vs_grouped",
     "plot_diff",

@@ -1,5 +1,8 @@
 """What every figure shares: its Axes, ticks and legend, heat maps and boxes, and each expert's colour."""
 
+import base64
+import html
+import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import Normalize, to_rgb
+from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
@@ -18,10 +22,35 @@ from torch import Tensor
 INK, MUTED, ACCENT, WARNING = "#1f2933", "#9aa5b1", "#2166ac", "#d1495b"
 
 
-def axes(ax: Axes | None, figsize: tuple[float, float] = (8, 3.5)) -> Axes:
+WIDTH = 7  # inches: a page's text, and still legible when a 720 px window shrinks it
+
+# In a dark theme a figure's lightness is inverted, and its hues are kept.
+DARK_STYLE = """<style>
+:is([data-jp-theme-light="false"], .vscode-dark) .moelab-figure { filter: invert(0.933) hue-rotate(180deg) }
+</style>"""
+
+
+class NotebookFigure(Figure):
+    """A figure that follows a notebook's dark theme. Saved, it is an ordinary one."""
+
+    def _repr_mimebundle_(self, **_options: Any) -> dict[str, Any]:
+        self.savefig(png := io.BytesIO(), format="png", dpi="figure")
+        source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+        title = html.escape("; ".join(filter(None, (ax.get_title() for ax in self.axes))))
+        image = f'<img class="moelab-figure" src="{source}" alt="{title}">'
+        return {"image/png": png.getvalue(), "text/html": DARK_STYLE + image}
+
+
+def panels(columns: int = 2, rows: int = 1, *, height: float = 3, **options: Any) -> list[Axes]:
+    """The Axes of one new figure, row by row, for the plots' `ax=`. `options` go to `Figure.subplots`."""
+    figure = pyplot.figure(figsize=(WIDTH, height * rows), layout="constrained", FigureClass=NotebookFigure)
+    return list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+
+
+def axes(ax: Axes | None, figsize: tuple[float, float] = (WIDTH, 3.5)) -> Axes:
     """`ax`, or else the Axes of a new pyplot figure, which a notebook shows when its cell ends."""
     if ax is None:
-        ax = pyplot.subplots(figsize=figsize, layout="constrained")[1]
+        ax = pyplot.figure(figsize=figsize, layout="constrained", FigureClass=NotebookFigure).subplots()
     if not isinstance(ax, Axes):
         raise TypeError(f"ax must be a matplotlib Axes or None, got {type(ax).__name__}")
     ax.spines[["top", "right"]].set_visible(False)

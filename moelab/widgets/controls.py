@@ -9,6 +9,7 @@ import ipywidgets
 from matplotlib.figure import Figure
 
 from moelab.host import on_host
+from moelab.plots.style import DARK_STYLE
 from moelab.traces import RoutingTrace
 from moelab.widgets.figure import FigureImage
 
@@ -36,7 +37,8 @@ class Panel(ipywidgets.VBox):
     ) -> None:
         self.image, self._busy = FigureImage(self._draw, figsize, keep_axes=keep_axes), False
         boxes = [ipywidgets.Box(row, layout={"flex_flow": "row wrap"}) for row in rows]
-        super().__init__([*boxes, *above, self.image, *below])
+        style = ipywidgets.HTML(DARK_STYLE, layout={"display": "none"})
+        super().__init__([*boxes, *above, self.image, *below, style])
         for control in itertools.chain(*rows):
             control.observe(self._refresh, "value")
         self._refresh()
@@ -60,12 +62,16 @@ class Panel(ipywidgets.VBox):
             if collecting:
                 gc.enable()
 
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        """With the picture, for a reader who has no kernel."""
+        return super()._repr_mimebundle_(**options) | {"image/png": bytes(self.image.value)}
+
     def __repr__(self) -> str:
         """What a reader with no kernel sees in the widget's place."""
         return "Run the notebook in JupyterLab to get the controls here."
 
 
-def layer_slider(trace: RoutingTrace) -> ipywidgets.SelectionSlider:
+def layer_slider(trace: RoutingTrace) -> ipywidgets.Dropdown:
     """Over the model's own layer numbers, starting in the middle."""
     return steps("layer", trace.layers, trace.layers[len(trace.layers) // 2])
 
@@ -82,8 +88,6 @@ def float_slider(
     )
 
 
-def steps(description: str, options: Iterable[Any], value: Any) -> ipywidgets.SelectionSlider:
-    """A slider over values, or over (label, value) pairs."""
-    return ipywidgets.SelectionSlider(
-        options=list(options), value=value, description=description, continuous_update=False
-    )
+def steps(description: str, options: Iterable[Any], value: Any) -> ipywidgets.Dropdown:
+    """A menu of values, or of (label, value) pairs. A `SelectionSlider` ignores what is typed beside it."""
+    return ipywidgets.Dropdown(options=list(options), value=value, description=description)

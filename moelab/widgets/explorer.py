@@ -1,12 +1,14 @@
 """`explore`: the explorer's page as a widget, which asks the kernel for what it shows."""
 
 import html
+import io
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import anywidget
 import traitlets
+from matplotlib.figure import Figure
 
 from moelab.checks import check_choice, check_number
 from moelab.explorer.answers import Answers
@@ -14,6 +16,8 @@ from moelab.explorer.assets import script, style
 from moelab.explorer.packing import pack
 from moelab.explorer.report import report
 from moelab.explorer.views import VIEWS
+from moelab.plots import plot_load
+from moelab.plots.style import WIDTH
 from moelab.traces.display import PAGE
 from moelab.traces.files import TraceOrPath
 from moelab.traces.integers import as_int
@@ -123,7 +127,18 @@ class Explorer(anywidget.AnyWidget):
         ids = self._answers.trace.ids
         layers = [self.layer.value] if ids is None or ids.numel() <= _SNAPSHOT_IDS else []
         page = html.escape(report(self._answers, self._selection, _SNAPSHOT_BYTES, layers))
-        return data | {"text/html": _FRAME.format(page), "text/plain": repr(self)}, metadata
+        return data | {
+            "image/png": self._picture(),
+            "text/html": _FRAME.format(page),
+            "text/plain": repr(self),
+        }, metadata
+
+    def _picture(self) -> bytes:
+        """The load map, for where no script may run."""
+        figure, png = Figure((WIDTH, 3.5), layout="constrained"), io.BytesIO()
+        plot_load(self._answers.totals(self._selection["text"]), ax=figure.subplots())
+        figure.savefig(png, format="png")
+        return png.getvalue()
 
     def __repr__(self) -> str:
         return f"The explorer of {self._answers.trace!r}. Run the notebook in JupyterLab to use it."

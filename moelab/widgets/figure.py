@@ -27,6 +27,7 @@ class FigureImage(ipywidgets.Image):
     ) -> None:
         layout = ipywidgets.Layout(width="100%", max_width=f"{figsize[0] * 100:.0f}px", object_fit="contain")
         super().__init__(format="png", layout=layout)
+        self.add_class("moelab-figure")
         self._draw, self._keep_axes, self.figure = draw, keep_axes, Figure(figsize=figsize, dpi=DPI)
         self.figure.set_layout_engine("none")
         FigureCanvasAgg(self.figure)  # one that lasts, since it keeps the size of every text it has measured
