@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from matplotlib.axes import Axes
-from matplotlib.colors import TwoSlopeNorm
+from matplotlib.colors import FuncNorm
 from torch import Tensor
 
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, heat_map, label_x, label_y
@@ -74,10 +75,19 @@ def map_height(rows: int, least: float) -> float:
 
 
 def draw_loads(ax: Axes, loads: Tensor) -> None:
-    """A heat map on a fixed scale, so that two pictures can be compared: blue is idle and red is busy."""
-    image = heat_map(ax, loads, TwoSlopeNorm(1, 0, 4))
-    bar = ax.figure.colorbar(image, ax=ax, ticks=[0, 0.5, 1, 2, 3, 4], format="%g", extend="max", pad=0.02)
-    bar.set_label("tokens / even share")
+    """A heat map on a fixed scale, so that two pictures can be compared: blue is idle and red is busy.
+
+    The scale is linear up to an even share, and logarithmic from there to 32 times it.
+    """
+    to_color_and_back = (
+        lambda load: np.minimum(load, 1) + np.log2(np.maximum(load, 1)) / 5,
+        lambda color: np.minimum(color, 1) * 32 ** np.maximum(color - 1, 0),
+    )
+    image = heat_map(ax, loads, FuncNorm(to_color_and_back, 0, 32))
+    tall = ax.bbox.height > 1.8 * ax.figure.dpi
+    ticks = [0, 0.5, 1, 2, 4, 8, 16, 32] if tall else [0, 1, 4, 16]
+    bar = ax.figure.colorbar(image, ax=ax, ticks=ticks, format="%g", extend="max", pad=0.02)
+    bar.set_label("tokens / even share" if tall else "tokens /\neven share")
 
 
 def draw_load_map(ax: Axes, counts: Tensor, column: str, numbers: Sequence[int], row: str = "expert") -> None:

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from moelab import Routing, RoutingTrace
+from moelab.traces.display import expert_colors
 
 plots = pytest.importorskip("moelab.plots")
 Figure = pytest.importorskip("matplotlib.figure").Figure
 to_hex = pytest.importorskip("matplotlib.colors").to_hex
-style = pytest.importorskip("moelab.plots.style")
 
 
 @pytest.fixture
@@ -23,6 +23,12 @@ def test_load_is_relative_and_layers_keep_their_numbers(trace, ax):
     assert plots.plot_load(trace, ax=ax) is ax
     assert ax.images[0].get_array().T.tolist() == [[2, 1, 1, 0], pytest.approx([0, 4 / 3, 0, 8 / 3])]
     assert [label.get_text() for label in ax.get_xticklabels() if label.get_text()] == ["5", "9"]
+
+
+def test_the_load_scale_is_centred_on_even_and_tells_5_from_16(trace, ax):
+    image = plots.plot_load(trace, ax=ax).images[0]
+    assert image.norm([0, 0.5, 1, 2, 32]).tolist() == pytest.approx([0, 0.25, 0.5, 0.6, 1])
+    assert abs(image.to_rgba(5.0)[1] - image.to_rgba(16.0)[1]) > 0.3
 
 
 def test_path_skips_empty_slots_and_follows_the_heaviest(trace, ax):
@@ -77,7 +83,7 @@ def test_routing_shows_every_weight_and_its_expert_among_many(ax, experts, token
         expert = int(expert or ticks[column])
         drawn[row, expert] = float(weight)
         assert tuple(cell.vertices[:4].mean(0)) == pytest.approx((column, row))
-        assert to_hex(fill) == style.expert_colors(experts)[expert]
+        assert to_hex(fill) == expert_colors(experts)[expert]
     pairs = ((row, slot) for row in range(tokens) for slot in range(top_k))
     assert drawn == pytest.approx({(r, int(ids[r, s])): float(weights[r, s]) for r, s in pairs}, abs=0.0051)
     assert len({text.get_position() for text in ax.texts}) == ids.numel()
