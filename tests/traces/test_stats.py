@@ -210,7 +210,8 @@ def test_a_row_says_where_its_value_is_from():
 
 
 def test_the_page_s_example_runs_and_names_every_function():
-    page, scope = (Path(__file__).parents[2] / "docs" / "statistics.md").read_text(encoding="utf-8"), {}
+    page, scope = (Path(__file__).parents[2] / "docs" / "traces.md").read_text(encoding="utf-8"), {}
+    page = page.partition("\n## Statistics\n")[2]
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], scope)
     assert all(
         f"  # {value:.2f}\n" in page for value in (scope["balance"].sglang_balancedness, scope["dropped"])
