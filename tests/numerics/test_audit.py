@@ -266,8 +266,8 @@ def test_bad_arguments_are_named(name, value, error):
 
 
 def test_the_manuals_example_runs_and_its_budgets_are_the_reports():
-    page, scope = (Path(__file__).parents[2] / "docs/numerics.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
+    page, scope = (Path(__file__).parents[2] / "docs/sampling.md").read_text(encoding="utf-8"), {}
+    exec(re.search(r"## Auditing a sampler.*?```python\n(.*?)```", page, re.DOTALL)[1], scope)
     listed = {name: float(n) for name, n in re.findall(r"^\| `(.*?)` .* (\S+e\d+) \|$", page, re.MULTILINE)}
     needs = {check.name: check.needs for check in scope["report"].checks if check.needs > 1e5}
     assert listed == needs and sorted(needs.values())[-3] <= BUDGETS["cpu"]

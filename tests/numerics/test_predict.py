@@ -260,7 +260,7 @@ def test_bad_arguments(call, error, message):
 
 
 def test_the_manual_has_a_working_example_and_current_ratios():
-    page = (Path(__file__).parents[2] / "docs/numerics.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/sampling.md").read_text(encoding="utf-8")
     exec(re.search(r"## The exhibits\n\n```python\n(.*?)```", page, re.DOTALL)[1], {})
     rows = re.findall(r"^\| `(\w+)` \|((?: [\d.,]+ \|){7})$", page, re.MULTILINE)
     assert [name for name, _ in rows] == list(SAMPLERS)
