@@ -181,4 +181,4 @@ def test_the_audit_page_s_recipe_does_not_pass_on_too_few_draws():
         return moelab.sample(logits, min_p=math.exp(-15), check=False)
 
     with pytest.raises(AssertionError, match="no flaw found, but not enough draws"):
-        run_examples("numerics.md")["check_sampler"](cut_at_15, budget=1e7)
+        run_examples("sampling.md")["check_sampler"](cut_at_15, budget=1e7)
