@@ -11,7 +11,11 @@ from typing import Any
 from moelab import parallel, reference
 from moelab.experts import Backend, run_experts, tile_schedule
 from moelab.explorer.report import save_report
+from moelab.hf.comparing import compare
 from moelab.hf.experts import accelerate
+from moelab.hf.intervening import intervene
+from moelab.hf.measuring import importance
+from moelab.hf.pruning import prune
 from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
@@ -36,13 +40,17 @@ __all__ = [
     "RoutingTrace",
     "accelerate",
     "balancing",
+    "compare",
     "diff",
     "example_drift",
     "example_trace",
     "explore",
+    "importance",
+    "intervene",
     "load_trace",
     "parallel",
     "plan_placement",
+    "prune",
     "quantize",
     "quantize_experts",
     "record",

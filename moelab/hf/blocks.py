@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from moelab.layer import MoE
 
+KEPT = "moelab_kept_experts"  # what `prune` leaves in a config, or on a `moelab.MoE`
+
 
 class Block(NamedTuple):
     """One MoE layer of a model. A `moelab.MoE` is its own `module` and `experts`."""
@@ -27,6 +29,75 @@ class Block(NamedTuple):
         """Its experts get no ids. Each runs on every token, times a weight that is 0 if it was not chosen."""
         return _is_llama4(self.experts)
 
+    @property
+    def weighs_input(self) -> bool:
+        return self.is_llama4 or getattr(self.module, "weight_input", False)
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.experts, "config", None)
+
+    @property
+    def top_k_attributes(self) -> list[tuple[Any, str]]:
+        """Each object that holds K, and its name there."""
+        owners = [self.module, *self.router.modules()] if self.module is not self.experts else [self.router]
+        found = [(owner, "top_k") for owner in owners if "top_k" in vars(owner)]
+        if vars(self.module).get("num_experts", self.num_experts) < self.num_experts:
+            found.append((self.module, "num_experts"))  # as the privacy filter's block calls it
+        return found + [(self.config, "top_k_experts")] * hasattr(self.config, "top_k_experts")
+
+    @property
+    def top_k(self) -> int:
+        return getattr(*self.top_k_attributes[0])
+
+    @property
+    def groups(self) -> tuple[int, int]:
+        """The router's groups of experts, and how many of them a token keeps."""
+        if isinstance(self.module, MoE):
+            groups, kept = getattr(self.router, "groups", 1), getattr(self.router, "top_groups", 1)
+        else:
+            groups, kept = getattr(self.router, "num_group", 1), getattr(self.router, "topk_group", 1)
+        if not groups or getattr(self.router, "topk_method", None) == "greedy":
+            return 1, 1
+        return groups, kept or groups
+
+    @property
+    def has_linear_router(self) -> bool:
+        """Not a table of ids, as in DeepSeek-V4's first layers, nor a network, as in ZAYA."""
+        if self.router is None:
+            return False
+        tensors = [*self.router.named_parameters(), *self.router.named_buffers()]
+        copies = ("lora_", "modules_to_save")  # PEFT's
+        matrices = [
+            t for name, t in tensors if t.ndim == 2 and len(t) > 1 and not any(c in name for c in copies)
+        ]
+        return len(matrices) <= 1 and all(t.is_floating_point() for t in matrices)
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the router or the experts are wrapped together with further weights."""
+        return any(
+            "base_layer" in dict(module.named_children())
+            or "original_module" in dict(module.named_children())
+            for child in self.module.children()
+            if child is self.router or self.experts in child.modules()
+            for module in child.modules()
+        )
+
+    @property
+    def original_ids(self) -> list[int]:
+        """Each expert's id before any `prune`."""
+        return self._kept["ids"]
+
+    @property
+    def original_count(self) -> int:
+        return self._kept["of"]
+
+    @property
+    def _kept(self) -> dict[str, Any]:
+        whole = {"of": self.num_experts, "ids": list(range(self.num_experts))}
+        return getattr(self.config or self.experts, KEPT, {}).get(str(self.layer), whole)
+
 
 def find_blocks(model: nn.Module) -> list[Block]:
     """Each `moelab.MoE`, and each block whose experts are Llama 4's or use transformers' common interface."""
@@ -42,6 +113,12 @@ def find_blocks(model: nn.Module) -> list[Block]:
         Block(name, layer, *_module_and_router(around(model, name)), experts)
         for (name, experts), layer in zip(found.items(), _layer_numbers(list(found)), strict=True)
     ]
+
+
+def require_blocks(model: nn.Module, task: str) -> list[Block]:
+    if not (blocks := find_blocks(model)):
+        raise ValueError(f"model ({type(model).__name__}) has no experts to {task}: {why_no_blocks(model)}")
+    return blocks
 
 
 def why_no_blocks(model: nn.Module) -> str:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moelab.hf.blocks import Block, find_blocks, whole_models, why_no_blocks
+from moelab.hf.blocks import Block, require_blocks, whole_models
 from moelab.hf.generation import Generation
 from moelab.hf.hooks import Hooks
 from moelab.hf.taps import rerunning
@@ -34,11 +34,7 @@ class Passes:
     """The base of `record` and `replay`, so that both number texts and tokens in one way."""
 
     def __init__(self, model: nn.Module, tool: str, layers: Iterable[int] | None, advice: str = "") -> None:
-        blocks = find_blocks(model)
-        if not blocks:
-            raise ValueError(
-                f"model ({type(model).__name__}) has no experts to {tool}: {why_no_blocks(model)}"
-            )
+        blocks = require_blocks(model, tool)
         numbers = tuple(block.layer for block in blocks)
         wanted = numbers if layers is None else tuple(layers)
         if not wanted or not set(wanted) <= set(numbers):

@@ -1,6 +1,6 @@
 """`quantize_experts`: pack the routed experts of a layer or a model, and calibrate their static scales."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from moelab._compat import experts_implementation
 from moelab.experts.arguments import check_routing
-from moelab.hf.blocks import around, experts_inputs, find_blocks
+from moelab.hf.batches import each_batch
+from moelab.hf.blocks import experts_inputs, find_blocks
 from moelab.hf.experts import NAME, Model, first_projection, is_accelerated, weights_of
 from moelab.hf.hooks import Hooks
 from moelab.layer import MoE
@@ -112,9 +113,7 @@ def _find_sites(model: nn.Module) -> list[_Site]:
             names = (
                 ("gate_up", "down") if isinstance(module, MoE) else (first_projection(module), "down_proj")
             )
-            chain = around(model, path)
-            wrappers = chain[chain.index(block.module) + 1 : -1]
-            if wrappers and set(wrappers[0].parameters()) != set(module.parameters()):
+            if block.has_adapter and not isinstance(module, MoE):
                 raise ValueError(f"{path} has an adapter, which needs its float weights: merge that first")
             sites.append(_Site(f"{path}." * bool(path), module, names))
             if sites[-1].weights.quantized:
@@ -131,18 +130,12 @@ def _find_sites(model: nn.Module) -> list[_Site]:
 
 def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[list[float]]:
     """For each site, the largest inputs of its two projections."""
-    batches = [calibration] if isinstance(calibration, Tensor | Mapping | str) else calibration
     maxima = [torch.zeros(2, dtype=torch.float32, device=site.weights.down.device) for site in sites]
     with Hooks() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         hooks.evaluate(model)
         for site, amax in zip(sites, maxima, strict=True):
             _gauge(site, amax, hooks)
-        for batch in batches if isinstance(batches, Iterable) else [batches]:
-            if not isinstance(batch, Tensor | Mapping):
-                raise TypeError(
-                    "calibration must be the model's input, and each batch of it a tensor or a dict of "
-                    f"keyword arguments; got a batch of type {type(batch).__name__}"
-                )
+        for batch in each_batch("calibration", calibration):
             model(batch) if isinstance(batch, Tensor) else model(**batch)
     for site, amax in zip(sites, maxima, strict=True):
         if not (amax.isfinite() & (amax > 0)).all():

@@ -4,7 +4,6 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,8 +25,7 @@ from moelab.traces.trace import check_trace
 _REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the blocks inside a `replay`
 
 
-@contextmanager
-def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
+def replay(model: nn.Module, trace: RoutingTrace) -> "Replay":
     """Inside `with replay(model, trace):`, each token goes to the experts that it has in `trace`.
 
     Their weights come from the model's own router, which keeps its gradients. Tokens are matched as `record`
@@ -41,15 +39,26 @@ def replay(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
         trace: its ids are forced. Layers that it lacks, and tokens whose ids are all -1, route freely.
             Its weights are not used: to change how much an expert counts, use `intervene`.
     """
-    player = _Player(model, trace)
-    with Hooks() as hooks:
-        player._attach(model, hooks)
-        yield
-    for doubt in player.doubts():
-        warnings.warn(doubt, stacklevel=3)
+    return Replay(model, trace)
 
 
-class _Player(Passes):
+class Replay:
+    """What `replay` returns. Each block starts at the trace's first text."""
+
+    def __init__(self, model: nn.Module, trace: RoutingTrace) -> None:
+        self.model, self.trace = model, trace
+
+    def __enter__(self) -> None:
+        player = Player(self.model, self.trace)
+        self._hooks, self._player = player.playing(), player
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        self._hooks.close()
+        if kind is None:
+            self._player.warn()
+
+
+class Player(Passes):
     @on_host
     def __init__(self, model: nn.Module, trace: RoutingTrace) -> None:
         if not isinstance(model, nn.Module):
@@ -60,6 +69,7 @@ class _Player(Passes):
             raise ValueError(f"trace must hold each token's experts, got {trace!r}")
         if trace.num_experts != self._num_experts:
             raise ValueError(f"trace must have the model's {self._num_experts} experts, got {trace!r}")
+        self._model = model
         self._ids, self._token_ids, self._layers = trace.ids, trace.token_ids, trace.layers
         self._checkpoints = {block.name: Checkpoints(f"layer {block.layer}") for block in self._blocks}
         self._order = trace.text_ids.argsort(stable=True)  # the trace's tokens, text after text
@@ -73,7 +83,17 @@ class _Player(Passes):
         self._unchecked = torch.zeros_like(self._lengths, dtype=torch.bool)  # texts matched by position alone
         self._tried = self._generated_unchecked = False
 
-    def doubts(self) -> Iterator[str]:
+    def playing(self) -> Hooks:
+        """Force the trace, from where it was left, until the result is closed."""
+        with Hooks() as hooks:
+            self._attach(self._model, hooks)
+            return hooks.pop_all()
+
+    def warn(self) -> None:
+        for doubt in self._doubts():
+            warnings.warn(doubt, stacklevel=3)
+
+    def _doubts(self) -> Iterator[str]:
         """What may have made the block's results wrong, although no call could tell."""
         if not self._tried:
             yield (

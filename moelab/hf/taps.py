@@ -18,7 +18,7 @@ from moelab.routing import Routing
 
 TOP_K = (torch.topk, Tensor.topk)
 MASKED_FILL = (torch.masked_fill, Tensor.masked_fill)
-_ADD = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__)
+ADD = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__)
 _SOFTMAX = (torch.softmax, Tensor.softmax, torch.nn.functional.softmax)
 
 
@@ -100,7 +100,7 @@ class _MoETap(_Tap):
         router = self.block.router
         if self.logits is None or (router.selection_bias is None and router.groups == 1):
             return None
-        options = router.score, router.selection_bias, router.groups, router.top_groups
+        options = router.score, router.exact_bias(), router.groups, router.top_groups
         return margins(selection_scores(self.logits, *options), ids)
 
 
@@ -120,7 +120,7 @@ class _Choice(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in TOP_K and args:
             self.scores, self.ids, self.biased = args[0], result[1], args[0] is self.shifted
-        elif func in _ADD or func in MASKED_FILL:
+        elif func in ADD or func in MASKED_FILL:
             self.shifted = result
         elif func in _SOFTMAX and args:
             self.softmax = (result, args[0])

@@ -150,7 +150,7 @@ class Router(nn.Module):
             self.top_k,
             score=self.score,
             normalize=self.normalize,
-            selection_bias=self._exact_bias(),
+            selection_bias=self.exact_bias(),
             groups=self.groups,
             top_groups=self.top_groups,
             scale=self.scale,
@@ -167,7 +167,7 @@ class Router(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Every cast and move comes through here. In bf16, biases of 7.00 and 7.01 would tie.
-        before = self._exact_bias()
+        before = self.exact_bias()
         super()._apply(fn, recurse)
         after = self.selection_bias
         if before is not None and after is not None:
@@ -179,7 +179,7 @@ class Router(nn.Module):
         if name == "selection_bias":
             self._uncast = None if value is None else (value, value.detach())
 
-    def _exact_bias(self) -> Tensor | None:
+    def exact_bias(self) -> Tensor | None:
         """`selection_bias`, after undoing FSDP's `buffer_dtype`, which replaces a buffer's `.data`."""
         bias, uncast = self.selection_bias, self._uncast
         if bias is not None and uncast and bias.dtype != uncast[1].dtype and bias is uncast[0]:
@@ -189,11 +189,11 @@ class Router(nn.Module):
         return bias
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._exact_bias()
+        self.exact_bias()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._exact_bias()
+        self.exact_bias()
         super()._load_from_state_dict(*args, **kwargs)
         if self.selection_bias is not None:  # assign=True adopts the checkpoint's dtype
             self.selection_bias = self.selection_bias.float()

@@ -1,5 +1,6 @@
 """Every installed transformers family whose MoE blocks moelab knows, as a tiny random model."""
 
+import copy
 import functools
 from pathlib import Path
 
@@ -79,11 +80,14 @@ def _config(family):
     return config if small and any(name.endswith(".experts") for name, _ in model.named_modules()) else None
 
 
-def tiny_model(family):
+def tiny_model(family, groups=None):
     """The family's base model in eval mode, with no bias left at zero. Skips if it does not build and run."""
     try:
         config = _config(family)
         if config is not None:
+            config = copy.deepcopy(config)
+            if groups and getattr(config, "n_group", None):
+                config.update({"n_group": groups, "topk_group": 1})
             model = transformers.AutoModel.from_config(config, experts_implementation="eager").eval()
             for name, tensor in model.state_dict().items():
                 if "bias" in name.rpartition(".")[2] and tensor.is_floating_point():
