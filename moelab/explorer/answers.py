@@ -139,17 +139,16 @@ class Answers:
             "margins": rounded(page.margins(), 4) if page.has_margins else None,
         }
         if self.other is not None and self.diff is not None:
-            other, flipped = (
-                self.other.select(tokens=shown),
-                (self.diff.first_layer[rows] >= 0).nonzero()[:, 0],
-            )
+            other, first = self.other.select(tokens=shown), self.diff.first_layer[rows]
+            flipped = (first >= 0).nonzero()[:, 0]
+            before, after = flipped[flipped < start][-1:], flipped[flipped >= start + PAGE][:1]
             assert other.ids is not None
             answer |= {
                 "other": other.ids.tolist(),
                 "differs": self.diff.differs[shown].int().tolist(),
                 "firstLayer": self.diff.first_layer[shown].tolist(),
-                "flipBefore": flipped[flipped < start][-1:].tolist(),
-                "flipAfter": flipped[flipped >= start + PAGE][:1].tolist(),
+                "flipBefore": [{"token": int(at), "layer": int(first[at])} for at in before],
+                "flipAfter": [{"token": int(at), "layer": int(first[at])} for at in after],
             }
         return answer
 

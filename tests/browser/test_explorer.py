@@ -80,7 +80,7 @@ def use(explorer):
     explorer.get_by_label("Previous page").click()
     expect(explorer.locator(".path .bar")).to_contain_text("Token 200")
     explorer.locator(".token").first.click()
-    for key in ("ArrowRight", "ArrowDown"):
+    for key in ("d", "d", "ArrowRight", "ArrowDown"):  # JupyterLab's "d d" would delete the cell
         explorer.page.keyboard.press(key)
     expect(explorer.locator(".path .bar")).to_contain_text("Token 201")
     expect(explorer.locator("tr.picked th")).to_have_text("6")
@@ -94,8 +94,9 @@ def assert_text_stays_text(explorer):
     assert explorer.locator(".token").all_text_contents()[:5] == SHOWN
     explorer.get_by_label("expert", exact=True).select_option("0")
     expect(explorer.locator(".card bdi.word")).to_have_count(5)
-    explorer.locator(".token").nth(1).click()
+    explorer.locator(".token").nth(1).hover()
     expect(explorer.get_by_role("tooltip")).to_contain_text(NASTY[1])
+    explorer.locator(".token").nth(1).click()
     explorer.get_by_label("view").select_option("specialisation")
     expect(explorer.locator(".statistics .left bdi")).to_have_text(NASTY[:2])
     assert not explorer.locator("img, script").count() and explorer.page.evaluate("window.hacked") is None
@@ -156,6 +157,7 @@ def test_two_traces(report):
     expect(explorer.locator(".path")).to_contain_text("first flips in layer 3")
     explorer.get_by_label("Previous flip").click()
     expect(explorer.locator(".path")).to_contain_text("first flips in layer 4")
+    expect(explorer.locator("tr.picked th")).to_have_text("4")
 
 
 def test_a_large_map_of_counts_scrolls_and_sorts(report):

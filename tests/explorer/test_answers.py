@@ -89,7 +89,8 @@ def test_two_traces_open_at_the_first_flip():
     answers = Answers(TRACE, other=RoutingTrace.from_ids(ids[:, 2:], 32, layers=range(2, 24)))
     assert (answers.start()["layer"], answers.start()["token"]) == (3, 450)
     middle, last = (ask(answers, "page", -1, number) for number in (1, 2))
-    assert (middle["flipBefore"], middle["flipAfter"], last["firstLayer"][50]) == ([30], [450], 3)
+    assert (middle["flipBefore"][0]["token"], last["firstLayer"][50]) == (30, 3)
+    assert middle["flipAfter"] == [{"token": 450, "layer": 3}]
     assert torch.tensor(last["differs"]).nonzero().tolist() == [[50, 1], [50, 5]]
     assert last["other"][50][1] == ids[450, 3].tolist() and answers.about()["diff"]["tokens"] == 2
 

@@ -13,7 +13,7 @@ import { textPanel } from "./text.js";
  * `ask(question)` promises a packed answer, and `tell(selection)` hears of each choice that the reader makes.
  */
 export function mount(host, about, selection, ask, tell) {
-  const root = el("div.moelab.explorer", { dataset: { lmSuppressShortcuts: true } });
+  const root = el("div.moelab.explorer");
   const app = {
     about,
     state: selection,
@@ -23,6 +23,7 @@ export function mount(host, about, selection, ask, tell) {
     select(change) {
       app.state = { ...app.state, ...change };
       tell(app.state);
+      app.tip.hide();
       render();
     },
     goTo(token) {
@@ -45,8 +46,11 @@ export function mount(host, about, selection, ask, tell) {
       `To stay small, this page holds ${about.notes.join(", and ")}. Its statistics cover the whole trace, and moelab.explore shows the rest.`,
   ].filter(Boolean);
   root.append(bar.node, el("div.notes", { hidden: !notes.length }, notes.join(" ")), grid, views.node);
-  // JupyterLab would not let Tab move on.
-  root.addEventListener("keydown", (event) => event.key === "Tab" && event.stopPropagation());
+  // JupyterLab would take these keys as commands: "d d" deletes the cell, and "1" makes it a heading.
+  root.onkeydown = (event) => {
+    if (!(event.ctrlKey || event.metaKey || (event.shiftKey && event.key === "Enter")))
+      event.stopPropagation();
+  };
   fill(host, root);
 
   function render() {

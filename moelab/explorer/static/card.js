@@ -70,12 +70,12 @@ export function expertCard(app) {
     const kind = ([word, count, seen, lift]) =>
       el(
         "span",
-        { title: `${digits(lift)}× its share of other tokens` },
+        { title: `${digits(lift)}× as often as the average token` },
         el("bdi.word", spelt(word)),
         ` ${whole(count)}/${whole(seen)}`,
       );
     const label = ([name, share, lift]) =>
-      el("span", el("bdi", name), ` ${percent(share)} `, el("span.faint", `(${digits(lift)}×)`));
+      el("span", el("bdi", name), `: ${percent(share)} `, el("span.faint", `(${digits(lift)}×)`));
     const partner = ([expert, share]) =>
       link(() => app.select({ expert }), chip(app, expert), ` ${percent(share)}`);
     return [
@@ -92,7 +92,7 @@ export function expertCard(app) {
   }
 
   const draw = whenChanged((load, row, expert, cards) => {
-    if (!load) return fill(body, absent(load));
+    if (!load) return [fill(head), fill(body, absent(load))];
     if (expert < 0) return overview(load);
     const [count, times] = [load.counts[row][expert], load.load[row][expert]];
     const scores = Object.entries(about.scores).map(([name, { values, rank }]) =>

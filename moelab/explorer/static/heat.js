@@ -13,7 +13,7 @@ const STOPS = [
 ];
 // Each maps a value to a level between -3 and 4, and lists its legend's values.
 const SCALES = {
-  ratio: { level: Math.log2, legend: [0, 0.5, 1, 2, 4, 8, 16] },
+  ratio: { level: Math.log2, legend: [0.125, 0.5, 1, 2, 4, 8, 16] },
   signed: { level: (value) => 4 * value, legend: [-0.5, -0.25, 0, 0.25, 0.5, 1] },
 };
 
@@ -40,9 +40,10 @@ function paintCell(pen, level, x, y, width, height) {
 
 export function legend(scale) {
   return SCALES[scale].legend.map((value) => {
+    const name = value === 0.125 ? "≤⅛" : value;
     const swatch = el("canvas.swatch", { width: 24, height: 24 });
     paintCell(swatch.getContext("2d"), SCALES[scale].level(value), 0, 0, 24, 24);
-    return el("span.key", swatch, `${value}${scale === "ratio" ? "×" : ""}`);
+    return el("span.key", swatch, `${name}${scale === "ratio" ? "×" : ""}`);
   });
 }
 
@@ -127,9 +128,9 @@ export function heatMap(tip, describe, pick) {
     /** Scroll a cell into view. */
     reveal(row, column) {
       const [x, y] = [(column + 0.5) * width, (row + 0.5) * height];
-      if (x < node.scrollLeft || x > node.scrollLeft + node.clientWidth - 40)
+      if (x < node.scrollLeft || x > node.scrollLeft + node.clientWidth - 34 - width)
         node.scrollLeft = x - node.clientWidth / 2;
-      if (y < node.scrollTop || y > node.scrollTop + node.clientHeight - 20)
+      if (y < node.scrollTop || y > node.scrollTop + node.clientHeight - 20 - height / 2)
         node.scrollTop = y - node.clientHeight / 2;
     },
   };

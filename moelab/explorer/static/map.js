@@ -81,6 +81,7 @@ export function loadMap(app) {
     ),
     update() {
       const answer = app.get("load", app.state.text);
+      heat.node.style.visibility = answer ? "" : "hidden"; // or it would show another text's load
       if (!answer) return;
       colors.show(settings.color);
       draw(answer, settings.color, settings.sorted, settings.fit);

@@ -30,7 +30,8 @@ export function answerCache(ask, arrived) {
 }
 
 /** What to say in place of an answer that cannot be shown, or undefined. */
-export const absent = (answer) => (answer ? answer.missing : "Waiting for the data…");
+export const absent = (answer) =>
+  answer ? answer.missing : "Waiting for the data… If the kernel has restarted, run the cell again.";
 
 /** Returns a function that calls `draw(...values)` when a value differs from the last call's. */
 export function whenChanged(draw) {

@@ -25,7 +25,7 @@ export function textPanel(app) {
     const at = flipped.at(step > 0 ? 0 : -1);
     const [beyond] = step > 0 ? page.flipAfter : page.flipBefore;
     if (at !== undefined) app.select({ token: start + at, layer: page.firstLayer[at] });
-    else if (beyond !== undefined) app.goTo(beyond);
+    else if (beyond) app.select(beyond);
   }
 
   const build = whenChanged((page, start, message) => {
