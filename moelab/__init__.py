@@ -19,6 +19,7 @@ from moelab.hf.pruning import prune
 from moelab.hf.quantizing import quantize_experts
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
+from moelab.hf.study import example_importance
 from moelab.hf.texts import record_texts
 from moelab.layer import MoE, Router, balancing
 from moelab.layer.route import route
@@ -43,6 +44,7 @@ __all__ = [
     "compare",
     "diff",
     "example_drift",
+    "example_importance",
     "example_trace",
     "explore",
     "importance",

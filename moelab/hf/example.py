@@ -1,4 +1,4 @@
-"""Remake what `example_trace` and `example_drift` return. It downloads 2.5 GB and needs 8 GB of memory."""
+"""Remake what `example_trace` and `example_drift` return. It downloads 2.5 GB and needs 11 GB of memory."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor
 
 from moelab.extras import needs_extra
+from moelab.hf.comparing import compare
 from moelab.hf.recording import record
 from moelab.hf.replaying import replay
+from moelab.hf.texts import record_texts
 from moelab.traces import RoutingTrace
 from moelab.traces.examples import DRIFT_FILE, FILES, FOLDER
 
@@ -32,12 +35,9 @@ def load(dtype: torch.dtype, name: str = MODEL) -> tuple[Any, Any]:
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)
 
 
-@torch.no_grad()
-def run_short(model: Any, tokenizer: Any) -> tuple[RoutingTrace, Tensor]:
-    """The trace of the four short texts, and the model's [T,V] output."""
-    with record(model, tokenizer=tokenizer) as recording:
-        outputs = [model(**tokenizer(text, return_tensors="pt")).logits[0] for text in read_texts()]
-    return recording.trace.with_labels(LABELS), torch.cat(outputs)
+def record_short(model: Any, tokenizer: Any) -> RoutingTrace:
+    texts = dict(zip(LABELS, read_texts(), strict=True))
+    return record_texts(model, tokenizer, texts, batch_size=1, logits=True)
 
 
 @torch.no_grad()
@@ -49,33 +49,29 @@ def record_long(model: Any, tokenizer: Any) -> RoutingTrace:
     return replace(recording.trace.with_labels(LONG_LABELS), weights=None, token_ids=None)
 
 
-def compare(exact: Tensor, output: Tensor) -> dict[str, Tensor]:
-    """One run's row of each tensor of an `OutputDrift`."""
-    p, q = exact.double().log_softmax(1), output.double().log_softmax(1)
-    return {
-        "kl": (p.exp() * (p - q)).sum(1).float(),
-        "logit_rms": (p - q).std(1, correction=0).float(),
-        "top_changed": p.argmax(1) != q.argmax(1),
-    }
+@torch.no_grad()
+def measure_drift(fp32: Any, bf16: Any, texts: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The tensors of an `OutputDrift`. Each text [1,S] gets one more token, for its last one to predict."""
+    texts = [F.pad(text, (0, 1)) for text in texts]
+    with record(fp32, logits=False) as exact, record(bf16, logits=False) as rounded:
+        for text in texts:
+            fp32(text), bf16(text)
+    runs = [
+        compare(fp32, other, texts)
+        for other in (bf16, replay(bf16, exact.trace), replay(fp32, rounded.trace))
+    ]
+    names = {"kl": "kl_by_token", "logit_rms": "logit_rms", "top_changed": "top_changed_by_token"}
+    return {key: torch.stack([getattr(run, name) for run in runs]) for key, name in names.items()}
 
 
 def remake(folder: Path) -> list[str]:
-    """Each model is loaded afresh, because casting one would round its rotary frequencies too."""
-    fp32, exact = run_short(*load(torch.float32))
-    model, tokenizer = load(torch.bfloat16)
-    bf16, output = run_short(model, tokenizer)
-    runs = [compare(exact, output)]
-    with replay(model, fp32):
-        runs.append(compare(exact, run_short(model, tokenizer)[1]))
-    del model
-    model, tokenizer = load(torch.float32)
-    with replay(model, bf16):
-        runs.append(compare(exact, run_short(model, tokenizer)[1]))
-    fp32.save(folder / FILES["short"])
-    replace(bf16, weights=None, logits=None).save(folder / FILES["bf16"])
-    (folder / DRIFT_FILE).write_bytes(save({key: torch.stack([run[key] for run in runs]) for key in runs[0]}))
-    del model
-    record_long(*load(torch.float32)).save(folder / FILES["long"])
+    """The bf16 model is loaded as such, because casting one would round its rotary frequencies too."""
+    (fp32, tokenizer), (bf16, _) = load(torch.float32), load(torch.bfloat16)
+    record_short(fp32, tokenizer).save(folder / FILES["short"])
+    replace(record_short(bf16, tokenizer), weights=None, logits=None).save(folder / FILES["bf16"])
+    texts = [tokenizer(text, return_tensors="pt").input_ids for text in read_texts()]
+    (folder / DRIFT_FILE).write_bytes(save(measure_drift(fp32, bf16, texts)))
+    record_long(fp32, tokenizer).save(folder / FILES["long"])
     return [*FILES.values(), DRIFT_FILE]
 
 

@@ -19,6 +19,7 @@ from moelab.host import on_host
 from moelab.layer import MoE
 from moelab.routing import Routing, chunks
 from moelab.traces.table import Table, long_form
+from moelab.traces.trace import layer_index
 
 SCORES = ("load", "reap", "max_output", "fisher")
 _VALUES = 1 << 26  # of the experts' outputs, at a time
@@ -46,6 +47,11 @@ class Importance(Table):
     max_output: Tensor
     fisher: Tensor
     groups: int = 1
+
+    def of(self, expert: tuple[int, int], by: str = "fisher") -> float:
+        """The score of one (layer, expert)."""
+        check_choice("by", by, SCORES)
+        return float(getattr(self, by)[layer_index(self.layers, expert[0]), expert[1]])
 
     def lowest(self, n: int, by: str = "fisher") -> list[tuple[int, int]]:
         """Each layer's `n` lowest experts, as (layer, expert), and equally many from each of its groups."""

@@ -83,7 +83,7 @@ def _check(block: Block, kept: list[int], blocks: list[Block]) -> None:
 
 
 def _edits(model: nn.Module, blocks: list[Block], count: int) -> list[list[Edit]]:
-    """For each block, what a model built with `count` experts has otherwise. Tensors stand for their shapes."""
+    """For each block, what differs in a model built with `count` experts. Tensors stand for shapes."""
     if all(isinstance(block.module, MoE) for block in blocks):
         return [_layer_edits(block.module, count) for block in blocks]
     if not (whole := whole_models(model, blocks)):

@@ -1,6 +1,6 @@
 """Remake what `example_weights` and `example_quantized_runs` return.
 
-It downloads 2.5 GB and needs 10 GB of memory.
+It downloads 2.5 GB and needs 14 GB of memory.
 """
 
 import datetime
@@ -17,14 +17,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 import moelab
+from moelab.hf.comparing import compare
 from moelab.hf.example import LABELS, LONG_LABELS, LONG_TOKENS, MODEL, load, read_texts, run_command
 from moelab.hf.experts import accelerate
 from moelab.hf.quantizing import quantize_experts
-from moelab.hf.recording import record
 from moelab.numerics.example import FOLDER, write_example
-from moelab.numerics.quantized_examples import RUNS_FILE, STRETCH, WEIGHTS_FILE
+from moelab.numerics.quantized_examples import RUNS_FILE, WEIGHTS_FILE
 from moelab.quantized import Quantized
-from moelab.traces import RoutingTrace, diff
 
 COMMAND = "python -m moelab.numerics.remake_quantized"
 RUNS = ("fp8", "fp8_block", "mxfp8", "nvfp4", "mxfp4", "nvfp4+fp4", "mxfp4+fp4")
@@ -37,17 +36,15 @@ def measure(
     build: Callable[[], Any], texts: Sequence[Tensor], calibration: Sequence[Tensor]
 ) -> dict[str, Tensor]:
     """The tensors of a `QuantizedRuns`. `build` gives a fresh model, and each text is token ids [1,T+1]."""
-    exact_trace, exact = _run(accelerate(build(), backend="reference"), texts)
-    targets = torch.cat([text[0, 1:] for text in texts])
-    rows = []
+    exact, rows = accelerate(build(), backend="reference"), []
     for run in tqdm(RUNS, unit="run"):
-        gc.collect()  # one model at a time
+        gc.collect()  # one quantised model at a time
         model = accelerate(build(), backend="reference")
-        row = _quantize(model, run, calibration)
-        trace, logits = _run(model, texts)
-        row["loss"], row["loss_change"], row["kl"] = _compare(exact, logits, targets)
-        rows.append(row | {"flips": diff(exact_trace, trace).differs.float().mean(1)})
-        del model, logits
+        row: dict[str, Any] = _quantize(model, run, calibration)
+        found = compare(exact, model, texts)
+        row |= {"loss": found.loss_a, "loss_change": found.loss_b - found.loss_a}
+        rows.append(row | {"kl": found.kl_by_token, "flips": found.flips_by_token})
+        del model
     return {key: torch.stack([row[key] for row in rows]) for key in rows[0]} | {"loss": rows[0]["loss"]}
 
 
@@ -62,22 +59,6 @@ def _quantize(model: Any, run: str, calibration: Sequence[Tensor]) -> dict[str, 
             sums = packed.nbytes, error.numel(), error.square().sum(), before[name].square().sum()
             totals += torch.tensor(sums, dtype=torch.float64)
     return {"bits": 8 * totals[0] / totals[1], "weight_error": (totals[2] / totals[3]).sqrt()}
-
-
-def _run(model: Any, texts: Sequence[Tensor]) -> tuple[RoutingTrace, Tensor]:
-    with record(model, logits=False) as recording:
-        logits = [model(text[:, :-1], use_cache=False).logits[0] for text in texts]
-    return recording.trace, torch.cat(logits)
-
-
-def _compare(exact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
-    """[3,T]: the loss of `exact`, its change and the KL. A stretch at a time, to bound the memory."""
-    parts = []
-    for own in torch.arange(len(targets)).split(STRETCH):
-        p, q = exact[own].double().log_softmax(1), logits[own].double().log_softmax(1)
-        at = torch.arange(len(own)), targets[own]
-        parts.append(torch.stack([-p[at], p[at] - q[at], (p.exp() * (p - q)).sum(1)]))
-    return torch.cat(parts, dim=1).float()
 
 
 def remake(folder: Path) -> list[str]:

@@ -1,8 +1,10 @@
+import copy
+
 import pytest
 import torch
 
 import moelab
-from moelab.hf.example import compare
+from moelab.hf.example import measure_drift
 from moelab.traces import example_drift
 
 
@@ -22,11 +24,16 @@ def test_the_pair_flips_at_small_margins_and_its_outputs_are_stored():
 
 
 def test_output_differences_against_torch():
-    exact, other = torch.randn(2, 5, 9, generator=torch.Generator().manual_seed(0))
-    p, q = (torch.distributions.Categorical(logits=logits) for logits in (exact, other))
-    torch.testing.assert_close(compare(exact, other)["kl"], torch.distributions.kl_divergence(p, q))
-    shifted = compare(exact, exact + 3)
-    assert shifted["logit_rms"].max() < 1e-6 and not shifted["top_changed"].any()
+    from tests.hf.models import tiny_config, transformers
+
+    exact = transformers.AutoModelForCausalLM.from_config(tiny_config("granitemoe", initializer_range=0.3))
+    rounded, text = copy.deepcopy(exact.eval()).bfloat16(), torch.randint(1, 64, (1, 40))
+    found = measure_drift(exact, rounded, [text])
+    a, b = (model(text).logits[0].detach().double() for model in (exact, rounded))
+    p, q = (torch.distributions.Categorical(logits=logits) for logits in (a, b))
+    wanted = [torch.distributions.kl_divergence(p, q).float(), (a - b).std(1, correction=0).float()]
+    torch.testing.assert_close([found["kl"][0], found["logit_rms"][0]], wanted, rtol=0.05, atol=1e-6)
+    assert found["top_changed"].shape == (3, 40)
 
 
 def test_an_unknown_name():

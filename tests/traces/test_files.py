@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import moelab
 from moelab import RoutingTrace, load_trace
-from moelab.hf.example import LABELS, load, read_texts, run_short
+from moelab.hf.example import LABELS, load, read_texts, record_short
 from moelab.traces import format
 from moelab.traces.examples import FILES, FOLDER
 
@@ -183,7 +183,7 @@ def test_example_is_small_and_reroutes_to_its_own_experts():
 
 @pytest.mark.download
 def test_example_can_be_remade():
-    shipped, remade = moelab.example_trace(), run_short(*load(torch.float32))[0]
+    shipped, remade = moelab.example_trace(), record_short(*load(torch.float32))
     assert remade.tokens == shipped.tokens
     # Another CPU may round a near tie the other way, and the tokens after it then differ a little.
     assert (remade.ids == shipped.ids).float().mean() > 0.98
