@@ -5,6 +5,7 @@ from moelab.numerics.example import example_logits
 from moelab.numerics.exhibits import EXHIBITS, exhibit
 from moelab.numerics.predict import reply_cost, sampled_probs, tail_ratio
 from moelab.numerics.quantized_examples import example_quantized_runs, example_weights
+from moelab.numerics.tokens import token_errors
 
 __all__ = [
     "EXHIBITS",
@@ -16,4 +17,5 @@ __all__ = [
     "reply_cost",
     "sampled_probs",
     "tail_ratio",
+    "token_errors",
 ]

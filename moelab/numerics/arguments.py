@@ -1,4 +1,4 @@
-"""The arguments that the audit and the predictions share."""
+"""The arguments that the audit, the predictions and their plots share."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -23,3 +23,13 @@ def as_gaps(gaps: Gaps, most: int, low: float, high: float) -> list[float]:
     for value in values:
         check_number("each of gaps", value, low, high)
     return [float(value) for value in values]
+
+
+def check_tokens(tokens: Any, width: int) -> None:
+    """There may be fewer texts than logits, since models pad their vocabulary."""
+    if tokens is None:
+        return
+    if isinstance(tokens, str) or not isinstance(tokens, Sequence | np.ndarray):
+        raise TypeError(f"tokens must be a list of each token's text, got {type(tokens).__name__}")
+    if len(tokens) > width:
+        raise ValueError(f"tokens must have at most {width:,} texts, one for each id, got {len(tokens):,}")

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from moelab.checks import check_choice
 from moelab.host import on_host
 
 FOLDER, LOGITS_FILE = Path(__file__).parent, "example.safetensors"
@@ -28,6 +29,12 @@ class ExampleLogits:
     labels: tuple[str, ...]
     tokens: tuple[str, ...]
     model: str
+
+    def row(self, label: str) -> tuple[Tensor, tuple[str, ...], str]:
+        """One row's logits [V], each id's text, and the row's prompt."""
+        check_choice("the example's row", label, self.labels)
+        index = self.labels.index(label)
+        return self.logits[index], self.tokens, self.prompts[index]
 
     def __repr__(self) -> str:
         return f"ExampleLogits({', '.join(self.labels)}: {len(self.tokens):,} fp32 logits each, {self.model})"

@@ -7,8 +7,8 @@ from matplotlib.lines import Line2D
 
 from moelab.numerics.audit_run import Check
 from moelab.plots.arguments import check_named
-from moelab.plots.numerics import COLORS
-from moelab.plots.style import ACCENT, INK, WARNING, axes, side_legend
+from moelab.plots.numerics import COLORS, caption
+from moelab.plots.style import ACCENT, INK, WARNING, axes
 from moelab.report import UNSURE, Report
 
 _COLORS = (ACCENT, WARNING, "#e08214", "#1b9e77", "#762a83", INK)
@@ -28,7 +28,7 @@ def plot_audit(reports: Report[Check] | Mapping[str, Report[Check]], *, ax: Axes
     if not gaps:
         raise ValueError("reports must hold a measurement of the tail, but no tail check got any ids")
 
-    ax = axes(ax, (9, 3.4))
+    ax = axes(ax)
     legend = []
     spare = (color for color in _COLORS if color not in map(COLORS.get, named))
     for index, (name, report) in enumerate(named.items()):
@@ -42,8 +42,8 @@ def plot_audit(reports: Report[Check] | Mapping[str, Report[Check]], *, ax: Axes
                     ax.plot(x, min(ratio, _TOP), "^" if ratio > _TOP else "o", color=color, clip_on=False)
     legend.append(Line2D([], [], color=INK, linestyle="dotted", label=UNSURE))
     legend.append(ax.axhline(1, color=INK, linewidth=0.8, zorder=0, label="exact"))
-    side_legend(ax, legend)
     ax.set_xticks(range(len(gaps)), [f"{gap:g}" for gap in gaps])
-    ax.set(xlim=(-0.5, len(gaps) - 0.5), ylim=(-0.08, _TOP), title="Tail mass, with exact 99.995% intervals")
-    ax.set(xlabel="gap below the top logit", ylabel="drawn / expected")
+    ax.set(xlim=(-0.5, len(gaps) - 0.5), ylim=(-0.08, _TOP))
+    ax.set(xlabel="gap below the top logit", ylabel="tail mass, sampled / true")
+    caption(ax, "Tail mass, with exact 99.995% intervals", legend)
     return ax

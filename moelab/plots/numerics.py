@@ -1,14 +1,18 @@
-"""Pictures of what a sampler's arithmetic does to the tail. The logit gap runs along the x axis."""
+"""Pictures of a sampler's noise, and of what its arithmetic does to the tail."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.transforms import ScaledTranslation
 from torch import Tensor
 
 from moelab.bench.tables import Results
+from moelab.numerics.exhibits import Race, exhibit
 from moelab.numerics.predict import ReplyCost
 from moelab.plots.arguments import check_named
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend
@@ -39,6 +43,30 @@ MAX_LINES = 16
 LEAST_TOKENS = 1e-9
 
 
+def plot_noise(names: Sequence[str], *, ax: Axes | None = None) -> Axes:
+    """The noise that each of these Gumbel-max exhibits makes of its luckiest random words, and the ideal."""
+    if isinstance(names, str) or not isinstance(names, Sequence):
+        raise TypeError(f"names must be a list of exhibits' names, got {names!r:.80}")
+    luck = 2 ** -torch.arange(2, 33.01, 1 / 16, dtype=torch.float64)  # 1 - u, in real numbers
+    lines = {}
+    for name in names:
+        if not isinstance(sampler := exhibit(name), Race):
+            raise ValueError(f"names must be exhibits that give each token a noise, got {name!r}")
+        places = (luck * 2**sampler.bits).long()
+        noise = sampler.noise(places if sampler.step > 0 else 2**sampler.bits - 1 - places).double()
+        lines[name] = -noise.log() if sampler.divides else noise
+    ax, floor = axes(ax), -6
+    handles = ax.plot(1 / luck, -(-(-luck).log1p()).log(), ":", color=INK, zorder=3, label="exact")
+    for name, noise in lines.items():
+        handles += ax.plot(1 / luck, noise.clamp(min=floor), color=COLORS[name], linewidth=1.8, label=name)
+    ax.set(xscale="log", xlabel="luck, 1 / (1 - u)", ylabel="noise", ylim=(floor - 1, 48))
+    ax.set_xticks([1e3, 1e6, 1e9], ["1e3", "1e6", "1e9"])
+    ax.set_yticks([floor, 0, 10, 20, 30, 40], ["-inf", "0", "10", "20", "30", "40"])
+    ax.minorticks_off()
+    caption(ax, "The noise from the luckiest words", handles)
+    return ax
+
+
 def plot_tail_ratios(
     gaps: Sequence[float] | Tensor,
     ratios: Mapping[str, Sequence[float] | Tensor],
@@ -57,25 +85,25 @@ def plot_tail_ratios(
     lines = {name: _series(f"ratios[{name!r:.40}]", values, len(x)) for name, values in ratios.items()}
     if measured is not None and not (isinstance(measured, Mapping) and measured.get("tail")):
         raise ValueError(f"measured must be a benchmark run with the tail suite, got {measured!r:.60}")
-    ax = axes(ax, (9, 3.8))
+    ax = axes(ax)
     handles: list[Any] = [ax.axhline(1, color=INK, linewidth=0.8, linestyle=":", label="exact", zorder=3)]
     for name, values in lines.items():
         handles += ax.plot(x, values, color=COLORS.get(name), linewidth=1.8, label=name)
     if measured is not None:
         for name in lines:
-            handles += _draw_counts(ax, name, measured)
+            _draw_counts(ax, name, measured)
+        handles.append(Line2D([], [], color=INK, marker="o", linestyle="", label="measured"))
 
     highest = max((value for values in lines.values() for value in values if value < math.inf), default=0)
     if highest > 2:
         scale_ratios(ax, min(max(highest * 1.5, 10), 1e6))
     else:
         ax.set_ylim(-0.04, max(1.3, highest * 1.05, ax.dataLim.y1 * 1.03))
-    title = "Predicted: below 1 the tail is lost, and above 1 it is invented"
+    title = "Below 1 the tail is lost, and above 1 invented"
     if measured is not None:
-        title = f"Predicted (lines) and measured on {measured['device']}"
-    ax.set_title(title, loc="left", parse_math=False)
-    ax.set(xlabel="gap between the top logit and the tail", ylabel="tail probability, sampled / true")
-    side_legend(ax, handles)
+        title = f"Predicted, and measured on {measured['device']}"
+    ax.set(xlabel="gap below the top logit", ylabel="tail mass, sampled / true")
+    caption(ax, title, handles)
     return ax
 
 
@@ -91,7 +119,7 @@ def plot_reply_cost(costs: Sequence[ReplyCost], *, ax: Axes | None = None) -> Ax
     first = costs[0]
     if not all(torch.equal(cost.exact, first.exact) for cost in costs):
         raise ValueError("costs must share their logits, temperature and tokens, got different ones")
-    ax = axes(ax, (9, 3.8))
+    ax = axes(ax)
     edges = range(len(first.exact) + 1)
     ax.stairs(first.exact.tolist(), edges, fill=True, color=MUTED, alpha=0.45, label="exact")
     for cost in costs:
@@ -101,10 +129,35 @@ def plot_reply_cost(costs: Sequence[ReplyCost], *, ax: Axes | None = None) -> Ax
     powers = range(round(math.log10(LEAST_TOKENS)), int(math.log10(first.tokens)) + 1, 3)
     ax.set_yticks([10.0**n for n in powers], [f"{10**n:,}" if 0 <= n <= 6 else f"1e{n}" for n in powers])
     ax.minorticks_off()  # these and typeset powers make a widget slow
-    ax.set(xlabel="gap below the top logit, after the temperature", ylabel="expected tokens")
-    ax.set_title(f"A reply of {first.tokens:,} tokens at temperature {first.temperature:g}", loc="left")
-    side_legend(ax, ax.get_legend_handles_labels()[0])
+    ax.set(xlabel="gap below the top logit", ylabel="expected tokens")
+    title = f"A reply of {first.tokens:,} tokens at temperature {first.temperature:g}"
+    caption(ax, title, ax.get_legend_handles_labels()[0])
     return ax
+
+
+def panel_width(ax: Axes) -> float:
+    """In inches, with the labels: the Axes' share of its figure's columns."""
+    width, spec = ax.figure.bbox.width / ax.figure.dpi, ax.get_subplotspec()
+    return width if spec is None else width * len(spec.colspan) / spec.get_gridspec().ncols
+
+
+def caption(ax: Axes, title: str, handles: Sequence[Any] = ()) -> None:
+    """A title and a legend. In a narrow panel the title and the x label wrap, and the legend goes underneath."""
+    width = panel_width(ax)
+    letters = max(16, int(8.3 * width))
+    ax.set_xlabel(textwrap.fill(ax.get_xlabel(), letters))
+    ax.set_title(textwrap.fill(title, letters), size=10 + (width > 5), parse_math=False)
+    if handles:
+        side_legend(ax, list(handles))
+        legend: Any = ax.get_legend()
+        for text in legend.get_texts():
+            text.set_fontsize(9)
+        if width < 5:
+            below = ScaledTranslation(
+                0, -0.45 - 0.17 * ax.get_xlabel().count("\n"), ax.figure.dpi_scale_trans
+            )
+            legend.set_loc("upper right")
+            legend.set_bbox_to_anchor((1, 0), ax.transAxes + below)
 
 
 def scale_ratios(ax: Axes, top: float) -> None:
@@ -114,18 +167,16 @@ def scale_ratios(ax: Axes, top: float) -> None:
     ax.set_ylim(-0.04, top)
 
 
-def _draw_counts(ax: Axes, name: str, run: Results) -> list[Any]:
+def _draw_counts(ax: Axes, name: str, run: Results) -> None:
     points = []
     for cell in run["tail"]:
         entry = cell["contenders"].get(CONTENDERS.get(name), {})
         if "drawn" in entry and cell["expected"] >= 10:
             error = 2 * math.sqrt(entry["drawn"] * (1 - entry["drawn"] / cell["draws"]))
             points.append((cell["gap"], entry["drawn"] / cell["expected"], error / cell["expected"]))
-    if not points:
-        return []
-    x, y, errors = zip(*points, strict=True)
-    label = f"{CONTENDERS[name]}, measured"
-    return [ax.errorbar(x, y, errors, fmt="o", color=COLORS[name], mec="white", label=label, zorder=4)]
+    if points:
+        x, y, errors = zip(*points, strict=True)
+        ax.errorbar(x, y, errors, fmt="o", color=COLORS[name], mec="white", zorder=4)
 
 
 def _series(name: str, values: Any, length: int | None = None) -> list[float]:

@@ -11,7 +11,9 @@ from matplotlib.textpath import text_to_path
 from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_tensor
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, drawable
+from moelab.numerics.arguments import check_tokens
+from moelab.plots.numerics import caption, panel_width
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes, drawable
 from moelab.sampling import sampling_probs
 
 _BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave space for a legend
@@ -39,12 +41,12 @@ def plot_next_token(
     check_tokens(tokens, len(logits))
     check_choice("view", view, ("tokens", "ranks"))
     order, before, after = ranked(logits, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    ax = axes(ax, (6, 4))
+    ax = axes(ax, (WIDTH, 4.4))
     if view == "ranks":
         draw_ranks(ax, before, after)
     else:
         draw_tokens(ax, before, after, order, tokens)
-    ax.set_title(summary(before, after), size=11)
+    caption(ax, summary(before, after), ax.get_legend_handles_labels()[0])
     return ax
 
 
@@ -67,10 +69,10 @@ def draw_tokens(ax: Axes, before: Tensor, after: Tensor, order: Tensor, tokens: 
     ax.barh(places + 0.2, sampled, 0.4, color=ACCENT, label="after the filters")
     for place, share in zip(places, sampled, strict=True):
         text = "cut" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
-        x, color = max(share, own[place]) + 0.01, ACCENT if share else WARNING
-        ax.text(x, place, text, va="center", size=8, color=color, in_layout=False)
-    ax.set(xlim=(0, 1.13), xticks=np.linspace(0, 1, 5))
-    ax.legend(loc="center right", frameon=False, fontsize=9)
+        color = ACCENT if share else WARNING
+        ax.text(share + 0.01, place + 0.27, text, va="center", size=8, color=color, in_layout=False)
+    roomy = panel_width(ax) > 5
+    ax.set(xlim=(0, 1.2 if roomy else 1.5), xticks=np.linspace(0, 1, 5 if roomy else 2))
 
 
 def draw_ranks(ax: Axes, before: Tensor, after: Tensor) -> None:
@@ -82,10 +84,10 @@ def draw_ranks(ax: Axes, before: Tensor, after: Tensor) -> None:
     ax.fill_between(ranks, 1e-13, after[ranks - 1].numpy(), color=ACCENT, alpha=0.12, linewidth=0)
     ax.set(xscale="log", yscale="log", xlim=(0.8, 1.3 * len(before)), ylim=(1e-13, 3))
     ax.minorticks_off()  # these and typeset powers make a widget slow
+    ax.set_xticks([rank for rank in (1, 100, 10_000, 1_000_000) if rank <= len(before)])
     ax.xaxis.set_major_formatter(lambda rank, _: f"{rank:,.0f}")
     ax.set_yticks([1, 1e-3, 1e-6, 1e-9, 1e-12], ["1", "1e-3", "1e-6", "1e-9", "1e-12"])
     ax.set(xlabel="rank of the token", ylabel="probability")
-    ax.legend(loc="lower left", edgecolor="none", fontsize=9)
 
 
 def plot_speculation(
@@ -115,7 +117,7 @@ def plot_speculation(
 
     order, both = target.argsort(descending=True, stable=True), draft.minimum(target)
     accepted, resampled, rejected = (_lump(part[order]) for part in (both, target - both, draft - both))
-    ax = axes(ax, (8, 4))
+    ax = axes(ax, (WIDTH, 4))
     places = name_rows(ax, order, tokens)
     parts: list[Any] = [
         ax.barh(places, accepted, color=ACCENT, label="drafted and accepted"),
@@ -125,22 +127,12 @@ def plot_speculation(
     parts.append(ax.barh(places, rejected, left=accepted + resampled, label="drafted and rejected", **hollow))
     if drawn is not None:
         shares = _lump(drawn.bincount(minlength=len(target))[order] / len(drawn))
-        label = f"share of {len(drawn):,} verified tokens"
+        label = f"share of {len(drawn):,} draws"
         parts += ax.plot(shares, places, "o", color=INK, markeredgecolor="white", label=label, clip_on=False)
     ax.set_xlim(0, 1.1 * (accepted + resampled + rejected).max())
-    ax.set_title(f"A drafted token is accepted with probability {both.sum():.1%}", size=11)
-    ax.legend(handles=parts, loc="center right", frameon=False, fontsize=9)
+    ax.locator_params(axis="x", nbins=5 if panel_width(ax) > 5 else 1)
+    caption(ax, f"A drafted token is accepted with probability {both.sum():.1%}", parts)
     return ax
-
-
-def check_tokens(tokens: Any, width: int) -> None:
-    """There may be fewer texts than logits, since models pad their vocabulary."""
-    if tokens is None:
-        return
-    if isinstance(tokens, str) or not isinstance(tokens, Sequence | np.ndarray):
-        raise TypeError(f"tokens must be a list of each token's text, got {type(tokens).__name__}")
-    if len(tokens) > width:
-        raise ValueError(f"tokens must have at most {width:,} texts, one for each id, got {len(tokens):,}")
 
 
 def _lump(values: Tensor) -> np.ndarray:

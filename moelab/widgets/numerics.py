@@ -1,18 +1,19 @@
 """What each sampler's arithmetic does to the tail, with controls."""
 
 import functools
-import math
 
 import ipywidgets
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from moelab.numerics.example import example_logits
-from moelab.numerics.predict import ReplyCost, reply_cost, tail_ratio
+from moelab.checks import check_choice, check_number
+from moelab.numerics.predict import MAX_GAP, reply_cost, tail_ratio
+from moelab.numerics.tokens import token_errors
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios, scale_ratios
-from moelab.widgets.controls import Panel, steps
+from moelab.widgets.controls import steps
 from moelab.widgets.figure import wipe
+from moelab.widgets.strategies import Logits, RowExplorer, Texts
 
 # Each method's precisions, and the sampler that each one names.
 METHODS = {
@@ -28,71 +29,72 @@ VOCABULARIES = (16, 256, 4096, 32_000, 65_536, 131_072, 262_144)
 TEMPERATURES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2, 1.5)
 # Each gap takes its own count of the words, and a control waits for them all.
 GAPS = torch.arange(0.0, 31, 2, device="cpu")
-COUNTED_GAP = 20  # the title gives counts there, since the ratio hides how the tail grows with the vocabulary
 
 
-def explore_tail() -> ipywidgets.Widget:
-    """Each sampler's predicted tail, on a row with one dominant token and on a real one.
+def explore_tail(
+    logits: Logits = None,
+    tokens: Texts = None,
+    *,
+    prompts: Texts = None,
+    sampler: str = "gumbel_fp32",
+    temperature: float = 1.0,
+) -> ipywidgets.Widget:
+    """The tokens that a sampler loses and invents in a real row, and what it does to a flat tail.
 
-    The controls are its `method`, `precision`, `vocabulary` and `temperature` attributes. The real row is
-    the first of `moelab.numerics.example_logits()`, and keeps its own vocabulary.
+    The rows are as for `explore_sampling`. The controls are its `prompt`, `method`, `precision`,
+    `temperature` and `vocabulary` (the flat tail's) attributes, and start at `sampler` and `temperature`.
     """
-    return TailExplorer()
+    return TailExplorer(logits, tokens, prompts, sampler, temperature)
 
 
 @functools.cache
 def _ratios(name: str, vocab: int, temperature: float) -> Tensor:
-    return tail_ratio(name, GAPS / temperature, vocab=vocab)
+    return tail_ratio(name, (GAPS / temperature).clamp(max=MAX_GAP), vocab=vocab)
 
 
-@functools.cache
-def _cost(name: str, temperature: float) -> ReplyCost:
-    return reply_cost(name, example_logits().logits[:1], temperature=temperature)
-
-
-def _count(tokens: float) -> str:
-    return f"{tokens:,.0f}" if tokens >= 10 else f"{tokens:.2g}"
-
-
-class TailExplorer(Panel):
-    def __init__(self) -> None:
-        self.method = ipywidgets.Dropdown(options=list(METHODS), description="method")
-        self.precision = ipywidgets.Dropdown(description="precision")  # `_update` gives its options
+class TailExplorer(RowExplorer):
+    def __init__(
+        self, logits: Logits, tokens: Texts, prompts: Texts, sampler: str, temperature: float
+    ) -> None:
+        places = {name: (method, bits) for method, names in METHODS.items() for bits, name in names.items()}
+        check_choice("sampler", sampler, places)
+        check_number("temperature", temperature, 1e-3, 1e3)
+        method, bits = places[sampler]
+        self.method = steps("method", METHODS, method)
+        self.precision = steps("precision", METHODS[method], bits)
         self.vocabulary = steps("vocabulary", [(f"{size:,}", size) for size in VOCABULARIES], 131_072)
-        self.temperature = steps("temperature", TEMPERATURES, 1.0)
-        controls = (self.method, self.precision, self.vocabulary, self.temperature)
-        for control in controls:
-            control.style.description_width, control.layout.width = "100px", "380px"
-        super().__init__([controls[:2], controls[2:]], (9.5, 3.6), keep_axes=True)
+        self.temperature = steps("temperature", sorted({*TEMPERATURES, temperature}), temperature)
+        controls = [self.method, self.precision, self.temperature, self.vocabulary]
+        super().__init__(logits, tokens, prompts, controls, keep_axes=True)
 
     def _update(self) -> None:
+        super()._update()
         offered, chosen = tuple(METHODS[self.method.value]), self.precision.value
         if offered != self.precision.options:
             self.precision.options = offered
             self.precision.value = chosen if chosen in offered else offered[0]
-            self.precision.disabled = len(offered) == 1
+        self.precision.disabled = len(offered) == 1
 
     def _draw(self, figure: Figure) -> None:
         name = METHODS[self.method.value][self.precision.value]
-        vocab, temperature = self.vocabulary.value, self.temperature.value
-        left, right = figure.axes or figure.subplots(
-            1, 2, gridspec_kw={"left": 0.1, "right": 0.98, "bottom": 0.14, "top": 0.85, "wspace": 0.24}
-        )
+        row, temperature = self._logits[self.prompt.value], self.temperature.value
+        place = {"left": 0.11, "right": 0.98, "bottom": 0.11, "top": 0.84, "wspace": 0.4}
+        left, right = figure.axes or figure.subplots(1, 2, gridspec_kw=place)
         wipe(left, right)
 
-        ratios = _ratios(name, vocab, temperature)
-        plot_tail_ratios(GAPS, {name: ratios}, ax=left)
-        scale_ratios(left, 1e4)
-        left.set(xlim=(0, 30), xlabel="logit gap, before the temperature")
-        due = 1e6 / (1 + math.exp(COUNTED_GAP / temperature) / (vocab - 1))
-        counts = f"{_count(due * float(ratios[GAPS == COUNTED_GAP]))} in a million, {_count(due)} if exact"
-        title = f"Predicted for a tail of {vocab - 1:,} tokens\nAt gap {COUNTED_GAP}: {counts}"
-        left.set_title(title, loc="left", size=10.5)
-        left.legend_ = None  # the line can pass anywhere, and the other legend names it
+        errors = token_errors(name, row, self._tokens, temperature=temperature)
+        headline = (
+            f"{name} on this row: mass lost {errors.lost_mass:.2g}, invented {errors.invented_mass:.2g}"
+        )
+        figure.suptitle(headline, size=12)
+        self.key.value = f'<div class="jp-RenderedHTMLCommon">{errors._repr_html_()}</div>'
+        plot_reply_cost([reply_cost(name, row[None], temperature=temperature)], ax=left)
+        left.set_xlim(0, 50)
+        left.set_title("1,000 draws from this row", size=10)
+        left.legend(loc="upper right", frameon=False, fontsize=9)
 
-        cost = _cost(name, temperature)
-        plot_reply_cost([cost], ax=right)
-        right.set_xlim(0, 50)
-        title = f"Predicted for 1,000 draws from a real row\n{_count(cost.lost)} go astray"
-        right.set_title(title, loc="left", size=10.5)
-        right.legend(loc="upper right", frameon=False)
+        plot_tail_ratios(GAPS, {name: _ratios(name, self.vocabulary.value, temperature)}, ax=right)
+        scale_ratios(right, 1e4)
+        right.set(xlim=(0, 30), xlabel="gap before the temperature")
+        right.set_title(f"A flat tail of {self.vocabulary.value - 1:,} tokens", size=10)
+        right.legend_ = None  # the line can pass anywhere, and the other legend names it

@@ -8,10 +8,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from moelab.checks import check_int, check_tensor
+from moelab.checks import check_choice, check_int, check_number, check_tensor
+from moelab.numerics.arguments import check_tokens
 from moelab.numerics.example import example_logits
 from moelab.plots import strategies
-from moelab.plots.style import axes
+from moelab.plots.style import WIDTH, axes
 from moelab.sampling import sample, sampling_probs, verify_draft
 from moelab.traces.display import printable
 from moelab.widgets.controls import Panel, float_slider, steps
@@ -21,43 +22,54 @@ _TOP_K = (0, 1, 2, 3, 5, 10, 20, 40, 50, 100, 200, 500, 1000)
 _MIN_P = (0, 0.0001, 0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1)
 _CANDIDATES, _DRAFTS = 40, 20_000  # tokens that take part in speculation, and drafts verified for a picture
 Texts = Sequence[str] | None
+Logits = Tensor | str | None
 
 
 def explore_sampling(
-    logits: Tensor | None = None, tokens: Texts = None, *, prompts: Texts = None
+    logits: Logits = None,
+    tokens: Texts = None,
+    *,
+    prompts: Texts = None,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 0.9,
+    min_p: float = 0.0,
 ) -> ipywidgets.Widget:
-    """What temperature, top-k, top-p and min-p do to `logits` [V] or [R,V], by default the example's.
+    """What the filters do to `logits` [V] or [R,V], or to the example's, starting at the row of that label.
 
     `tokens` is each id's text, and `prompts` each row's. The controls are its `prompt` (a row's index),
-    `temperature`, `top_k`, `top_p` and `min_p` attributes.
+    `temperature`, `top_k`, `top_p` and `min_p` attributes, and start at these arguments.
     """
-    return SamplingExplorer(logits, tokens, prompts)
+    return SamplingExplorer(logits, tokens, prompts, temperature, top_k, top_p, min_p)
 
 
 def explore_speculation(
-    logits: Tensor | None = None, tokens: Texts = None, *, prompts: Texts = None
+    logits: Logits = None, tokens: Texts = None, *, prompts: Texts = None, noise: float = 1.0
 ) -> ipywidgets.Widget:
-    """Verify 20,000 drafts against a row's 40 likeliest tokens. The arguments are `explore_sampling`'s.
+    """Verify 20,000 drafts against a row's 40 likeliest tokens. The rows are as for `explore_sampling`.
 
     The draft model is a stand-in: the same logits plus fixed Gaussian noise. The controls are its `prompt`,
     `noise` (the standard deviation) and `temperature` (the draft's) attributes.
     """
-    return SpeculationExplorer(logits, tokens, prompts)
+    return SpeculationExplorer(logits, tokens, prompts, noise)
 
 
-class _Explorer(Panel):
-    """A choice of row, its prompt, some sliders and a figure."""
+class RowExplorer(Panel):
+    """A choice of row, its prompt, more controls, a figure, and the text `key` below it."""
 
-    def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts, sliders: list) -> None:
+    def __init__(
+        self, logits: Logits, tokens: Texts, prompts: Texts, controls: list, *, keep_axes: bool = False
+    ) -> None:
         start = 0
-        if logits is None:
+        if logits is None or isinstance(logits, str):
             if tokens is not None or prompts is not None:
-                raise ValueError("tokens and prompts describe your own logits, but logits is None")
-            example = example_logits()
+                raise ValueError(f"tokens and prompts describe your own logits, but logits is {logits!r}")
+            example, label = example_logits(), "choice" if logits is None else logits
+            check_choice("the example's row", label, example.labels)
             logits, tokens, prompts = example.logits, example.tokens, example.prompts
-            start = example.labels.index("choice")
+            start = example.labels.index(label)
         self._logits, self._tokens = _rows(logits), tokens
-        strategies.check_tokens(tokens, self._logits.shape[1])
+        check_tokens(tokens, self._logits.shape[1])
         self._prompts = _prompts(prompts, len(self._logits))
         names = [f"{i}: {printable(text[:40])}".replace("\n", "↵") for i, text in enumerate(self._prompts)]
         names = [f"row {i}" for i in range(len(names))] if prompts is None else names
@@ -65,10 +77,10 @@ class _Explorer(Panel):
             options=[(name, i) for i, name in enumerate(names)], index=start, description="prompt"
         )
         self.text, self.key = ipywidgets.HTML(), ipywidgets.HTML()
-        lines = [[self.prompt, self.text], *(sliders[i : i + 2] for i in range(0, len(sliders), 2))]
-        for control in (self.prompt, *sliders):
-            control.style.description_width, control.layout.width = "140px", "400px"
-        super().__init__(lines, (10, 3.8), below=[self.key])
+        lines = [[self.prompt, self.text], *(controls[i : i + 2] for i in range(0, len(controls), 2))]
+        for control in (self.prompt, *controls):
+            control.style.description_width, control.layout.width = "125px", "345px"
+        super().__init__(lines, (WIDTH, 4.2), below=[self.key], keep_axes=keep_axes)
 
     def _update(self) -> None:
         text = self._prompts[self.prompt.value]
@@ -84,28 +96,42 @@ class _Explorer(Panel):
         )
 
 
-class SamplingExplorer(_Explorer):
-    def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
-        self.temperature = float_slider("temperature", 0, 2, 0.05, 1)
-        self.top_k, self.min_p = _filter("top-k", _TOP_K), _filter("min-p", _MIN_P)
-        self.top_p = float_slider("top-p", 0.01, 1, 0.01, 0.9)
+class SamplingExplorer(RowExplorer):
+    def __init__(
+        self,
+        logits: Logits,
+        tokens: Texts,
+        prompts: Texts,
+        heat: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+    ) -> None:
+        sampling_probs(
+            torch.zeros(1, 1), temperature=heat, top_k=top_k, top_p=top_p, min_p=min_p
+        )  # checks them
+        self.temperature = float_slider("temperature", 0, max(2, heat), 0.05, heat)
+        self.top_k, self.min_p = _filter("top-k", _TOP_K, top_k), _filter("min-p", _MIN_P, min_p)
+        self.top_p = float_slider("top-p", min(0.01, top_p), 1, 0.01, top_p)
         super().__init__(logits, tokens, prompts, [self.temperature, self.top_k, self.top_p, self.min_p])
 
     def _draw(self, figure: Figure) -> None:
         filters = {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "min_p")}
         order, before, after = strategies.ranked(self._logits[self.prompt.value], **filters)
-        bars = axes(figure.add_axes((0.17, 0.13, 0.4, 0.78)))
+        bars = axes(figure.add_axes((0.245, 0.11, 0.37, 0.82)))
         strategies.draw_tokens(bars, before, after, order, self._tokens)
-        bars.set_title(strategies.summary(before, after), size=11)
-        ranks = axes(figure.add_axes((0.66, 0.13, 0.32, 0.78)))
+        bars.set_title(strategies.summary(before, after), size=10)
+        bars.legend(loc="center right", frameon=False, fontsize=9)
+        ranks = axes(figure.add_axes((0.75, 0.11, 0.23, 0.82)))
         strategies.draw_ranks(ranks, before, after)
-        ranks.set_title("The whole vocabulary", size=11)
+        ranks.set_title("The whole vocabulary", size=10)
         self._spell_out(order)
 
 
-class SpeculationExplorer(_Explorer):
-    def __init__(self, logits: Tensor | None, tokens: Texts, prompts: Texts) -> None:
-        self.noise = float_slider("draft's noise", 0, 3, 0.1, 1)
+class SpeculationExplorer(RowExplorer):
+    def __init__(self, logits: Logits, tokens: Texts, prompts: Texts, noise: float) -> None:
+        check_number("noise", noise, 0, 100)
+        self.noise = float_slider("draft's noise", 0, max(3, noise), 0.1, noise)
         self.temperature = float_slider("draft's temperature", 0, 3, 0.1, 1)
         super().__init__(logits, tokens, prompts, [self.noise, self.temperature])
 
@@ -118,16 +144,18 @@ class SpeculationExplorer(_Explorer):
         drafted = sample(guess.expand(_DRAFTS, -1), temperature=heat, seed=0)[:, None]
         result = verify_draft(drafted, draft.expand(_DRAFTS, 1, -1), target.expand(_DRAFTS, 2, -1), seed=0)
 
-        ax = figure.add_axes((0.17, 0.13, 0.81, 0.78))
+        ax = figure.add_axes((0.245, 0.11, 0.72, 0.82))
         strategies.plot_speculation(draft, target, drawn=result.ids[:, 0], ax=ax)
         strategies.name_rows(ax, ids, self._tokens)  # by their ids in the whole vocabulary
-        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=11)
+        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=10)
+        ax.legend(loc="center right", frameon=False, fontsize=9)
         ax.set(xlim=(0, 1.02), xlabel=f"probability among the {len(ids)} likeliest tokens")
         self._spell_out(ids)
 
 
-def _filter(description: str, values: Sequence[float]) -> ipywidgets.SelectionSlider:
-    return steps(description, [(f"{value:g}" if value else "off", value) for value in values], 0)
+def _filter(description: str, values: Sequence[float], start: float) -> ipywidgets.Dropdown:
+    options = [(f"{value:g}" if value > 0 else "off", value) for value in sorted({*values, start})]
+    return steps(description, options, start)
 
 
 def _rows(logits: Tensor) -> Tensor:

@@ -32,6 +32,14 @@ def test_bars_are_the_probabilities_before_and_after(ax):
     assert ax.get_title() == "3 of 5 tokens kept, 87.5% of the mass"
 
 
+def test_a_percentage_stands_at_the_end_of_its_own_bar(ax):
+    plots.plot_next_token(FIVE, temperature=2, ax=ax)  # where the model's own bar is the longer
+    for text, bar in zip(ax.texts, ax.containers[1], strict=True):
+        x, y = text.get_position()
+        assert text.get_text() == f"{bar.get_width():.1%}" and x == pytest.approx(bar.get_width(), abs=0.02)
+        assert bar.get_y() < y < bar.get_y() + bar.get_height()
+
+
 def test_a_character_is_escaped_only_if_every_chosen_font_lacks_it(ax):
     text = (
         "\N{SCRIPT SMALL G}"  # of the fonts that come with matplotlib, STIX has it and the default does not

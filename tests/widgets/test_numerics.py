@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from moelab.numerics.exhibits import EXHIBITS
 
@@ -15,9 +16,9 @@ def test_each_control_moves_the_lines_and_not_the_scales():
     widget = numerics.explore_tail()
 
     def state():
-        left, right = widget.image.figure.axes
-        scales = [(ax.get_xlim(), ax.get_ylim()) for ax in (left, right)]
-        return left.lines[1].get_label(), list(left.lines[1].get_ydata()), right.get_title("left"), scales
+        real, flat = widget.image.figure.axes
+        scales = [(ax.get_xlim(), ax.get_ylim()) for ax in (real, flat)]
+        return flat.lines[1].get_label(), list(flat.lines[1].get_ydata()), widget.key.value, scales
 
     for control, value, name in [
         (widget.precision, "fp16", "gumbel_fp16"),
@@ -34,10 +35,27 @@ def test_each_control_moves_the_lines_and_not_the_scales():
     assert widget.precision.disabled
 
 
-def test_the_titles_give_plain_counts():
+def test_fewer_bits_lose_more_mass_and_likelier_tokens():
     widget = numerics.explore_tail()
-    widget.method.value = "FlashInfer, before its fix"
-    widget.vocabulary.value = 32_000  # 31,999 / 2**25 draw the spike, and 31,999 / e**20 are due
-    assert widget.image.figure.axes[0].get_title("left").endswith("953 in a million, 66 if exact")
-    widget.method.index, widget.temperature.value, widget.precision.value = 0, 1.5, "bf16"
-    assert widget.image.figure.axes[1].get_title("left").endswith("\n324 go astray")
+    for bits, mass, token in [
+        ("fp32", "0.00013", " sap"),
+        ("fp16", "0.027", " whole"),
+        ("bf16", "0.064", " orange"),
+    ]:
+        widget.precision.value = bits
+        assert f"mass lost {mass}, invented 0" in widget.image.figure.get_suptitle()
+        assert f"'{token}'" in widget.key.value
+
+
+def test_it_starts_at_the_readers_row_sampler_and_temperature():
+    logits = torch.tensor([0.0, -9])  # at this temperature the gap is 30
+    widget = numerics.explore_tail(logits, ["a", "<b>"], sampler="flashinfer_before", temperature=0.3)
+    assert widget.image.figure.get_suptitle() == "flashinfer_before on this row: mass lost 0, invented 3e-08"
+    assert "&lt;b&gt;" in widget.key.value
+    assert "France" in numerics.explore_tail("fact").text.value
+
+
+@pytest.mark.parametrize("wrong", [{"logits": "facts"}, {"sampler": "bf16"}, {"temperature": 0}], ids=str)
+def test_bad_arguments_are_refused_at_once(wrong):
+    with pytest.raises(ValueError, match=f"got '?{next(iter(wrong.values()))}"):
+        numerics.explore_tail(**wrong)

@@ -23,6 +23,15 @@ def test_each_control_changes_what_is_kept():
     assert title(explorer).startswith("1 of 5") and "two" in explorer.text.value
 
 
+def test_the_controls_start_at_values_that_they_do_not_list():
+    start = {"temperature": 3, "top_k": 4, "top_p": 0.005, "min_p": 0.07}
+    explorer = widgets.explore_sampling(LOGITS, **start)
+    assert {name: getattr(explorer, name).value for name in start} == start
+    assert widgets.explore_speculation(LOGITS, noise=5).noise.value == 5
+    with pytest.raises(ValueError, match="top_p"):
+        widgets.explore_sampling(LOGITS, top_p=90)
+
+
 def test_it_opens_on_the_example():
     explorer = widgets.explore_sampling()
     assert "of 49,152" in title(explorer) and "breakfast" in explorer.text.value
