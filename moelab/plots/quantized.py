@@ -1,6 +1,8 @@
-"""Pictures of the quantised formats: one row on its grid, and a model's measured runs."""
+"""Pictures of the quantised formats: one row on its grid, the error by size, and a model's measured runs."""
 
 import math
+import textwrap
+from collections.abc import Sequence
 
 import torch
 from matplotlib.axes import Axes
@@ -11,20 +13,23 @@ from moelab.checks import check_choice, check_number, check_tensor
 from moelab.numerics.grids import row_blocks
 from moelab.numerics.quantized_examples import EMULATED, QuantizedRuns
 from moelab.plots.arguments import check_result
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
+from moelab.plots.training import legend_below
 from moelab.quantized import Quantized
 
 MAX_WIDTH = 128
-SIZE = (9, 4.2)
-MEASURES = {  # the axis's label, and its units in one of the measure's
-    "loss_change": ("change in loss (millinats)", 1e3),
-    "kl": ("KL from the unquantised model (millinats)", 1e3),
-    "flips": ("expert sets that differ (%)", 100),
+SIZE = (WIDTH, 4)
+MAX_SAMPLE, GROUPS = 2**20, 32
+STYLES = {"fp8": "C0o-", "fp8_block": "C9s--", "mxfp8": "C4x:", "nvfp4": "C2o-", "mxfp4": "C1s-"}
+MEASURES = {  # the title, the axis's unit, and how many of those make one of the measure's
+    "loss_change": ("Change in loss", "millinats", 1e3),
+    "kl": ("KL from the unquantised model", "millinats", 1e3),
+    "flips": ("Expert sets that differ", "%", 100),
 }
 KINDS = {
     ACCENT: "FP8 weights and activations",
     "#5ab45a": "FP4 weights only",
-    "#f0a03c": "FP4 activations too",
+    "#f0a03c": f"FP4 activations too: {EMULATED}",
 }
 
 
@@ -52,28 +57,35 @@ def plot_quantized(
         check_number("limit", limit, 1e-38, 1e38)
 
     ax, places, seen = axes(ax, SIZE), torch.arange(len(given)), given.abs() <= limit
-    blocks = row_blocks(packed)
+    blocks, inches = row_blocks(packed), ax.bbox.width / ax.figure.dpi
+    narrow, room = inches < 3.5, inches / len(blocks)
+    upright = room < 0.62  # scales written across would collide
     for index, (start, stop, scale, grid) in enumerate(blocks):
         ax.axvspan(start - 0.5, stop - 0.5, color="#e9f1fa" if index % 2 else "#f5f5f5", lw=0, zorder=0)
         lines = ax.hlines(grid[grid.abs() <= limit], start - 0.5, stop - 0.5, MUTED, lw=0.7, zorder=1)
-        text = "no block scales" if scale is None else f"scale {_scale_text(scale, packed)}"
-        ax.text(
-            (start + stop - 1) / 2, 1.01, text, ha="center", va="bottom", transform=ax.get_xaxis_transform()
-        )
-    lines.set_label("grid: what the block can hold")
-    ax.vlines(places[seen], given[seen], stored[seen], WARNING, lw=1.5, label="error")
-    ax.plot(places[seen], given[seen], "o", mfc="white", color=INK, ms=6, label="given")
-    ax.plot(places[seen], stored[seen], "o", color=ACCENT, ms=3.5, label="stored")
+        text = "no block scales" if scale is None else "scale " * (room > 1) + _scale_text(scale, packed)
+        above: dict = dict(ha="center", va="bottom", transform=ax.get_xaxis_transform())
+        ax.text((start + stop - 1) / 2, 1.01, text, fontsize=8, rotation=90 * upright, **above)
+    lines.set_label("block's grid")
+    handles = [
+        lines,
+        ax.vlines(places[seen], given[seen], stored[seen], WARNING, lw=1.5, label="error"),
+        *ax.plot(
+            places[seen], given[seen], "o", mfc="white", color=INK, ms=3 if narrow else 6, label="given"
+        ),
+        *ax.plot(places[seen], stored[seen], "o", color=ACCENT, ms=1.5 if narrow else 3.5, label="stored"),
+    ]
     for place in places[~seen].tolist():
         side, right = math.copysign(1, given[place]), place < len(given) / 2
         ax.plot(place, 0.93 * side * limit, "^" if side > 0 else "v", color=WARNING)
         ax.annotate(
-            f"{given[place]:,.7g}, stored as {stored[place]:,.7g}",
+            f"{given[place]:,.7g}, stored as" + ("\n" if narrow else " ") + f"{stored[place]:,.7g}",
             (place, 0.93 * side * limit),
             xytext=(8 if right else -8, 0),
             textcoords="offset points",
             ha="left" if right else "right",
-            va="center",
+            va="top" if side > 0 else "bottom",
+            fontsize=8,
             bbox={"fc": "white", "lw": 0, "pad": 1.5},
         )
 
@@ -81,11 +93,41 @@ def plot_quantized(
     if packed.global_scale is not None:
         title += f", global scale {packed.global_scale.item():.4g}"
     if size := given[seen].norm():
-        title += f"; the numbers in view are off by {(stored - given)[seen].norm() / size:.1%}"
-    ax.set_title(title, pad=20)
+        title += f", {(stored - given)[seen].norm() / size:.1%} off" + " in view" * (not seen.all())
+    _title(ax, title, pad=40 if upright else 18)
     ax.set(xlim=(-0.5, len(given) - 0.5), ylim=(-limit, limit), xlabel="place in the row", ylabel="value")
-    ax.set_xticks(range(0, len(given), 8))
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=4, frameon=False)
+    ax.set_xticks(range(0, len(given), 32 if narrow else 8))
+    legend_below(ax, handles)
+    return ax
+
+
+def plot_quantized_errors(weights: Tensor, packed: Sequence[Quantized], *, ax: Axes | None = None) -> Axes:
+    """Each of `packed`'s relative error on `weights`, in 32 groups of equal count from small to large.
+
+    Zeros, which every format keeps, are left out. Of over 2**20 weights, a seeded sample is used.
+    """
+    if not isinstance(packed, Sequence) or not packed or not all(isinstance(p, Quantized) for p in packed):
+        raise TypeError(f"packed must be a list of one or more moelab.Quantized, got {packed!r:.80}")
+    for own in packed:
+        check_tensor("weights", weights, tuple(own.shape))
+    count, seeded = weights.numel(), torch.Generator().manual_seed(0)
+    sample = torch.randint(count, (MAX_SAMPLE,), generator=seeded) if count > MAX_SAMPLE else slice(None)
+    given = weights.detach().flatten()[sample].to("cpu", torch.float64)
+    order = given.abs().argsort(stable=True)[int((given == 0).sum()) :]
+    if not len(order):
+        raise ValueError("weights must have some numbers that are not 0")
+    groups = order.tensor_split(min(GROUPS, len(order)))
+    sizes = [given[group].abs().mean().item() for group in groups]
+    ax, lines = axes(ax, SIZE), []
+    for own in packed:
+        off = own.dequantize().flatten()[sample].cpu() - given
+        errors = [100 * (off[group].norm() / given[group].norm()).item() for group in groups]
+        lines += ax.plot(sizes, errors, STYLES[own.format], label=own.format, ms=3, lw=1)
+    ax.set_yscale("symlog", linthresh=1, linscale=0.3)  # weights that were packed before have no error
+    ax.set(xscale="log", xlabel="magnitude", ylabel="error (%)", ylim=(-0.1, 130))
+    ax.set_yticks([0, 1, 3, 10, 30, 100], ["0", "1", "3", "10", "30", "100"])
+    _title(ax, "Rounding error by a weight's size")
+    legend_below(ax, lines)
     return ax
 
 
@@ -93,17 +135,20 @@ def plot_quantized_runs(result: QuantizedRuns, measure: str = "kl", *, ax: Axes 
     """Each run's mean "kl", "loss_change" or "flips", with whiskers of two standard errors."""
     check_result("result", result, QuantizedRuns, "example_quantized_runs")
     check_choice("measure", measure, MEASURES)
-    label, unit = MEASURES[measure]
+    title, label, unit = MEASURES[measure]
     mean, error = (unit * part.numpy() for part in result.mean(measure))
     colors = [list(KINDS)[("fp4" in run) + ("+" in run)] for run in result.runs]
-    ax = axes(ax, (8, 3))
+    ax = axes(ax, (WIDTH, 3.4))
     ax.barh(result.runs, mean, xerr=2 * error, color=colors, error_kw={"ecolor": INK, "capsize": 3, "lw": 1})
     ax.axvline(0, color=INK, lw=0.8)
-    ax.set(xlabel=f"{label} ± 2 standard errors", ylim=(len(mean) - 0.4, -0.6))
-    handles = [Patch(color=color, label=kind) for color, kind in KINDS.items()]
-    handles[-1].set_label(f"{handles[-1].get_label()}:\n{EMULATED}")
-    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    ax.set(xlabel=f"{label} (± 2 SE)", ylim=(len(mean) - 0.4, -0.6))
+    _title(ax, title)
+    legend_below(ax, [Patch(color=color, label=kind) for color, kind in KINDS.items()])
     return ax
+
+
+def _title(ax: Axes, text: str, pad: float = 6) -> None:
+    ax.set_title(textwrap.fill(text, max(22, int(12 * ax.bbox.width / ax.figure.dpi))), size=10, pad=pad)
 
 
 def _scale_text(scale: float, packed: Quantized) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from moelab.plots.arguments import check_named
-from moelab.plots.style import ACCENT, WARNING, axes, even_line, side_legend, whole_ticks
+from moelab.plots.style import ACCENT, WARNING, WIDTH, axes, even_line, whole_ticks
 from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces import RoutingTrace, stats
 from moelab.traces.display import expert_colors
@@ -36,25 +37,27 @@ def plot_training(
     """
     peaks = {name: peak.nanmean(dim=1) for name, peak in peaks_by_layer(runs).items()}
     curves = loss_curves(losses, peaks)
-    ax = axes(ax, (8, 4.6 if curves else 2.8))
+    ax = lowest = axes(ax, (WIDTH, 5 if curves else 3.2))
+    lines = draw_peaks(ax, peaks)
     if curves:
         if (place := ax.get_subplotspec()) is None:
             raise ValueError("ax must be a subplot, which can be split for losses, got a free Axes")
         halves = place.subgridspec(2, 1)
         ax.set_subplotspec(halves[0])
-        draw_curves(axes(ax.figure.add_subplot(halves[1], sharex=ax)), curves, list(runs), "loss")
-    side_legend(ax, draw_peaks(ax, peaks))
-    if curves:
         ax.set_xlabel("")
+        lowest = axes(ax.figure.add_subplot(halves[1], sharex=ax))
+        draw_curves(lowest, curves, list(runs), "Loss", "loss")
+    legend_below(lowest, lines)
     return ax
 
 
 def plot_load_by_step(trace: RoutingTrace, layer: Integer, *, ax: Axes | None = None) -> Axes:
     """Each expert's tokens in each step of one layer, as a multiple of an even share."""
     counts = layer_counts(_check_run("trace", trace), layer)
-    ax = axes(ax, (8, map_height(trace.num_experts, 2.4)))
+    ax = axes(ax, (WIDTH, map_height(trace.num_experts, 2.4)))
     draw_load_map(ax, counts, "step", range(len(counts)))
-    ax.set_title(f"Layer {int(layer)}")
+    ax.set_title(f"Load in layer {int(layer)}", size=10)
+    _step_ticks(ax)
     return ax
 
 
@@ -97,10 +100,10 @@ def loss_curves(losses: Losses | None, runs: Mapping[str, Any]) -> Curves:
 def draw_peaks(ax: Axes, peaks: Mapping[str, Tensor]) -> list[Line2D]:
     """Returns the lines for a legend."""
     curves = {name: (torch.arange(len(peak)).double(), peak) for name, peak in peaks.items()}
-    return [*draw_curves(ax, curves, list(peaks), "busiest expert / mean"), even_line(ax)]
+    return [*draw_curves(ax, curves, list(peaks), "Imbalance", "busiest / mean"), even_line(ax)]
 
 
-def draw_curves(ax: Axes, curves: Curves, names: list[str], ylabel: str) -> list[Line2D]:
+def draw_curves(ax: Axes, curves: Curves, names: list[str], title: str, ylabel: str) -> list[Line2D]:
     """A curve's colour is that of its place in `names`."""
     lines = []
     for name, (steps, values) in curves.items():
@@ -109,8 +112,25 @@ def draw_curves(ax: Axes, curves: Curves, names: list[str], ylabel: str) -> list
             _thin(steps), _thin(values), color=color, marker=marker, linewidth=1.2, label=str(name)
         )
     ax.set(xlabel="step", ylabel=ylabel)
-    whole_ticks(ax.xaxis, 6)
+    ax.set_title(title, size=10)
+    _step_ticks(ax)
     return lines
+
+
+def legend_below(ax: Axes, handles: list[Any]) -> None:
+    """Under the x label. Labels are set afterwards, since matplotlib hides one with a leading underscore."""
+    labels = [textwrap.fill(f"{handle.get_label():.60}", 24) for handle in handles]
+    column = 0.35 + 0.06 * max(len(line) for label in labels for line in label.split("\n"))
+    place: dict[str, Any] = dict(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.8)
+    columns = max(1, int(1.25 * ax.bbox.width / ax.figure.dpi / column))
+    place |= dict(columnspacing=1, labelspacing=0.2, handlelength=1.4, handletextpad=0.4)
+    legend = ax.legend(handles, [""] * len(handles), ncols=columns, fontsize=9, frameon=False, **place)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def _step_ticks(ax: Axes) -> None:
+    whole_ticks(ax.xaxis, 6 if ax.bbox.width > 2.4 * ax.figure.dpi else 2)
 
 
 def _thin(values: Tensor) -> Any:

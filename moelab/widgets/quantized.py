@@ -44,5 +44,5 @@ class FormatExplorer(Panel):
         if self.outlier.value:
             row[0, self.place.value] = self.outlier.value * self._largest
         self.packed = quantize(row, self.format.value)
-        ax = figure.add_axes((0.09, 0.2, 0.9, 0.66))
+        ax = figure.add_axes((0.12, 0.22, 0.86, 0.62))
         plot_quantized(row, self.packed, limit=1.5 * self._largest, ax=ax)

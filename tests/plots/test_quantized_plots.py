@@ -43,7 +43,7 @@ def test_the_picture_reads_the_scales_that_it_is_given(ax):
     plots.plot_quantized(torch.full((1, 32), 5.0), moelab.Quantized("mxfp4", values, scales), limit=9, ax=ax)
     assert grids(ax) == {(0, 32): [-8, -6, -4, -2, 0, 2, 4, 6, 8]}
     assert [text.get_text() for text in ax.texts] == ["scale $2^{2}$"]
-    assert ax.get_title() == "mxfp4: 17 bytes; the numbers in view are off by 20.0%"
+    assert ax.get_title() == "mxfp4: 17 bytes, 20.0% off"
 
 
 def test_a_number_beyond_the_limit_is_written_out(ax):
@@ -51,6 +51,7 @@ def test_a_number_beyond_the_limit_is_written_out(ax):
     row[0, 30] = -45
     plots.plot_quantized(row, moelab.quantize(row, "mxfp4"), limit=2, ax=ax)
     assert ax.texts[-1].get_text() == "-45, stored as -48" and 30 not in points(ax, "given")[:, 0]
+    assert ax.get_title().endswith("100.0% off in view")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -86,3 +87,21 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(error, match=match):
             call()
+
+
+def test_errors_by_size_leave_out_zeros(ax):
+    weights = torch.tensor([[6, -5.5, 0.1] + [0.0] * 29])
+    assert plots.plot_quantized_errors(weights, [moelab.quantize(weights, "mxfp4")], ax=ax) is ax
+    expected = torch.tensor([[0.1, 100], [5.5, 100 / 11], [6, 0]])
+    torch.testing.assert_close(points(ax, "mxfp4").float(), expected)
+
+
+def test_a_sample_of_many_weights_pairs_each_with_its_own_code(ax, monkeypatch):
+    monkeypatch.setattr("moelab.plots.quantized.MAX_SAMPLE", 100)
+    packed = moelab.quantize(torch.randn(3, 8, 32), "mxfp4")
+    plots.plot_quantized_errors(packed.dequantize(), [packed], ax=ax)
+    assert points(ax, "mxfp4")[:, 1].tolist() == [0] * 32
+    with pytest.raises(TypeError, match="packed must be a list"):
+        plots.plot_quantized_errors(packed.dequantize(), packed)
+    with pytest.raises(ValueError, match=r"weights must have shape \[3, 8, 32\]"):
+        plots.plot_quantized_errors(torch.ones(8, 32), [packed])

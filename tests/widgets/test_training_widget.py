@@ -23,7 +23,7 @@ def test_the_controls_pick_a_step_and_a_layer(monkeypatch):
     widget = widgets.explore_training({"_$\\bad$": LONG, name: SHORT}, losses={name: {0: 2.5}})
     assert bytes(widget.image.value).startswith(b"\x89PNG")
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
-    assert shown(widget) == [[0.75, 1.25], "the run has ended"]
+    assert shown(widget) == [[0.75, 1.25], "run ended"]
     limits = widget.image.figure.axes[0].get_ylim()
     widget.step.value = 0
     assert shown(widget) == [[1, 1], [0, 0, 3]]
@@ -35,7 +35,7 @@ def test_the_controls_pick_a_step_and_a_layer(monkeypatch):
     widget.layer.value = 4
     assert shown(widget) == [[1.5, 0.5], [1, 1, 1]]
     widget.step.value = 1
-    assert shown(widget) == ["no tokens", "the run has ended"]
+    assert shown(widget) == ["no tokens", "run ended"]
 
 
 def test_runs_it_cannot_show():
