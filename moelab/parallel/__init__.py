@@ -2,6 +2,7 @@
 
 from moelab.layout import WorkspaceLayout
 from moelab.parallel.all_to_all import AllToAll
+from moelab.parallel.comparison import compare_strategies
 from moelab.parallel.cost import fit_time_model
 from moelab.parallel.layer import shard, simulate
 from moelab.parallel.recording import record_exchange
@@ -12,6 +13,7 @@ __all__ = [
     "AllToAll",
     "WorkspaceLayout",
     "average_gradients",
+    "compare_strategies",
     "count_traffic",
     "data_parallel",
     "fit_time_model",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moelab.checks import check_int
-from moelab.parallel.published import MICROSECONDS, TIMINGS, Timing
+from moelab.parallel.published import MICROSECONDS, TIMINGS, TOKENS, Timing
 from moelab.parallel.traffic import Traffic, crossing
 
 POWERS = np.linspace(1, 3, 21)
@@ -50,7 +50,9 @@ class Comparison(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """`fitted` is False for a strategy of which the model has seen no timing: all but "one_sided"."""
+    """`fitted` is False where the model extrapolates: to any strategy but "one_sided", to fewer than 8 ranks,
+    or to more tokens or bytes a rank than were timed.
+    """
 
     dispatch_us: float
     combine_us: float
@@ -61,7 +63,7 @@ class Estimate(NamedTuple):
         return self.dispatch_us + self.combine_us
 
     def __repr__(self) -> str:
-        note = "" if self.fitted else ", not fitted on this strategy"
+        note = "" if self.fitted else ", extrapolated"
         return f"Estimate({self.dispatch_us:.0f} + {self.combine_us:.0f} µs by a model of GB200{note})"
 
 
@@ -74,15 +76,32 @@ class TimeModel:
     rows: tuple[Comparison, ...]
 
     def estimate(self, traffic: Traffic) -> Estimate:
-        """A phase lasts as long as its busiest link: the most bytes that enter one rank, or leave one."""
+        """A phase lasts as long as its busiest link: the most bytes that enter one rank, or leave one.
+
+        Every strategy pays a latency each time its ranks must wait for one another.
+        """
         if not isinstance(traffic, Traffic):
             raise TypeError(f"traffic must be a result of count_traffic, got {type(traffic).__name__}")
-        times = []
-        for link, matrix in ((self.dispatch, traffic.dispatch), (self.combine, traffic.combine)):
-            busiest = max(int(crossing(matrix).sum(dim).max()) for dim in (0, 1))
-            absent = traffic.ranks == 1 or (matrix is traffic.dispatch and traffic.comm == "allreduce")
-            times.append(0.0 if absent else link.microseconds(busiest))
-        return Estimate(times[0], times[1], traffic.comm == "one_sided")
+        there, back = (
+            max(int(crossing(matrix).sum(dim).max()) for dim in (0, 1))
+            for matrix in (traffic.dispatch, traffic.combine)
+        )
+        if traffic.ranks == 1:
+            return Estimate(0.0, 0.0, False)
+        if traffic.comm == "allreduce":
+            # A reduce-scatter sums half of the bytes, as a combine does. Only then can an allgather copy the
+            # other half, as a dispatch does.
+            return Estimate(
+                0.0, self.combine.microseconds(back / 2) + self.dispatch.microseconds(back / 2), False
+            )
+        counting = self.dispatch.latency_us if traffic.comm == "two_sided" else 0  # the counts go first
+        fitted = (
+            traffic.comm == "one_sided"
+            and traffic.ranks >= min(row.ranks for row in self.rows)
+            and max(traffic.tokens_per_rank) <= max(TOKENS)
+            and max(there, back) <= max(row.nbytes for row in self.rows)
+        )
+        return Estimate(counting + self.dispatch.microseconds(there), self.combine.microseconds(back), fitted)
 
     def __repr__(self) -> str:
         lines = [f"TimeModel of GB200 NVL72: dispatch {self.dispatch}, combine {self.combine}"]

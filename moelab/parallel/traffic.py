@@ -44,6 +44,10 @@ class Traffic:
     buffer_bytes: int
 
     @property
+    def name(self) -> str:
+        return f"{self.mode} {self.comm}"
+
+    @property
     def ranks(self) -> int:
         return len(self.tokens_per_rank)
 
@@ -54,7 +58,7 @@ class Traffic:
 
     def __repr__(self) -> str:
         return (
-            f"Traffic({self.mode} {self.comm}, R={self.ranks}: {format_bytes(self.nbytes)} between ranks, "
+            f"Traffic({self.name}, R={self.ranks}: {format_bytes(self.nbytes)} between ranks, "
             f"{format_bytes(self.buffer_bytes)} of buffers a rank)"
         )
 

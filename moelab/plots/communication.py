@@ -1,5 +1,6 @@
 """Pictures of what moves between ranks, and of the model that turns it into time."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
@@ -35,21 +36,22 @@ def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None 
     phase = PHASES[traffic.comm == "allreduce"] if phase is None else phase
     check_choice("phase", phase, PHASES)
     ax = axes(ax, (5.2, 4.2))
+    inches = _inches(ax)
     matrix = getattr(traffic, phase).numpy()
     size, unit = byte_unit(matrix.max())
     top = max(matrix.max(), 1) / size
     image = ax.imshow(matrix / size, cmap="Blues", vmin=0, vmax=top, interpolation="nearest")
-    ax.figure.colorbar(image, ax=ax, pad=0.03).set_label(f"{unit} (outlined: stays on its rank)")
+    ax.figure.colorbar(image, ax=ax, pad=0.03).set_label(f"{unit} (outlined: stays put)")
     for rank in range(traffic.ranks):
         ax.add_patch(Rectangle((rank - 0.5, rank - 0.5), 1, 1, fill=False, edgecolor=WARNING, linewidth=1))
-    if traffic.ranks <= 8:
+    if traffic.ranks <= min(8, inches / 0.28):
         for (source, target), value in np.ndenumerate(matrix / size):
             color = text_color(image.cmap(value / top))
             text = f"{value:.{0 if top >= 100 or size == 1 else 1}f}"
             ax.text(target, source, text, ha="center", va="center", size=8, color=color, in_layout=False)
     for axis in (ax.xaxis, ax.yaxis):
-        whole_ticks(axis)
-    ax.set(xlabel="to rank", ylabel="from rank", title=f"{_name(traffic)}: {phase}")
+        whole_ticks(axis, 8 if inches > 2.2 else 3)
+    ax.set(xlabel="to rank", ylabel="from rank", title=_wrap(f"{traffic.name}: {phase}", inches))
     return ax
 
 
@@ -64,7 +66,7 @@ def plot_traffic_costs(
     """Strategies side by side: a bar each, or a line each if `traffics` have several numbers of ranks.
 
     `cost` is "bytes", "memory" or "time". Time comes from `model`, by default `fit_time_model()`, and is
-    hatched or dashed for a strategy that the model was not fitted on. `labels` names each of `traffics`,
+    hatched or dashed where the model extrapolates. `labels` names each of `traffics`,
     by default after its mode and strategy. Those with the same name share a line.
     """
     if not isinstance(traffics, list | tuple) or not all(isinstance(t, Traffic) for t in traffics):
@@ -84,6 +86,7 @@ def plot_traffic_costs(
     title, label = COSTS[cost]
     counts = sorted({t.ranks for t in traffics})
     ax = axes(ax)
+    inches = _inches(ax)
     if len(counts) == 1:
         bars = ax.barh(
             range(len(values)), values, color=[COLORS[t.comm] for t in traffics], edgecolor="white"
@@ -92,24 +95,30 @@ def plot_traffic_costs(
             bar.set_hatch("//" if guess else "")
         ax.bar_label(bars, [show(value) for value in values], padding=3)
         ax.set_yticks(range(len(values)), [f"{name:.40}" for name in names], parse_math=False)
-        ax.set(xlim=(0, 1.3 * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[], title=title)
-        ax.set_xlabel(label + "\nhatched: not fitted on this strategy" * any(guessed))
+        inches = max(inches - 0.7, 0.8)  # the names take the rest
+        ax.set(xlim=(0, (1.15 + 0.7 / inches) * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[])
+        ax.set_title(_wrap(title, inches))
+        ax.set_xlabel(_wrap(label, inches) + "\nhatched: extrapolated" * any(guessed))
         return ax
     lines = []
     for number, name in enumerate(dict.fromkeys(names)):
         own = sorted((i for i, other in enumerate(names) if other == name), key=lambda i: traffics[i].ranks)
+        x, y = [traffics[i].ranks for i in own], np.array([values[i] or np.nan for i in own])
+        dashed, color = np.array([guessed[i] for i in own]), COLORS[traffics[own[0]].comm]
         lines += ax.plot(
-            [traffics[i].ranks for i in own], [values[i] or np.nan for i in own],
-            "--" if guessed[own[0]] else "-",
-            color=COLORS[traffics[own[0]].comm], marker="os^vDx"[number % 6], fillstyle="none", label=name,
-            markersize=9 if number == 0 else 6,  # still seen under an equal line
+            x, y, "--" if dashed.any() else "-", color=color, marker="os^vDx"[number % 6], fillstyle="none",
+            label=name, markersize=9 if number == 0 else 6,  # still seen under an equal line
         )  # fmt: skip
+        if dashed.any() and not dashed.all():
+            ax.plot(x, np.where(dashed, np.nan, y), color=color)
     if any(guessed):
-        lines.append(Line2D([], [], linestyle="--", color=MUTED, label="no timing checks it"))
-    ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label, title=title)
+        lines.append(Line2D([], [], linestyle="--", color=MUTED, label="extrapolated"))
+    ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label, title=_wrap(title, inches))
     ticks = counts[:1]
     for count in counts:
-        if count / ticks[-1] >= (counts[-1] / counts[0]) ** (1 / 12):  # far enough from the last label
+        if count / ticks[-1] >= (counts[-1] / counts[0]) ** (
+            1 / min(12, 3 * inches)
+        ):  # far enough from the last label
             ticks.append(count)
     ax.set_xticks(ticks, map(str, ticks))
     low, high = ax.get_ylim()
@@ -119,7 +128,7 @@ def plot_traffic_costs(
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.yaxis.set_major_formatter(lambda value, _: show(value))
     ax.minorticks_off()
-    side_legend(ax, lines)
+    _legend(ax, lines, inches)
     return ax
 
 
@@ -132,6 +141,7 @@ def plot_time_model(
     check_result("model", model, TimeModel, "fit_time_model")
     rows = [row for row in model.rows if row.phase == phase]
     ax = axes(ax)
+    inches = _inches(ax)
     sizes = np.geomspace(min(row.nbytes for row in rows), max(row.nbytes for row in rows), 100)
     curve = [0 if errors else getattr(model, phase).microseconds(size) for size in sizes]
     lines = ax.plot(sizes, curve, color=INK, linewidth=1, label="no error" if errors else "model")
@@ -146,25 +156,39 @@ def plot_time_model(
         )  # fmt: skip
     ax.set(xscale="log", xlabel="bytes that leave a rank")
     ax.xaxis.set_major_formatter(lambda value, _: format_bytes(value))
+    ax.xaxis.set_major_locator(LogLocator(numticks=max(3, int(1.6 * inches))))
     if errors:
         limit = 110 * max(abs(row.error) for row in model.rows)
-        ax.set(ylabel="error, % (below 0: model too fast)", ylim=(-limit, limit))
-        ax.set_title(f"{phase.capitalize()}: the model's error")
+        ax.set(ylabel="error, % (below 0: too fast)", ylim=(-limit, limit))
+        ax.set_title(_wrap(f"{phase.capitalize()}: the model's error", inches))
     else:
-        ax.set(yscale="log", ylabel="µs", title=f"{phase.capitalize()}: model and NVIDIA's GB200 timings")
+        ax.set(yscale="log", ylabel="µs")
+        ax.set_title(_wrap(f"{phase.capitalize()}: model and NVIDIA's GB200 timings", inches))
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(NullFormatter())
-    ax.legend(handles=lines, loc="upper left", frameon=False, fontsize=8, ncols=2 if errors else 1)
+    _legend(ax, lines, inches)
     return ax
 
 
-def _name(traffic: Traffic) -> str:
-    return f"{traffic.mode} {traffic.comm}"
+def _inches(ax: Axes) -> float:
+    return ax.bbox.width / ax.figure.dpi
+
+
+def _wrap(text: str, inches: float) -> str:
+    return textwrap.fill(text, max(14, int(11 * inches)))
+
+
+def _legend(ax: Axes, lines: list[Line2D], inches: float) -> None:
+    """Beside a wide plot, and under a narrow one."""
+    side_legend(ax, lines)
+    if inches < 4 and (legend := ax.get_legend()):
+        legend.set_loc("upper center")
+        legend.set_bbox_to_anchor((0.5, -0.6 * ax.figure.dpi / ax.bbox.height))
 
 
 def _names(traffics: Sequence[Traffic], labels: Sequence[str] | None) -> Sequence[str]:
-    names = [_name(t) for t in traffics] if labels is None else strings("labels", labels)
+    names = [t.name for t in traffics] if labels is None else strings("labels", labels)
     if len(names) != len(traffics):
         raise ValueError(f"labels must name each of the {len(traffics)} traffics, got {len(names)}")
     (name, ranks), times = Counter(zip(names, (t.ranks for t in traffics), strict=True)).most_common(1)[0]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.parallel import cost, count_traffic, fit_time_model
+from moelab.parallel import compare_strategies, cost, count_traffic, fit_time_model
 from moelab.parallel.published import TIMINGS, TOKEN_BYTES
 
 MODEL = fit_time_model()
@@ -63,8 +63,48 @@ def test_the_busiest_link_sets_the_time():
         MODEL.combine.microseconds(3000 * 2000),
     )
     assert estimate(ranks=1).total_us == 0
-    assert estimate(mode="TEP") == (0, MODEL.combine.microseconds(2 * 3 * 1000 * 2000), False)
-    assert "not fitted" in repr(estimate(comm="two_sided")) and "not fitted" not in repr(estimate())
+    half = 3 * 1000 * 2000
+    both = MODEL.combine.microseconds(half) + MODEL.dispatch.microseconds(half)
+    assert estimate(mode="TEP") == (0, both, False)
+    assert "extrapolated" in repr(estimate(comm="two_sided"))
+
+
+def balanced(ranks):
+    """Each token goes to 8 ranks, and all ranks get as many."""
+    choice = torch.arange(ranks * 8).view(-1, 1, 8)
+    return moelab.RoutingTrace.from_ids(choice % ranks * (256 // ranks), 256)
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+def test_an_allreduce_costs_what_its_reduce_scatter_and_allgather_do(ranks, tokens):
+    compared = compare_strategies(balanced(ranks), ranks=ranks, hidden=7168, tokens=tokens)
+    times = dict(zip(*map(compared.to_dict().get, ("strategy", "total_us")), strict=True))
+    assert times["TEP allreduce"] == pytest.approx(times["DEP allgather"], rel=0.005)  # less ids and weights
+    assert times["DEP two_sided"] == pytest.approx(times["DEP one_sided"] + MODEL.dispatch.latency_us, 1e-3)
+    assert "DEP one_sided" in compared.winners
+    assert ("TEP allreduce" in compared.winners) == (ranks == 8 or tokens == 1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "hidden", "fitted"),
+    [(8, 2048, 7168, True), (4, 64, 7168, False), (8, 2049, 64, False), (8, 2048, 16384, False)],
+)
+def test_it_says_where_it_extrapolates(ranks, tokens, hidden, fitted):
+    compared = compare_strategies(balanced(ranks), ranks=ranks, hidden=hidden, tokens=tokens)
+    assert compared.to_pandas()["fitted"].tolist() == [fitted] + [False] * 5
+    assert compared.verdict.endswith("for all but DEP one_sided." if fitted else "for all.")
+
+
+def test_a_comparison_repeats_a_short_trace_and_leaves_out_what_cannot_run():
+    trace = moelab.RoutingTrace.from_ids([[[1], [0]], [[1], [1]], [[1], [-1]]], 2, layers=[3, 7])
+    compared = compare_strategies(trace, ranks=4, hidden=8, tokens=2, layer=7)
+    assert compared.step.ids.flatten().tolist() == [0, 1, -1, 0, 1, -1, 0, 1]
+    assert compared.to_dict()["strategy"] == ["DTP allgather", "TTP allreduce"]
+    with pytest.raises(ValueError, match="tokens must be between 1 and"):
+        compare_strategies(trace, ranks=2, hidden=8, tokens=0)
+    with pytest.raises(TypeError, match="fit_time_model"):
+        compare_strategies(trace, ranks=2, hidden=8, model=trace)
 
 
 def test_bad_arguments():

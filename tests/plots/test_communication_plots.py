@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 import moelab
@@ -33,15 +35,19 @@ def test_bars_are_the_costs_and_time_is_called_a_model(ax, cost):
             bar.get_width()
             == {"bytes": t.nbytes, "memory": t.buffer_bytes, "time": MODEL.estimate(t).total_us}[cost]
         )
-        assert bool(bar.get_hatch()) == (cost == "time" and t.comm == "allgather")
+        assert bool(bar.get_hatch()) == (cost == "time")  # no timing is of 2 ranks
     assert ("model" in ax.get_title()) == (cost == "time")
 
 
-def test_several_numbers_of_ranks_give_lines(ax):
-    traffics = [traffic(ranks, comm=comm) for ranks in (4, 2) for comm in ("one_sided", "allgather")]
-    fitted, guessed = plots.plot_traffic_costs(traffics, "time", ax=ax).lines
-    assert fitted.get_xydata().tolist() == [[t.ranks, MODEL.estimate(t).total_us] for t in traffics[2::-2]]
-    assert (fitted.get_linestyle(), guessed.get_linestyle()) == ("-", "--") and "model" in ax.get_title()
+def test_several_numbers_of_ranks_give_lines_that_are_dashed_where_the_model_extrapolates(ax):
+    trace = moelab.RoutingTrace.from_ids([[[expert]] for expert in range(16)], 16)
+    traffics = [count_traffic(trace, ranks=ranks, hidden=496) for ranks in (16, 8, 4)]
+    whole, fitted = plots.plot_traffic_costs(traffics, "time", ax=ax).lines
+    points = [[t.ranks, MODEL.estimate(t).total_us] for t in traffics[::-1]]
+    assert whole.get_xydata().tolist() == points and fitted.get_xydata().tolist()[1:] == points[1:]
+    assert (fitted.get_linestyle(), whole.get_linestyle()) == ("-", "--") and math.isnan(
+        fitted.get_ydata()[0]
+    )
 
 
 @pytest.mark.parametrize("errors", [False, True])

@@ -22,8 +22,10 @@ def test_each_control_changes_the_picture(tmp_path):
     assert matrix() == [[32, 0], [16, 0]]
     widget.strategy.value = "DTP allgather"
     assert matrix() == [[32, 32]] * 2
-    widget.cost.value = "time"
     assert "model" in widget.image.figure.axes[-1].get_title()
+    widget.tokens.value, widget.cost.value = 8192, "bytes"
+    assert matrix() == [[8192 * 16 / 1000] * 2] * 2 and widget.compared.verdict in widget.caption.value
+    assert "Bytes" in widget.image.figure.axes[-1].get_title()
 
 
 def test_a_strategy_that_cannot_run_is_not_offered():
