@@ -56,7 +56,7 @@ WRITTEN_IN = {
 TABLES = ("topk_target_ranks", "topk_send_indices")
 COUNTERS = ("send_counters", "recv_counters", "dispatch_flags", "combine_flags", "epoch")
 PAYLOADS = ("activations", "expert_ids", "weights", "combine")
-LEFT, TOP = -3.3, -4.6  # margins for the ranks' names, and for the title and headings
+LEFT, TOP = -2.1, -4.6  # margins for the ranks' names, and for the title and headings
 
 
 class Cell(NamedTuple):
@@ -110,17 +110,17 @@ class Sheet:
         self.rows = recording.regions["topk_target_ranks"].shape[0]
         self.widths: dict[str, float] = {name: top_k for name in ("ids", *TABLES, "expert_ids", "weights")}
         self.widths |= {"x": 1, "activations": 1.4, "combine": 1.4, "y": 1.4}
-        gaps = {"x": 0, "ids": 0.2, TABLES[0]: 0.7, TABLES[1]: 0.3, "activations": 4.8}
-        gaps |= {"expert_ids": 0.3, "weights": 0.3, "combine": 0.5, "y": 3.7}
+        gaps = {"x": 0, "ids": 0.2, TABLES[0]: 0.7, TABLES[1]: 0.3, "activations": 3.0}
+        gaps |= {"expert_ids": 0.3, "weights": 0.3, "combine": 0.5, "y": 1.4}
         self.left, edge = {}, 0.0
         for name, gap in gaps.items():
-            gap += 1.2 if top_k == 1 and name not in ("x", "activations", "y") else 0  # for the headings
+            gap += 0.8 if top_k == 1 and name not in ("x", "activations", "y") else 0  # for the headings
             self.left[name] = edge + gap
             edge += gap + self.widths[name]
         self.right = edge + 0.3
         self.band = max(self.ranks * (self.slots + 0.25) - 0.25, self.rows + len(COUNTERS) + 1.3) + 1.1
-        self.bottom = self.ranks * self.band + 1.2
-        self.inches = (0.39 * (self.right - LEFT), 0.205 * (self.bottom - TOP))
+        self.bottom = self.ranks * self.band + 2.4
+        self.inches = (0.288 * (self.right - LEFT), 0.19 * (self.bottom - TOP))
 
     def end(self, region: str) -> float:
         return self.left[region] + self.widths[region]
@@ -183,7 +183,7 @@ def number_text(value: float) -> str:
 def _glyphs(text: str, bold: bool, italic: bool) -> Path:
     """Centred, in inches. Hundreds of these draw far faster than as many Text artists."""
     font = FontProperties(style="italic" if italic else "normal", weight="bold" if bold else "normal")
-    path = TextPath((0, 0), text, size=8.5, prop=font, usetex=False)
+    path = TextPath((0, 0), text, size=8, prop=font, usetex=False)
     across = np.asarray(path.vertices)[np.asarray(path.codes) != Path.CLOSEPOLY, 0]
     return path.transformed(Affine2D().translate(-(across.min() + across.max()) / 2, 0).scale(1 / 72))
 
@@ -204,7 +204,7 @@ def _frame(ax: Axes, sheet: Sheet, recording: ExchangeRecording) -> None:
         (sheet.left["y"], sheet.end("y"), "output"),
     ]:
         ax.add_artist(Rectangle((left, -2.25), right - left, 0.06, fc=MUTED, lw=0))
-        _write(ax, (left + right) / 2, -2.7, text, size=9.5)
+        _write(ax, (left + right) / 2, -2.7, text, size=9)
 
     for rank, (own, experts) in enumerate(zip(recording.tokens, recording.experts, strict=True)):
         top = rank * sheet.band
@@ -213,7 +213,7 @@ def _frame(ax: Axes, sheet: Sheet, recording: ExchangeRecording) -> None:
         held = f"expert {experts[0]}"
         if len(experts) > 1:
             held = f"experts {experts[0]} {'and' if len(experts) == 2 else 'to'} {experts[-1]}"
-        _write(ax, LEFT + 0.35, top + sheet.band - 2.7, f"rank {rank}", ha="left", size=12, weight="bold")
+        _write(ax, LEFT + 0.35, top + sheet.band - 2.7, f"rank {rank}", ha="left", size=10, weight="bold")
         _write(ax, LEFT + 0.35, top + sheet.band - 1.6, held, ha="left")
         for row, token in enumerate(own):
             _write(ax, -0.2, top + row + 0.5, f"token {token}", ha="right")
@@ -222,18 +222,18 @@ def _frame(ax: Axes, sheet: Sheet, recording: ExchangeRecording) -> None:
             _write(ax, x - 0.15, y + 0.5, name, ha="right")
         for peer in range(sheet.ranks):
             x, y, _ = sheet.place(rank, COUNTERS[0], (peer,))
-            _write(ax, x + 0.5, y - 0.4, f"[{peer}]", color="#69727d", size=7.5)
+            _write(ax, x + 0.5, y - 0.4, f"[{peer}]", color="#69727d", size=8)
             for slot in range(sheet.slots):
                 x, y, _ = sheet.place(rank, "activations", (peer, slot, 0))
-                _write(ax, x - 0.15, y + 0.5, f"{peer}, {slot}", ha="right", color="#69727d", size=7.5)
+                _write(ax, x - 0.15, y + 0.5, f"{peer}, {slot}", ha="right", color="#69727d", size=8)
 
-    x, y = LEFT + 0.2, sheet.bottom - 1.2
-    for fill, _, meaning in list(STATES.values())[:-1]:
-        ax.add_artist(Rectangle((x, y), 0.7, 0.9, fc=fill, ec="#cbd2d9", lw=0.6))
-        _write(ax, x + 0.9, y + 0.45, meaning, ha="left")
-        x += 1.6 + 0.16 * len(meaning)
-    _write(ax, x + 0.35, y + 0.45, "-1", color=NONE, weight="bold")
-    _write(ax, x + 0.9, y + 0.45, "no copy, or no expert", ha="left")
+    for index, (fill, _, meaning) in enumerate(STATES.values()):
+        x, y = LEFT + 0.2 + 8 * (index // 2), sheet.bottom - 2.4 + 1.2 * (index % 2)
+        if meaning:
+            ax.add_artist(Rectangle((x, y), 0.7, 0.9, fc=fill, ec="#cbd2d9", lw=0.6))
+        else:
+            _write(ax, x + 0.35, y + 0.45, "-1", color=NONE, weight="bold")
+        _write(ax, x + 0.9, y + 0.45, meaning or "no copy, or no expert", ha="left")
 
 
 def _follow(ax: Axes, sheet: Sheet, recording: ExchangeRecording, phase: str, token: int) -> None:
@@ -253,7 +253,7 @@ def _follow(ax: Axes, sheet: Sheet, recording: ExchangeRecording, phase: str, to
     level = outline(home, "x", (row, 0), TABLES[1] if now else "ids")
     for target, slot in copies if now else []:
         there = outline(target, "activations", (home, slot, 0), "combine" if now > 4 else "weights")
-        arrow((sheet.end(TABLES[1]) + 0.1, level), (sheet.left["activations"] - 0.85, there), phase == "send")
+        arrow((sheet.end(TABLES[1]) + 0.1, level), (sheet.left["activations"] - 1, there), phase == "send")
         if phase == "take_slots":
             outline(home, "send_counters", (target,))
         if phase in ("take_slots", "clear_unused"):
@@ -269,5 +269,5 @@ def _follow(ax: Axes, sheet: Sheet, recording: ExchangeRecording, phase: str, to
 
 
 def _write(ax: Axes, x: float, y: float, text: str, **look: Any) -> None:
-    look = {"ha": "center", "size": 8.5, "color": INK, **look}
+    look = {"ha": "center", "size": 8, "color": INK, **look}
     ax.text(x, y + 0.2, text, in_layout=False, parse_math=False, **look)

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
+from matplotlib.colors import FuncNorm
 
 from moelab.placement import Placement
 from moelab.plots import style
 from moelab.plots.arguments import check_named
-from moelab.plots.style import ACCENT, MUTED, WARNING, axes, label_x
+from moelab.plots.style import ACCENT, MUTED, WARNING, WIDTH, axes, label_x
 from moelab.traces import RoutingTrace
 from moelab.traces.display import expert_colors, relative_load
 from moelab.traces.integers import Integer
 from moelab.traces.trace import check_trace
 
-COLORBAR: dict = {"ticks": [0, 1, 2], "extend": "max", "label": "rank's load / mean"}
+# Most ranks are within twice the mean, so that range gets most of the colours.
+LOADS, SHADES = (0, 1, 2, 4, 16), (0, 0.5, 0.75, 0.85, 1)
+COLORBAR: dict = {"ticks": LOADS, "format": "%g", "extend": "max", "label": "rank's load / mean"}
 
 
 def plot_placement(
@@ -26,7 +29,7 @@ def plot_placement(
     colorbar: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each rank's load in each step of one layer, over the step's mean, on a fixed scale from 0 to 2.
+    """Each rank's load in each step of one layer, over the step's mean, on a fixed scale from 0 to 16.
 
     With up to 16 ranks of up to 10 slots, each row is labelled with its experts, and a star marks one that
     has replicas.
@@ -34,8 +37,9 @@ def plot_placement(
     trace = check_trace(trace).select(layers=[layer])
     (layer,), score = trace.layers, _checked("placement", placement).score(trace, step_tokens=step_tokens)
     loads = relative_load(placement.rank_loads(trace, step_tokens=step_tokens)[:, 0])
-    ax = axes(ax, (7, 3.2))
-    image = style.heat_map(ax, loads.T, Normalize(0, 2))
+    ax = axes(ax, (WIDTH, 3.2))
+    scale = (lambda load: np.interp(load, LOADS, SHADES), lambda shade: np.interp(shade, SHADES, LOADS))
+    image = style.heat_map(ax, loads.T, FuncNorm(scale, 0, LOADS[-1]))
     if colorbar:
         ax.figure.colorbar(image, ax=ax, pad=0.02, **COLORBAR)
     row = placement.layers.index(layer)
@@ -68,7 +72,7 @@ def plot_placement_scores(
         name: _checked(f"placements[{name!r:.40}]", placement)._scores(trace, step_tokens)
         for name, placement in placements.items()
     }
-    ax, lines = axes(ax, (8, 2.8)), []
+    ax, lines = axes(ax, (WIDTH, 2.8)), []
     colors = [*[MUTED, WARNING, *expert_colors(13)[8:]][: len(peaks) - 1], ACCENT]
     for (name, peak), color in zip(peaks.items(), colors, strict=True):
         label = f"{name!s:.32}: {peak.nanmean():.2f}"
@@ -76,7 +80,7 @@ def plot_placement_scores(
         lines += ax.plot(peak.nanmean(dim=1).numpy(), color=color, marker=marker, linewidth=1.2, label=label)
     style.side_legend(ax, [*lines, style.even_line(ax)])
     label_x(ax, "step", range(len(peak)), 6)
-    ax.set_ylabel("busiest rank / mean")
+    ax.set(ylabel="busiest rank / mean", title="Score of each step")
     return ax
 
 

@@ -1,5 +1,6 @@
 """A map of one rank's all-to-all workspace, to scale."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from moelab.checks import INTEGERS, check_flags, check_tensor
 from moelab.layout import Region, WorkspaceLayout
 from moelab.parallel.traffic import format_bytes
-from moelab.plots.style import INK, MUTED, axes, text_color
+from moelab.plots.style import INK, MUTED, WIDTH, axes, text_color
 
 COLORS = {
     "epoch": "#4b4b78",
@@ -29,7 +30,7 @@ COLORS = {
     "combine": "#f0a03c",
 }
 UNUSED = "#f5f5f5"
-SIZE = (10, 4.6)
+SIZE = (WIDTH, 4.9)
 
 
 class Strip(NamedTuple):
@@ -66,7 +67,7 @@ def plot_workspace(
     Args:
         layout: gives the size of the whole.
         regions: what to draw, from `layout.regions(...)` or `AllToAll.regions`. By default the largest step.
-        received: [R], the rank's `recv_counters`. Slots that no token took are then pale, and the metadata
+        received: [R], the rank's `recv_counters`. Slots that no token took are then faint, and the metadata
             is not magnified.
         magnify: False draws the one strip alone.
     """
@@ -78,39 +79,39 @@ def plot_workspace(
     tokens = min((part.shape[1] for part in payloads.parts), default=0)
     taken = None if received is None else _check_received(received, layout.ranks, tokens)
     alone = not magnify
-    bottom, top = -0.55 if alone or taken is not None else -7.6, 0.55 if alone else 4.3
+    bottom, top = -0.55 if alone or taken is not None else -8.2, 0.55 if alone else 4.8
     ax = axes(ax, (SIZE[0], 0.6 + (top - bottom) / 3))
 
-    rows = {0.0: f"{whole.title}\n{format_bytes(layout.nbytes)}"}
+    rows = {0.0: f"{textwrap.fill(whole.title, 11)}\n{format_bytes(layout.nbytes)}"}
     _strip(ax, 0, parts, (0, layout.nbytes), taken)
     for part in parts:
-        if part.nbytes > 0.009 * len(part.name) * layout.nbytes and taken is None:
+        if part.nbytes > 0.012 * len(part.name) * layout.nbytes and taken is None:
             middle = (part.offset + part.nbytes / 2) / layout.nbytes
             _write(ax, middle, 0, part.name, "center", text_color(_color(part)))
-    if (end := _end(parts)) < 0.8 * layout.nbytes:
+    if (end := _end(parts)) < 0.75 * layout.nbytes:
         _write(ax, (1 + end / layout.nbytes) / 2, 0, "not used in this step", "center", "#616e7c")
 
     for y, (title, span, shown, named), origin, of in (  # `of` bytes are on the strip at height `origin`
         (2.1, payloads, 0, layout.nbytes),
         (-2.1, metadata, 0, layout.nbytes),
-        (-5.4, counters, -2.1, metadata.span[1]),
+        (-5.6, counters, -2.1, metadata.span[1]),
     ):
         if bottom < y < top and shown and span[1] > span[0]:
             side = 0.5 if y > origin else -0.5
             near = [(span[0] / of, origin + side), (span[1] / of, origin + side)]
             ax.add_patch(Polygon([*near, (1, y - side), (0, y - side)], fc="#e9f1fa", lw=0, zorder=0))
             _strip(ax, y, shown, span, taken)
-            rows[y] = f"{title}\n{format_bytes(span[1] - span[0])}"
+            rows[y] = f"{textwrap.fill(title, 11)}\n{format_bytes(span[1] - span[0])}"
             _name(ax, y, named, span)
 
     title = f"{layout.nbytes:,} bytes a rank; tokens a rank: T = {tokens:,} of M = {layout.max_tokens:,}"
     if taken is not None:
         filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads.parts)
         share = 100 * filled / layout.nbytes
-        title += f"\ntaken slots (dark) hold {format_bytes(filled)}, {share:.3g}% of the whole workspace"
+        title += f"\ntaken slots (solid) hold {format_bytes(filled)}, {share:.3g}% of the whole workspace"
     ax.set(xlim=(-0.003, 1.003), ylim=(bottom, top), xticks=[])
     ax.set_title(title, size=11)
-    ax.set_yticks(list(rows), list(rows.values()), size=9.5)
+    ax.set_yticks(list(rows), list(rows.values()), size=9)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     return ax
@@ -136,20 +137,20 @@ def _strip(ax: Axes, y: float, parts: list[Region], span: tuple[int, int], taken
 def _name(ax: Axes, y: float, parts: list[Region], span: tuple[int, int]) -> None:
     """Labels on the strip's outer side, moved apart, each with a line to its region."""
     middles = [(part.offset + part.nbytes / 2 - span[0]) / (span[1] - span[0]) for part in parts]
-    gap, side = 1 / max(4.8, len(parts)), 1 if y > 0 else -1
-    places: list[float] = []
-    for index, middle in enumerate(middles):
-        lowest = places[-1] + gap if places else gap / 2
-        places.append(min(max(middle, lowest), 1 - (len(parts) - index - 0.5) * gap))
-    for part, middle, place in zip(parts, middles, places, strict=True):
+    texts = [f"{part.name}\n{format_bytes(part.nbytes)}\nat {part.offset:,}" for part in parts]
+    letters = [2 + max(map(len, text.splitlines())) for text in texts]
+    widths = [count / max(88, sum(letters)) for count in letters]  # about 88 letters fit across
+    side, edge = 1 if y > 0 else -1, 0.0
+    for index, (part, middle, text) in enumerate(zip(parts, middles, texts, strict=True)):
+        left = min(max(middle - widths[index] / 2, edge), 1 - sum(widths[index:]))
+        place, edge = left + widths[index] / 2, left + widths[index]
         line = [(middle, y + side * 0.5), (middle, y + side * 0.62), (place, y + side * 1.1)]
         ax.add_artist(Polygon(line, closed=False, fill=False, ec=_color(part), lw=1))
-        text = f"{part.name}\n{format_bytes(part.nbytes)} at {part.offset:,}"
         _write(ax, place, y + side * 1.18, text, "bottom" if side > 0 else "top", INK)
 
 
 def _write(ax: Axes, x: float, y: float, text: str, va: str, color: str) -> None:
-    ax.text(x, y, text, ha="center", va=va, color=color, size=8.5, parse_math=False, in_layout=False)
+    ax.text(x, y, text, ha="center", va=va, color=color, size=8, parse_math=False, in_layout=False)
 
 
 def _color(part: Region) -> str:

@@ -1,33 +1,45 @@
 """A layer's rank loads before and after planning, with controls."""
 
 import functools
+import math
 from dataclasses import replace
 
 import ipywidgets
 from matplotlib.figure import Figure
 
 from moelab.placement import Placement, plan_placement
+from moelab.placement.plan import MAX_SEARCHED_SLOTS
 from moelab.plots.placement import COLORBAR, plot_placement
+from moelab.plots.style import WIDTH
 from moelab.traces import RoutingTrace
 from moelab.traces.files import TraceOrPath, open_trace
-from moelab.traces.integers import Integer
+from moelab.traces.integers import Integer, as_int
 from moelab.widgets.controls import Panel, layer_slider, slider
 from moelab.widgets.figure import wipe
 
 MAX_STEPS, MAX_EXPERTS, MAX_RANKS, MAX_SPARE = 512, 512, 64, 4
 
 
-def explore_placement(trace_or_path: TraceOrPath, *, step_tokens: Integer | None = None) -> ipywidgets.Widget:
+def explore_placement(
+    trace_or_path: TraceOrPath,
+    *,
+    step_tokens: Integer | None = None,
+    ranks: Integer | None = None,
+    spare: Integer | None = None,
+) -> ipywidgets.Widget:
     """One layer's rank loads with no plan and with each method's: fitted on even steps, shown on odd ones.
 
     It uses the first 512 steps. The controls are its `ranks`, `spare` (slots a rank) and `layer`
-    attributes, and `placements` holds the three that are shown, for that layer alone.
+    attributes, and the first two start at those arguments. `slots` is the number on all ranks, and
+    `placements` holds the three that are shown, for that layer alone.
     """
-    return PlacementExplorer(open_trace(trace_or_path), step_tokens)
+    return PlacementExplorer(open_trace(trace_or_path), step_tokens, ranks, spare)
 
 
 class PlacementExplorer(Panel):
-    def __init__(self, trace: RoutingTrace, step_tokens: Integer | None) -> None:
+    def __init__(
+        self, trace: RoutingTrace, step_tokens: Integer | None, ranks: Integer | None, spare: Integer | None
+    ) -> None:
         if trace.num_experts > MAX_EXPERTS:
             raise ValueError(f"trace_or_path must have at most {MAX_EXPERTS} experts, got {trace!r}")
         trace = replace(trace, weights=None, logits=None, tokens=None)
@@ -41,13 +53,17 @@ class PlacementExplorer(Panel):
             )
         self._plans = functools.lru_cache(256)(self._plan)
         most = min(trace.num_experts, MAX_RANKS)
-        self.ranks = slider("ranks", min(2, most), most, min(8, most))
-        self.spare = slider("spare slots a rank", 0, MAX_SPARE, 1)
+        ranks = min(8, most) if ranks is None else as_int("ranks", ranks, 1, MAX_SEARCHED_SLOTS)
+        room = min(trace.num_experts, MAX_SEARCHED_SLOTS // ranks) - math.ceil(trace.num_experts / ranks)
+        spare = 1 if spare is None else as_int("spare", spare, 0, room)
+        self._most_spare = max(MAX_SPARE, spare)
+        self.ranks = slider("ranks", min(2, most, ranks), max(most, ranks), ranks)
+        self.spare = slider("spare slots a rank", 0, self._most_spare, spare)
         self.spare.style.description_width = "initial"
         self.layer = layer_slider(replace(trace, layers=tuple(layers)))
         self.caption = ipywidgets.HTML()
         controls = [self.ranks, self.spare, self.layer]
-        super().__init__([controls], (9.5, 3.4), above=[self.caption], keep_axes=True)
+        super().__init__([controls], (WIDTH, 3.2), above=[self.caption], keep_axes=True)
 
     def _plan(self, layer: int, ranks: int, slots: int) -> dict[str, Placement]:
         fit = self._halves[0].select(layers=[layer])
@@ -60,8 +76,9 @@ class PlacementExplorer(Panel):
     def _update(self) -> None:
         experts, ranks = self._halves[0].num_experts, self.ranks.value
         fewest = -(-experts // ranks)
-        self.spare.max = min(MAX_SPARE, experts - fewest)  # no rank holds an expert twice
-        slots = ranks * (fewest + self.spare.value)
+        # No rank holds an expert twice, and the planner has a limit.
+        self.spare.max = min(self._most_spare, experts - fewest, MAX_SEARCHED_SLOTS // ranks - fewest)
+        slots = self.slots = ranks * (fewest + self.spare.value)
         self.placements = self._plans(self.layer.value, ranks, slots)
         self.caption.value = (
             f"{experts} experts in {slots} slots, {slots // ranks} a rank. Fitted on the even steps; shown "
@@ -71,7 +88,7 @@ class PlacementExplorer(Panel):
     def _draw(self, figure: Figure) -> None:
         held_out = self._halves[1].select(layers=[self.layer.value])
         new = not figure.axes
-        axes = figure.axes[:3] or [figure.add_axes((0.06 + 0.285 * n, 0.14, 0.27, 0.77)) for n in range(3)]
+        axes = figure.axes[:3] or [figure.add_axes((0.08 + 0.27 * n, 0.16, 0.25, 0.74)) for n in range(3)]
         wipe(*axes)
         for ax, (name, placement) in zip(axes, self.placements.items(), strict=True):
             plot_placement(placement, held_out, self.layer.value, colorbar=False, ax=ax)
@@ -81,4 +98,4 @@ class PlacementExplorer(Panel):
             ax.set_ylim(placement.ranks - 0.5, -0.5)
         axes[0].set_ylabel("rank")
         if new:
-            figure.colorbar(ax.images[0], cax=figure.add_axes((0.92, 0.14, 0.015, 0.77)), **COLORBAR)
+            figure.colorbar(ax.images[0], cax=figure.add_axes((0.89, 0.16, 0.018, 0.74)), **COLORBAR)

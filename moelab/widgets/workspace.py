@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 from typing import Any
 
 import anywidget
@@ -10,7 +11,7 @@ import torch
 import traitlets
 from matplotlib.figure import Figure
 
-from moelab.checks import FLOATS
+from moelab.checks import FLOATS, check_int
 from moelab.explorer.assets import script, style
 from moelab.host import on_host
 from moelab.layout import MAX_RANKS, MAX_TOP_K, ROLES, Region, WorkspaceLayout
@@ -32,13 +33,22 @@ CUSTOM = "custom"
 PAYLOADS = {"unquantised": "plain", "FP8, blocks of 128": "fp8_block", "MXFP8": "mxfp8", "NVFP4": "nvfp4"}
 
 
-def explore_workspace() -> ipywidgets.Widget:
+def explore_workspace(
+    layout: WorkspaceLayout | None = None, *, tokens: int | None = None
+) -> ipywidgets.Widget:
     """A map of a workspace to point at, with controls and presets for real models. It allocates no workspace.
 
+    It starts at the sizes of `layout`, by default DeepSeek-V3's on 8 ranks, in a step of `tokens` a rank.
     The controls are its `model`, `dtype`, `payload`, `ranks`, `hidden`, `top_k`, `max_tokens` and `tokens`
     attributes. `workspace` is the `WorkspaceLayout` shown, and `regions` are the step's regions.
     """
-    return WorkspaceExplorer()
+    if layout is None:
+        layout = WorkspaceLayout(ranks=8, max_tokens=2048, hidden=7168, top_k=8, dtype=torch.bfloat16)
+    if not isinstance(layout, WorkspaceLayout):
+        raise TypeError(f"layout must be a WorkspaceLayout, got {type(layout).__name__}")
+    tokens = min(512, layout.max_tokens) if tokens is None else tokens
+    check_int("tokens", tokens, 0, layout.max_tokens)
+    return WorkspaceExplorer(layout, tokens)
 
 
 class WorkspaceMap(anywidget.AnyWidget):
@@ -48,22 +58,26 @@ class WorkspaceMap(anywidget.AnyWidget):
 
 @on_host
 class WorkspaceExplorer(ipywidgets.VBox):
-    def __init__(self) -> None:
+    def __init__(self, layout: WorkspaceLayout, tokens: int) -> None:
         def menu(description: str, options: list[Any], value: Any) -> ipywidgets.Dropdown:
             return ipywidgets.Dropdown(options=options, value=value, description=description)
 
-        widths = {*range(512, 16385, 512), *(hidden for hidden, _, _ in MODELS.values())}
-        counts = [2**power for power in range(17)]
+        widths = {*range(512, 16385, 512), layout.hidden, *(hidden for hidden, _, _ in MODELS.values())}
+        counts = sorted({*(2**power for power in range(17)), layout.max_tokens, tokens})
         types = [(str(dtype).removeprefix("torch."), dtype) for dtype in FLOATS]
-        self._model = next(iter(MODELS))
+        sizes = (layout.hidden, layout.top_k)
+        presets = (
+            name for name, preset in MODELS.items() if preset[:2] == sizes and layout.ranks <= preset[2]
+        )
+        self._start, self._model = layout, next(presets, CUSTOM)
         self.model = menu("model", [*MODELS, CUSTOM], self._model)
-        self.dtype = menu("dtype", types, torch.bfloat16)
+        self.dtype = menu("dtype", types, layout.dtype)
         self.payload = menu("payload", list(PAYLOADS.items()), "plain")
-        self.ranks = slider("ranks", 1, MAX_RANKS, 8)
-        self.hidden = menu("hidden", sorted(widths), MODELS[self._model][0])
-        self.top_k = slider("top-k", 1, MAX_TOP_K, MODELS[self._model][1])
-        self.max_tokens = menu("M, at most", counts, 2048)
-        self.tokens = menu("T, this step", counts, 512)
+        self.ranks = slider("ranks", 1, MAX_RANKS, layout.ranks)
+        self.hidden = menu("hidden", sorted(widths), layout.hidden)
+        self.top_k = slider("top-k", 1, MAX_TOP_K, layout.top_k)
+        self.max_tokens = menu("M, at most", counts, layout.max_tokens)
+        self.tokens = menu("T, this step", counts, tokens)
         self._tokens, self._busy, self.map = self.tokens.value, False, WorkspaceMap()
         controls = [self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens]
         controls += [self.dtype, self.payload]
@@ -93,7 +107,7 @@ class WorkspaceExplorer(ipywidgets.VBox):
             self.max_tokens.value = max(self.tokens.value, self.max_tokens.value)
         self._tokens = self.tokens.value = min(self.tokens.value, self.max_tokens.value)
         names = ("ranks", "max_tokens", "hidden", "top_k", "dtype")
-        layout = self.workspace = WorkspaceLayout(**{name: getattr(self, name).value for name in names})
+        layout = self.workspace = replace(self._start, **{name: getattr(self, name).value for name in names})
         activations = scales = None
         if form := FORMATS.get(self.payload.value):
             assert form.scale_dtype is not None
@@ -126,8 +140,8 @@ class WorkspaceExplorer(ipywidgets.VBox):
         """The widget, and a picture for readers with no kernel."""
         figure, png = Figure(figsize=SIZE), io.BytesIO()
         figure.set_layout_engine("none")
-        plot_workspace(self.workspace, self.regions, ax=figure.add_axes((0.145, 0.01, 0.845, 0.91)))
-        figure.savefig(png, format="png", dpi=86)
+        plot_workspace(self.workspace, self.regions, ax=figure.add_axes((0.13, 0.01, 0.86, 0.91)))
+        figure.savefig(png, format="png", dpi=100)
         return super()._repr_mimebundle_(**kwargs) | {"image/png": png.getvalue()}
 
     def __repr__(self) -> str:

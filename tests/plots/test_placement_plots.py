@@ -22,6 +22,12 @@ def test_the_map_is_each_rank_s_load_over_the_mean(ax):
     assert ax.get_title() == "Layer 7: score 1.38"
 
 
+def test_the_scale_tells_5_times_the_mean_from_16(ax):
+    (image,) = plots.plot_placement(PLAN, TRACE, 7, ax=ax).images
+    five, sixteen = image.to_rgba(np.array([5.0, 16.0]))
+    assert abs(five - sixteen).max() > 0.2 and image.norm(np.array([1.0])) == 0.5
+
+
 def test_many_ranks_are_numbered(ax):
     trace = RoutingTrace.from_counts([[[1] * 64]])
     plots.plot_placement(Placement.contiguous(trace, ranks=32), trace, 0, colorbar=False, ax=ax)

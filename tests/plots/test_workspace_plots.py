@@ -33,7 +33,7 @@ def test_the_map_draws_the_regions_given_to_scale(ax):
     for name, region in regions.items():
         assert whole[name].get_x() * LAYOUT.nbytes == pytest.approx(region.offset)
         assert whole[name].get_width() * LAYOUT.nbytes == pytest.approx(region.nbytes)
-        assert labels[name].endswith(f" at {region.offset:,}")
+        assert labels[name].endswith(f"\nat {region.offset:,}")
 
 
 def test_the_map_counts_the_taken_slots(ax):
