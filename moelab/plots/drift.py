@@ -6,7 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from moelab.plots.arguments import check_result
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, label_x
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
+from moelab.plots.text import inches, number_x, set_title, wrap
 from moelab.plots.traces import margin_unit
 from moelab.traces import RoutingTrace
 from moelab.traces.diff import RoutingDiff
@@ -18,16 +19,17 @@ _EDGES = np.logspace(-4, 1, 26)
 def plot_diff(result: RoutingDiff, *, ax: Axes | None = None) -> Axes:
     """The share of tokens that flip in each layer, and the share that have flipped by then."""
     check_result("result", result, RoutingDiff, "moelab.diff")
-    ax = axes(ax, (7, 3.4))
+    ax = axes(ax, (WIDTH, 3.4))
     places = np.arange(len(result.layers))
     so_far = np.cumsum(result.to_dict()["first_flips"]) / len(result.differs)
-    ax.plot(places, so_far, ".-", color=INK, label="in this layer or an earlier one")
+    ax.plot(places, so_far, ".-", color=INK, label="so far")
     ax.bar(places, result.share.numpy(), color=ACCENT, label="in this layer")
-    label_x(ax, "layer", result.layers)
-    ax.set(ylabel="share of tokens", ylim=(0, 1.3 * so_far[-1] or 1), title="Tokens whose experts differ")
+    number_x(ax, "layer", result.layers)
+    ax.set(ylabel="share of tokens", ylim=(0, 1.4 * so_far[-1] or 1))
+    set_title(ax, "Tokens whose experts differ" if so_far[-1] else "No token's experts differ")
     ax.set_yticks([tick for tick in ax.get_yticks() if tick <= min(1.001, ax.get_ylim()[1])])
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend(loc="upper left", frameon=False, ncols=2)
+    ax.legend(loc="upper left", frameon=False, fontsize=9, handlelength=1)
     return ax
 
 
@@ -44,17 +46,20 @@ def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | No
         for known in (result.margins_a, result.margins_b)
     ):
         raise ValueError(f"trace must be one of the two that result compares, got {trace!r}")
-    ax = axes(ax, (7, 3.4))
-    for part, color, label in ((margins, MUTED, "all choices"), (margins[result.differs], WARNING, "flips")):
+    ax = axes(ax, (WIDTH, 3.4))
+    for part, color, label in ((margins, MUTED, "all"), (margins[result.differs], WARNING, "flips")):
         part = part[part >= 0].to(torch.float64).clamp(_EDGES[0], _EDGES[-1])
         ax.stairs(np.histogram(part.numpy(), _EDGES)[0], _EDGES, fill=True, color=color, label=label)
-    ax.set(xscale="log", xlim=(_EDGES[0], _EDGES[-1]), title="How close each choice was")
-    ax.set_xlabel(f"margin in {margin_unit(trace)} (the end bins hold all beyond them)")
+    ax.set(xscale="log", xlim=(_EDGES[0], _EDGES[-1]), ylim=(0, 1.3 * ax.get_ylim()[1]))
+    ax.set_xticks(_EDGES[:: 5 if inches(ax) > 2 else 10])
+    set_title(ax, "How close each choice was")
+    ax.set_xlabel(wrap(ax, f"margin in {margin_unit(trace)} (the end bins hold all beyond them)"))
     ax.set_ylabel("(token, layer) pairs")
     if negative := int((margins < 0).sum()):
-        ax.set_title(
+        set_title(
+            ax,
             "Margins do not say how close these choices were.\n"
-            f"Left out: {negative:,} negative margins, {int((margins[result.differs] < 0).sum()):,} at flips"
+            f"Left out: {negative:,} negative margins, {int((margins[result.differs] < 0).sum()):,} at flips",
         )
-    ax.legend(loc="upper left", frameon=False)
+    ax.legend(loc="upper left", frameon=False, fontsize=9, handlelength=1)
     return ax

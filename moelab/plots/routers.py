@@ -1,6 +1,8 @@
 """Pictures of what routers decide. Experts run along the x axis."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from matplotlib.axes import Axes
@@ -8,14 +10,15 @@ from torch import Tensor
 
 from moelab.checks import check_int
 from moelab.experts.arguments import check_routing
-from moelab.plots.style import axes, boxes, text_color, whole_ticks
+from moelab.plots.style import WIDTH, axes, boxes, text_color
+from moelab.plots.text import inches, name_rows, number_x, set_title, wrap
 from moelab.plots.traces import draw_loads
 from moelab.routing import Routing
 from moelab.traces.display import expert_colors, relative_load
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.table import plural
 
-MAX_GRID = 40  # experts that each get a column; beyond that a cell is narrower than a number
+MAX_GRID = 40  # experts that each get a column
 _MAX_CHOSEN = 32  # fewer, as each of these columns needs a label of three digits
 
 
@@ -26,6 +29,7 @@ def plot_routing(
 
     With over 40 experts, only those that some row chose get a column. If over 32 were chosen, each row lists
     its own as "expert: weight". Ids that mean "no expert" are not drawn, and the axis label counts them.
+    In a panel too narrow for numbers, a cell's height shows its weight.
     """
     num_experts = as_int("num_experts", num_experts)
     chosen, weights = _spread(routing, num_experts, 64)
@@ -36,23 +40,22 @@ def plot_routing(
     listed = num_experts > MAX_GRID and int(shown.sum()) > _MAX_CHOSEN
     places = (chosen if listed else shown.expand_as(chosen)).cumsum(1) - 1  # [T,E]: each cell's column
     columns = max(1, int(places.max()) + 1)
-    width = max(min(10, 2 + 0.8 * columns), min(columns / 4, 60), 0 if num_experts <= MAX_GRID else 6)
-    ax = axes(ax, (width, 1.1 + 0.35 * len(chosen)))
+    width = WIDTH if num_experts > MAX_GRID else min(WIDTH, 2 + 0.8 * columns)
+    ax = axes(ax, (width, 1.2 + (0.7 if listed and columns > 16 else 0.35) * len(chosen)))
 
-    colors, cells = expert_colors(num_experts), chosen.nonzero().tolist()
-    narrow = columns > (8 if listed else 12)
-    for row, expert in cells:
+    colors, cells, room = expert_colors(num_experts), chosen.nonzero().tolist(), inches(ax) / columns
+    written, turned = room > 0.075, room < 0.28
+    look: dict[str, Any] = dict(size=10 if room > (0.8 if listed else 0.4) else 8, rotation=90 * turned)
+    for row, expert in cells if written else ():
         text = f"{weights[row, expert]:.2f}"
-        if narrow:  # only three characters fit
-            text = text[1:] if text.startswith("0") else f"{weights[row, expert]:.1f}"
         if listed:
-            text = f"{expert}:\n{text}" if columns > 16 else f"{expert}: {text}"
-        color, size = text_color(colors[expert]), 7.5 if narrow else 10
-        column = int(places[row, expert])
-        ax.text(column, row, text, ha="center", va="center", color=color, size=size, in_layout=False)
+            text = f"{expert}: {text}" if turned or room > 0.6 else f"{expert}:\n{text}"
+        column, color = int(places[row, expert]), text_color(colors[expert])
+        ax.text(column, row, text, ha="center", va="center", color=color, in_layout=False, **look)
     x, y = places[chosen].numpy(), chosen.nonzero()[:, 0].numpy()
+    half = 0.45 if written else 0.45 * (weights[chosen].abs() / weights.nan_to_num().abs().max()).numpy()
     fills = [colors[expert] for _, expert in cells]
-    boxes(ax, x - 0.47, x + 0.47, y - 0.45, y + 0.45, facecolors=fills, linewidths=0, in_layout=False)
+    boxes(ax, x - 0.47, x + 0.47, y - half, y + half, facecolors=fills, linewidths=0, in_layout=False)
 
     _label_axes(ax, labels, columns)
     meaning = "expert"
@@ -61,9 +64,11 @@ def plot_routing(
         meaning = "each row's own experts, as expert: weight"
     elif num_experts > MAX_GRID:
         names = [str(expert) for expert in shown.nonzero()[:, 0].tolist()]
-        ax.set_xticks(range(len(names)), names, size=7.5 if columns > 20 else 10)
+        every = math.ceil(0.13 / room)
+        ax.set_xticks(range(len(names))[::every], names[::every], size=9, rotation=90 * turned)
         meaning = f"expert (only the {len(names)} of {num_experts:,} that were chosen)"
-    ax.set(title="Routing weights", xlabel=meaning + _left_out([routing], num_experts))
+    ax.set_xlabel(wrap(ax, meaning + _left_out([routing], num_experts)))
+    set_title(ax, "Routing weights")
     return ax
 
 
@@ -75,10 +80,11 @@ def plot_router_loads(
         raise TypeError(f"routings must be a non-empty dict of names to Routings, got {routings!r:.80}")
     num_experts = as_int("num_experts", num_experts)
     counts = torch.stack([count_tokens(routing, num_experts) for routing in routings.values()])
-    ax = axes(ax, (10, 1.3 + 0.3 * len(routings)))
+    ax = axes(ax, (WIDTH, 1.6 + 0.3 * len(routings)))
     draw_loads(ax, relative_load(counts))
     _label_axes(ax, list(routings), num_experts)
-    ax.set(title="Load on each expert", xlabel="expert" + _left_out(routings.values(), num_experts))
+    ax.set_xlabel(wrap(ax, "expert" + _left_out(routings.values(), num_experts)))
+    set_title(ax, "Load on each expert")
     return ax
 
 
@@ -103,6 +109,6 @@ def _left_out(routings: Iterable[Routing], num_experts: int) -> str:
 
 
 def _label_axes(ax: Axes, rows: Sequence[str], columns: int) -> None:
-    ax.set(xlim=(-0.5, columns - 0.5), ylim=(len(rows) - 0.5, -0.5))
-    whole_ticks(ax.xaxis, 10)
-    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    number_x(ax, "expert", range(columns))
+    name_rows(ax, rows)
+    ax.set_ylim(len(rows) - 0.5, -0.5)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from moelab.plots import style
 from moelab.plots.arguments import check_result
-from moelab.plots.style import ACCENT, INK, WARNING, axes, label_x, label_y, whole_ticks
+from moelab.plots.style import ACCENT, INK, WARNING, WIDTH, axes, label_y, whole_ticks
+from moelab.plots.text import name_rows, number_x, set_title
 from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces.integers import Integer
 from moelab.traces.stats.neighbours import Repetition
@@ -36,9 +37,9 @@ def plot_stats(result: Any, layer: Integer | None = None, *, ax: Axes | None = N
         index = len(result.layers) // 2
     if isinstance(result, Coactivation):
         height = map_height(result.counts.shape[2], 4.6)
-        ax = axes(ax, (height + 1.4, height))
+        ax = axes(ax, (min(WIDTH, height + 1.4), height))
     else:
-        ax = axes(ax, (7, map_height(result.counts.shape[2], 3.2) if isinstance(result, Load) else 3.2))
+        ax = axes(ax, (WIDTH, map_height(result.counts.shape[2], 3.2) if isinstance(result, Load) else 3.2))
     _DRAW[type(result)](ax, result, index)
     return ax
 
@@ -51,7 +52,7 @@ def plot_repetition(result: Repetition, *, ax: Axes | None = None) -> Axes:
 
 def _load(ax: Axes, load: Load, index: int) -> None:
     draw_load_map(ax, load.counts[:, index], "step", load.steps.tolist(), load.unit)
-    ax.set_title(f"Load on each {load.unit} in layer {load.layers[index]}")
+    set_title(ax, f"Load on each {load.unit} in layer {load.layers[index]}")
 
 
 def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
@@ -61,13 +62,13 @@ def _balance(ax: Axes, balance: Balance, index: int | None) -> None:
             low, high = torch.stack([each.nanquantile(each.new_tensor([0.1, 0.9])) for each in factor.T]).T
             ax.vlines(range(len(low)), low, high, color=ACCENT, alpha=0.35, linewidth=4)
         ax.plot(factor.nanmean(0), "o", color=ACCENT, markersize=4)
-        label_x(ax, "layer", balance.layers)
-        ax.set_title("Balance: the mean, and the middle 80% of steps")
+        number_x(ax, "layer", balance.layers)
+        set_title(ax, "Balance: the mean, and the middle 80% of steps")
     else:
         _by_step(ax, balance.steps, factor[:, index])
-        ax.set_title(f"Balance in layer {balance.layers[index]}")
+        set_title(ax, f"Balance in layer {balance.layers[index]}")
     style.even_line(ax)
-    ax.set_ylabel(f"busiest {balance.unit} / mean (1 is even)")
+    ax.set_ylabel(f"busiest {balance.unit} / mean")
 
 
 def _drops(ax: Axes, drops: Drops, index: int | None) -> None:
@@ -76,30 +77,31 @@ def _drops(ax: Axes, drops: Drops, index: int | None) -> None:
     else:
         _by_step(ax, drops.steps, drops.dropped[:, index] / drops.pairs[:, index])
     where = "" if index is None else f" in layer {drops.layers[index]}"
-    ax.set(title=f"Drops{where} at capacity factor {drops.capacity_factor:g}", ylabel="pairs dropped")
-    ax.set_ylim(0, max(0.01, ax.get_ylim()[1]))
+    set_title(ax, f"Drops{where} at capacity factor {drops.capacity_factor:g}")
+    ax.set(ylabel="pairs dropped", ylim=(0, max(0.01, ax.get_ylim()[1])))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _entropy(ax: Axes, entropy: Entropy, index: int | None) -> None:
     _bars(ax, entropy.layers, entropy.effective_experts, index)
     style.even_line(ax, entropy.num_experts)
-    ax.set(title="Entropy of the load (dashes: even)", ylabel="effective experts (2 ^ bits)")
-    ax.set_ylim(0, entropy.num_experts * 1.05)
+    set_title(ax, "Load entropy (dashes: even)")
+    ax.set(ylabel="effective experts", ylim=(0, entropy.num_experts * 1.05))
 
 
 def _repetition(ax: Axes, result: Repetition, index: int | None) -> None:
     _bars(ax, result.layers, result.share, index)
     ax.plot(result.chance, "_--", color=INK, linewidth=1)
-    ax.set(title="Experts kept from the token before (dashes: chance)", ylabel="share of a token's experts")
-    ax.set_ylim(0, max(0.01, ax.get_ylim()[1]))
+    set_title(ax, "Experts kept from the token before (dashes: chance)")
+    ax.set(ylabel="share of a token's experts", ylim=(0, max(0.01, ax.get_ylim()[1])))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _dead(ax: Axes, dead: DeadExperts, index: int | None) -> None:
     _bars(ax, dead.layers, dead.dead.sum(1), index)
     got = f"at most {dead.threshold:g} of an even share" if dead.threshold else "no tokens"
-    ax.set(title=f"Experts with {got}", ylabel="experts", ylim=(0, max(1, int(dead.dead.sum(1).max())) * 1.1))
+    set_title(ax, f"Experts with {got}")
+    ax.set(ylabel="experts", ylim=(0, max(1, int(dead.dead.sum(1).max())) * 1.1))
     whole_ticks(ax.yaxis)
     if not dead.dead.any():
         ax.text(0.5, 0.5, "none", transform=ax.transAxes, ha="center", color=INK)
@@ -111,7 +113,7 @@ def _coactivation(ax: Axes, result: Coactivation, index: int) -> None:
     most = float(values.fill_diagonal_(torch.nan).nan_to_num().abs().max())
     limit = next((limit for limit in (0.1, 0.2, 0.5) if most <= 1.5 * limit), 1)
     _expert_map(ax, values, limit, "correlation")
-    ax.set_title(f"Experts that fire together in layer {result.layers[index]}")
+    set_title(ax, f"Experts that fire together in layer {result.layers[index]}")
     label_y(ax, "expert", len(values))
 
 
@@ -122,37 +124,29 @@ def _specialization(ax: Axes, result: Specialization, index: int) -> None:
     values = values if len(values) else torch.full((1, values.shape[1]), torch.nan)
     bar = _expert_map(ax, values, 2, "lift (1: no preference)")
     bar.set_ticklabels(["1/4", "1/2", "1", "2", "4"])
-    ax.set_yticks(range(len(shown)), [_tick(result.labels[row]) for row in shown.tolist()], parse_math=False)
-    some = f" (the {_LABELS} commonest of {len(result.labels):,})" if len(result.labels) > _LABELS else ""
-    ax.set_title(f"Experts by label in layer {result.layers[index]}{some}")
-
-
-def _tick(label: str | int) -> str:
-    """Characters that the font lacks are spelt out. The end is kept, since requests' ids differ there."""
-    name = str(label)
-    name = name if name.isprintable() and name == name.strip() != "" else repr(name)
-    name = "".join(style.drawable(name))
-    return name if len(name) <= 20 else f"{name[:11]}…{name[-8:]}"
+    name_rows(ax, [result.labels[row] for row in shown.tolist()])
+    some = f"\n(the {_LABELS} commonest of {len(result.labels):,})" if len(result.labels) > _LABELS else ""
+    set_title(ax, f"Experts by label in layer {result.layers[index]}{some}")
 
 
 def _expert_map(ax: Axes, values: Tensor, limit: float, label: str) -> Any:
     """Returns its colour bar, which runs from -`limit` to `limit`."""
     image = style.heat_map(ax, values, Normalize(-limit, limit))
     ticks = [-limit, -limit / 2, 0, limit / 2, limit]
-    ax.set_xlabel("expert")
-    whole_ticks(ax.xaxis)
-    return ax.figure.colorbar(image, ax=ax, ticks=ticks, extend="both", pad=0.02, label=label)
+    bar = ax.figure.colorbar(image, ax=ax, ticks=ticks, extend="both", pad=0.02, label=label)
+    number_x(ax, "expert", range(values.shape[1]))
+    return bar
 
 
 def _bars(ax: Axes, layers: Sequence[int], heights: Tensor, marked: int | None = None) -> None:
     colors = [WARNING if index == marked else ACCENT for index in range(len(layers))]
     ax.bar(range(len(layers)), heights.nan_to_num(0).numpy(), color=colors)
-    label_x(ax, "layer", layers)
+    number_x(ax, "layer", layers)
 
 
 def _by_step(ax: Axes, steps: Tensor, values: Tensor) -> None:
     ax.plot(values, color=ACCENT, linewidth=1, marker="o", markersize=3 if len(steps) <= 100 else 1)
-    label_x(ax, "step", steps.tolist(), 6)
+    number_x(ax, "step", steps.tolist())
 
 
 _DRAW: dict[type, Any] = {

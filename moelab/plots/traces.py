@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import FuncNorm
 from torch import Tensor
 
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, heat_map, label_x, label_y
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes, heat_map, label_y
+from moelab.plots.text import inches, number_x, set_title
 from moelab.traces import RoutingTrace
 from moelab.traces.display import expert_colors, relative_load, top_experts
 from moelab.traces.integers import Integer, as_int
@@ -18,9 +19,9 @@ from moelab.traces.trace import check_trace, ids_of
 def plot_load(trace: RoutingTrace, *, ax: Axes | None = None) -> Axes:
     """Each expert's tokens in each layer, as a multiple of an even share."""
     counts = check_trace(trace).counts()
-    ax = axes(ax, (7, map_height(trace.num_experts, 4)))
+    ax = axes(ax, (WIDTH, map_height(trace.num_experts, 4)))
     draw_load_map(ax, counts, "layer", trace.layers)
-    ax.set_title("Load on each expert")
+    set_title(ax, "Load on each expert")
     return ax
 
 
@@ -28,7 +29,7 @@ def plot_path(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) ->
     """The experts that token number `token` visited. A dot's area is its share of the layer's weight."""
     one = one_token(trace, token)
     assert one.ids is not None
-    ax = axes(ax, (7, 4))
+    ax = axes(ax, (WIDTH, 4))
     ids, (depth, top_k) = one.ids[0].long(), one.ids.shape[1:]
     weights = torch.ones(depth, top_k) if one.weights is None else one.weights[0].abs().nan_to_num()
     chosen = ids >= 0
@@ -40,28 +41,29 @@ def plot_path(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) ->
     ax.scatter(
         chosen.nonzero()[:, 0].numpy(),
         ids[chosen].numpy(),
-        s=3 + fractions[chosen].numpy() * min(30 * top_k, 200) * min(1, 24 / depth),
+        s=3 + fractions[chosen].numpy() * min(30 * top_k, 200) * min(1, 4.5 * inches(ax) / depth),
         c=[colors[expert] for expert in ids[chosen].tolist()],
         edgecolors=INK,
         linewidths=0.4,
         clip_on=False,
     )
-    label_x(ax, "layer", trace.layers)
+    number_x(ax, "layer", trace.layers)
     label_y(ax, "expert", trace.num_experts)
-    ax.set_title(f"Path of token {int(token)} (line: its {which} expert)")
+    set_title(ax, f"Path of token {int(token)} (line: its {which} expert)")
     return ax
 
 
 def plot_margins(trace: RoutingTrace, token: Integer, *, ax: Axes | None = None) -> Axes:
     """`trace.margins()` of one token. A red bar is a layer whose router passed over a higher logit."""
     margins = one_token(trace, token).margins()[0]
-    ax = axes(ax, (7, 1.8))
+    ax = axes(ax, (WIDTH, 2))
     finite = margins.isfinite()
     colors = [WARNING if margin < 0 else ACCENT for margin in margins[finite]]
     ax.bar(finite.nonzero()[:, 0].numpy(), margins[finite].numpy(), color=colors or ACCENT)
     ax.axhline(0, color=INK, linewidth=0.8)
-    label_x(ax, "layer", trace.layers)
+    number_x(ax, "layer", trace.layers)
     ax.set_ylabel(f"margin\n({margin_unit(trace)})")
+    set_title(ax, f"Margins of token {int(token)}")
     return ax
 
 
@@ -77,15 +79,16 @@ def map_height(rows: int, least: float) -> float:
 def draw_loads(ax: Axes, loads: Tensor) -> None:
     """A heat map on a fixed scale, so that two pictures can be compared: blue is idle and red is busy.
 
-    The scale is linear up to an even share, and logarithmic from there to 32 times it.
+    The scale is linear up to an even share, and ever more compressed from there to 32 times it.
     """
+    reach = 1 - 32**-0.5
     to_color_and_back = (
-        lambda load: np.minimum(load, 1) + np.log2(np.maximum(load, 1)) / 5,
-        lambda color: np.minimum(color, 1) * 32 ** np.maximum(color - 1, 0),
+        lambda load: np.minimum(load, 1) + (1 - np.maximum(load, 1) ** -0.5) / reach,
+        lambda color: np.minimum(color, 1) * (1 - reach * np.clip(color - 1, 0, 1.2)) ** -2,
     )
     image = heat_map(ax, loads, FuncNorm(to_color_and_back, 0, 32))
     tall = ax.bbox.height > 1.8 * ax.figure.dpi
-    ticks = [0, 0.5, 1, 2, 4, 8, 16, 32] if tall else [0, 1, 4, 16]
+    ticks = [0, 0.5, 1, 2, 4, 8, 32] if tall else [0, 1, 4, 32]
     bar = ax.figure.colorbar(image, ax=ax, ticks=ticks, format="%g", extend="max", pad=0.02)
     bar.set_label("tokens / even share" if tall else "tokens /\neven share")
 
@@ -93,7 +96,7 @@ def draw_loads(ax: Axes, loads: Tensor) -> None:
 def draw_load_map(ax: Axes, counts: Tensor, column: str, numbers: Sequence[int], row: str = "expert") -> None:
     """`counts` is [columns,rows]. A column is a "layer" or a "step", and `numbers` has each one's."""
     draw_loads(ax, relative_load(counts if len(counts) else torch.zeros(1, counts.shape[1])).T)
-    label_x(ax, column, numbers, 6 if column == "step" else 8)
+    number_x(ax, column, numbers)
     label_y(ax, row, counts.shape[1])
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from moelab.host import on_host
 from moelab.traces import sets
+from moelab.traces.display import printable
 from moelab.traces.fields import chunks
-from moelab.traces.table import Table
+from moelab.traces.table import Columns, Table, plural
 from moelab.traces.trace import RoutingTrace, ids_of
 
 
@@ -53,6 +54,7 @@ class RoutingDiff(Table):
         first_layer: [T] int64, the number of the layer of each token's first flip, or -1 if it has none.
         margins_a, margins_b: [N] fp32, that trace's `margins()` at each of the N flips, in the order of
             `differs.nonzero()`. None for a trace without margins.
+        traces: the two that were compared.
     """
 
     layers: tuple[int, ...]
@@ -62,6 +64,30 @@ class RoutingDiff(Table):
     first_layer: Tensor
     margins_a: Tensor | None
     margins_b: Tensor | None
+    traces: tuple[RoutingTrace, RoutingTrace]
+
+    def first_flips(self) -> Columns:
+        """Each token's first flip, earliest layer first, with the experts that only one trace chose."""
+        token = (self.first_layer >= 0).nonzero()[:, 0]
+        token = token[self.first_layer[token].argsort(stable=True)]
+        layer = self.first_layer[token]
+        columns: dict[str, Any] = {"layer": layer.tolist(), "token": token.tolist()}
+        if texts := self.traces[0].tokens or self.traces[1].tokens:
+            columns["text"] = [f"'{printable(texts[at])}'".replace("\n", "↵") for at in columns["token"]]
+        a, b = (
+            ids_of(trace)[token, (layer[:, None] == torch.tensor(trace.layers)).nonzero()[:, 1]].tolist()
+            for trace in self.traces
+        )
+        for name, ours, theirs in (("only_a", a, b), ("only_b", b, a)):
+            columns[name] = [sorted(set(x) - {-1, *y}) for x, y in zip(ours, theirs, strict=True)]
+        total = plural(len(self.differs), "token")
+        if not len(token):
+            return Columns(f"No layer differs: both traces choose the same experts for {total}", columns)
+        return Columns(
+            f"The first layer that differs is {int(layer[0])}, in {int((layer == layer[0]).sum()):,} of "
+            f"{total}. Over all layers: {plural(len(token), 'token')}, each at its first flip",
+            columns,
+        )
 
     def flips(self) -> Flips:
         """A table of the flips themselves. It takes about 25 bytes for each."""
@@ -89,9 +115,11 @@ class RoutingDiff(Table):
     def _title(self) -> str:
         biased = any(m is not None and (m < 0).any() for m in (self.margins_a, self.margins_b))
         note = ". Some margins are negative: experts were not chosen by logits alone" if biased else ""
+        share = float(self.share.mean())
+        percent = "under 0.01%" if 0 < share < 1e-4 else f"{share:.2%}"
         return (
             f"Routing diff: {int((self.first_layer >= 0).sum()):,} of {len(self.differs):,} tokens flip in "
-            f"some layer, and {float(self.share.mean()):.2%} of all expert sets differ{note}"
+            f"some layer, and {percent} of all expert sets differ{note}"
         )
 
 
@@ -139,6 +167,7 @@ def diff(trace_a: RoutingTrace, trace_b: RoutingTrace) -> RoutingDiff:
         first_layer=torch.from_numpy(first_layer),
         margins_a=trace_a.margins()[:, in_a][flipped] if trace_a.has_margins else None,
         margins_b=trace_b.margins()[:, in_b][flipped] if trace_b.has_margins else None,
+        traces=(trace_a, trace_b),
     )
 
 

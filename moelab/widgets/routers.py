@@ -8,6 +8,7 @@ from torch import Tensor
 from moelab.kernels.device import cdiv
 from moelab.layer import Router
 from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot_routing
+from moelab.plots.style import WIDTH
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 from moelab.traces.display import relative_load
@@ -75,7 +76,7 @@ class RouterExplorer(Panel):
             [self.top_k, self.groups, self.top_groups],
             [self.expert, self.bias],
         ]
-        super().__init__(rows, (10, 5.2), below=[self.table], keep_axes=True)
+        super().__init__(rows, (WIDTH, 5.6), below=[self.table], keep_axes=True)
 
     def _update(self) -> None:
         experts, top_k, groups = self._trace.num_experts, self.top_k.value, self.groups.value
@@ -97,17 +98,17 @@ class RouterExplorer(Panel):
         ids = torch.stack([routing.ids[token] for routing in self.routings.values()])
         weights = torch.stack([routing.weights[token] for routing in self.routings.values()])
         if not figure.axes:
-            loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.115, 0.09, 0.93, 0.3)))
+            loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.165, 0.08, 0.85, 0.27)))
             loads.set_title(f"Load on each expert, over {len(self._ids):,} tokens")
             place = loads.get_position()
-            figure.add_axes((place.x0, 0.56, place.width, 0.38))
+            figure.add_axes((place.x0, 0.52, place.width, 0.43))
         loads, _, one = figure.axes
         image = loads.images[0]
         wipe(loads, one)
         loads.add_image(image).set_data(self._loads.numpy())
         plot_routing(Routing(ids, weights), experts, labels=list(self.routings), ax=one)
         aligned = experts <= MAX_GRID  # or else `plot_routing` leaves out experts, and its label says so
-        one.set(title=f"Weights for token {token}", xlabel="" if aligned else one.get_xlabel())
+        one.set_title(f"Weights for token {token}")
         size = experts // self.groups.value
         for ax in (one, loads) if aligned else (loads,):
             middle = list(self.routings).index("deepseek_v3")
@@ -123,8 +124,8 @@ class RouterExplorer(Panel):
                 (name, ROUTERS[name], f"{shared:.1%}", f"{peak:.2f}", f"{routing.weights[token].sum():.2f}")
             )
         lines = (
-            "".join(f'<{tag} style="padding:0 18px 0 0;text-align:left">{cell}</{tag}>' for cell in cells)
+            "".join(f'<{tag} style="padding:0 12px 0 0;text-align:left">{cell}</{tag}>' for cell in cells)
             for tag, cells in zip(["th"] + ["td"] * len(self.routings), rows, strict=True)
         )
-        table = f'<table style="line-height:1.6"><tr>{"</tr><tr>".join(lines)}</tr></table>'
+        table = f'<table style="line-height:1.4"><tr>{"</tr><tr>".join(lines)}</tr></table>'
         return f"{table}Token {token} is {quote_token(self._trace, token)}."

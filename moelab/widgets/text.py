@@ -50,7 +50,8 @@ def _text_html(trace: RoutingTrace, index: int, expert: int | None, start: int) 
         if offset and texts[offset] != texts[offset - 1]:
             spans.append("\n\n")
         names = ", ".join(str(e) for e in visited[offset] if e >= 0) or "none"
-        style = paint(color) + "white-space:pre;border-radius:3px;margin-right:1px;padding:1px 0;"
+        # A margin between tokens would part the letters of a Persian word, or a joined emoji.
+        style = paint(color) + "white-space:pre;border-radius:4px;padding:1px 0;"
         text = token_html(trace, token)
         if text[0] == " ":  # a line breaks before a token's leading space, which would otherwise hang
             spans.append("<wbr>")
@@ -73,7 +74,8 @@ def _text_html(trace: RoutingTrace, index: int, expert: int | None, start: int) 
         f'<div style="line-height:1.7">Tokens {start:,} to {start + len(shown) - 1:,} of {len(trace.ids):,}, '
         f"coloured {legend}</div>"
         '<pre style="white-space:pre-wrap;overflow-wrap:anywhere;word-break:normal;line-height:1.7;'
-        f'max-height:22em;overflow-y:auto;margin:4px 0;padding:4px">{"".join(spans)}</pre>'
+        'unicode-bidi:plaintext;max-height:22em;overflow-y:auto;margin:4px 0;padding:4px">'
+        f"{''.join(spans)}</pre>"
     )
 
 

@@ -1,4 +1,5 @@
 import io
+import itertools
 
 import pytest
 import torch
@@ -27,8 +28,9 @@ def test_load_is_relative_and_layers_keep_their_numbers(trace, ax):
 
 def test_the_load_scale_is_centred_on_even_and_tells_5_from_16(trace, ax):
     image = plots.plot_load(trace, ax=ax).images[0]
-    assert image.norm([0, 0.5, 1, 2, 32]).tolist() == pytest.approx([0, 0.25, 0.5, 0.6, 1])
-    assert abs(image.to_rgba(5.0)[1] - image.to_rgba(16.0)[1]) > 0.3
+    assert image.norm([0, 0.5, 1, 32]).tolist() == pytest.approx([0, 0.25, 0.5, 1])
+    greys = [sum(image.to_rgba(load)[:3]) / 3 for load in (1.0, 2.0, 5.0, 16.0)]
+    assert all(lighter - darker > 0.15 for lighter, darker in itertools.pairwise(greys))
 
 
 def test_path_skips_empty_slots_and_follows_the_heaviest(trace, ax):

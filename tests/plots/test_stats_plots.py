@@ -61,7 +61,8 @@ def test_long_labels_and_those_outside_the_font_can_be_told_apart():
     ax = draw(stats.specialization(RoutingTrace.from_ids([[[0]]] * 5, 2), labels))
     ax.figure.draw_without_rendering()
     names = [text.get_text() for text in ax.get_yticklabels()]
-    assert names == [r"\u8def", r"\u7531", "да", "chatcmpl-00…000000/0", "chatcmpl-00…000000/1"]
+    assert names[:2] in (["路", "由"], [r"\u8def", r"\u7531"])  # with a CJK font installed, and without
+    assert names[2:] == ["да", "chatcmpl-00…000000/0", "chatcmpl-00…000000/1"]
 
 
 def test_each_of_many_experts_gets_a_pixel():

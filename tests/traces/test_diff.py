@@ -96,3 +96,21 @@ def test_flips_that_are_gaps_in_a_dump_warn():
 def test_a_path_is_not_a_trace():
     with pytest.raises(TypeError, match=r"trace_a .* load_trace"):
         moelab.diff("a.npy", trace())
+
+
+def test_first_flips_name_the_experts_swapped_in_layers_matched_by_number():
+    a = RoutingTrace.from_ids([[[0, 1], [0, 1], [0, 1]]] * 2, 4, layers=[2, 4, 6], tokens=["\ud800", "x\n"])
+    b = RoutingTrace.from_ids([[[1, 0], [3, 1]], [[0, -1], [2, 3]]], 4, layers=[4, 6])
+    table = moelab.diff(a, b).first_flips()
+    assert table.to_dict() == dict(
+        layer=[4, 6], token=[1, 0], text=["'x↵'", r"'\ud800'"], only_a=[[1], [0]], only_b=[[], [3]]
+    )
+    assert repr(table).startswith("The first layer that differs is 4, in 1 of 2 tokens")
+    assert repr(moelab.diff(a, a).first_flips()).startswith("No layer differs")
+
+
+def test_a_rare_flip_is_not_printed_as_none():
+    ids = torch.zeros(30_000, 1, 1).long()
+    a = RoutingTrace.from_ids(ids, 2)
+    ids[0] = 1
+    assert "under 0.01% of all" in repr(moelab.diff(a, RoutingTrace.from_ids(ids, 2)))
