@@ -57,7 +57,7 @@ def plot_quantized(
         check_number("limit", limit, 1e-38, 1e38)
 
     ax, places, seen = axes(ax, SIZE), torch.arange(len(given)), given.abs() <= limit
-    blocks, inches = row_blocks(packed), ax.bbox.width / ax.figure.dpi
+    blocks, inches = row_blocks(packed), float(ax.bbox.width / ax.figure.dpi)
     narrow, room = inches < 3.5, inches / len(blocks)
     upright = room < 0.62  # scales written across would collide
     for index, (start, stop, scale, grid) in enumerate(blocks):
