@@ -14,6 +14,7 @@ _STYLES = {  # each verdict's words in the tally, and its badge's colour
     UNSURE: ("without enough draws", "#8a6100"),
     NOT_RUN: ("not run", "#616e7c"),
 }
+_PLACES = {CRASH: 0, FAIL: 1, NOT_RUN: 3}  # in the table. The rest keep their order, at 2.
 _HEADLINES = {FAIL: "FAIL", UNSURE: "no flaw found, but not enough draws for a pass", PASS: "pass"}
 
 
@@ -97,9 +98,9 @@ class Report(Generic[R]):
         )
 
     def _rows(self) -> list[dict[str, str]]:
-        """The header, then the results. Those at a limit, or not run, for the same reason share a row."""
+        """The header, then failures first. Those at a limit, or not run, for one reason share a row."""
         groups: dict[object, list[R]] = defaultdict(list)
-        for result in sorted(self.results, key=lambda result: result.verdict == NOT_RUN):
+        for result in sorted(self.results, key=lambda result: _PLACES.get(result.verdict, 2)):
             shared = result.verdict in (LIMIT, NOT_RUN)
             groups[result.cells()["evidence"] if shared else id(result)].append(result)
         rows = []

@@ -1,5 +1,8 @@
 """A case tries its inputs, smallest first, and shrinks the first that goes wrong."""
 
+import contextlib
+import functools
+import importlib
 import re
 import unittest
 import zlib
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from moelab.checks import why_not_interpreted
 from moelab.report import CRASH, FAIL, LIMIT, NOT_RUN, PASS, Result
+from moelab.testing.child import Probe, can_fork, in_child
 from moelab.testing.judge import Crashed, Declined, Fault, Judge, Raised
 from moelab.testing.problem import Problem, shrink
 
@@ -97,13 +101,17 @@ class Case:
             )
         if self.judge.why_dead():
             return CaseResult(self.name, NOT_RUN, "The CUDA context is dead.")
-        with torch.inference_mode(False), torch.autocast(self.judge.device.type, enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.autocast(self.judge.device.type, enabled=False),
+            self._prober(fn) as probe,
+        ):
             declined = []  # to decline one input does not excuse a wrong answer to the next
             for problem in self._problems():
-                if isinstance(fault := self._try(fn, problem), Declined):
-                    declined.append(self._explain(fn, problem, fault))
+                if isinstance(fault := _try(probe, problem), Declined):
+                    declined.append(self._explain(fn, probe, problem, fault))
                 elif fault:
-                    return self._explain(fn, problem, fault)
+                    return self._explain(fn, probe, problem, fault)
         return declined[0] if declined else CaseResult(self.name, PASS, self.about)
 
     def _problems(self) -> list[Problem]:
@@ -112,12 +120,13 @@ class Case:
             torch.default_generator.manual_seed(zlib.crc32(self.name.encode(), self.judge.seed))
             return [problem for problem in self.problems() if problem.sizes["T"] <= self.judge.max_tokens]
 
-    def _try(self, fn: Any, problem: Problem) -> Fault | None:
-        try:
-            (self.probe or self.judge.right)(fn, problem)
-        except Fault as fault:
-            return fault
-        return None
+    def _prober(self, fn: Any) -> contextlib.AbstractContextManager[Probe]:
+        """Each case has a child of its own, so that memory spoiled in one is not blamed on the next."""
+        probe = functools.partial(self.probe or self.judge.right, fn)
+        forks = self.judge.isolate and can_fork(self.judge.device, self.name.startswith(GRADIENTS))
+        if forks and self.name.startswith(f"{GRADIENTS}:"):  # or each child's backward takes a second over it
+            importlib.import_module("torch.fx.experimental.symbolic_shapes")
+        return in_child(probe) if forks else contextlib.nullcontext(probe)
 
     def _verdict(self, fn: Any, fault: Fault) -> str:
         if isinstance(fault, Crashed):
@@ -129,12 +138,12 @@ class Case:
         excused = self.level == CONVENTION or (self.level == OPTIONAL and isinstance(fault, Raised))
         return LIMIT if excused and not self.judge.is_backend(fn) else FAIL
 
-    def _explain(self, fn: Any, problem: Problem, fault: Fault) -> CaseResult:
+    def _explain(self, fn: Any, probe: Probe, problem: Problem, fault: Fault) -> CaseResult:
         verdict, after = self._verdict(fn, fault), ""
 
         def fails(smaller: Problem) -> bool:
             nonlocal problem, fault
-            found = self._try(fn, smaller)
+            found = _try(probe, smaller)
             if isinstance(found, Crashed):
                 raise found
             if found is None or _kind(found) != _kind(fault):
@@ -163,6 +172,14 @@ class Case:
         before = "Does not promise this. " if verdict == LIMIT and type(fault) is Fault else ""
         stop = "." if after and not str(fault).endswith((".", "?", "!")) else ""
         return CaseResult(self.name, verdict, f"{before}{fault}{stop}{after}", *evidence)
+
+
+def _try(probe: Probe, problem: Problem) -> Fault | None:
+    try:
+        probe(problem)
+    except Fault as fault:
+        return fault
+    return None
 
 
 def _kind(fault: Fault) -> object:

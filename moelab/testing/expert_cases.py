@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from moelab._compat import interpreting
 from moelab.checks import check_flags
 from moelab.quantized.formats import FORMATS
 from moelab.report import Report
@@ -37,9 +38,11 @@ def check_experts(fn: Any, *, only: Names = None, skip: Names = None, **settings
     large=False: add a case with offsets past 2^31, for a GPU with about 25 GB free.
     tolerance: the relative error allowed in each row. By default it follows `dtype`.
     strict=False: count limits as failures.
+    isolate: on a Linux CPU, run each case in a forked child, so that a crash is only a verdict.
+        It is on by default under Triton's interpreter.
     seed=0: for the inputs. torch's own generators are left as they were.
     """
-    judge = ExpertsJudge.of(settings)
+    judge = ExpertsJudge.of({"isolate": interpreting() and not isinstance(fn, str)} | settings)
     sizes = f"H={judge.hidden}, I={judge.width}, E={judge.num_experts}, K={judge.top_k}"
     cases = select(_cases(judge, judge.is_backend(fn)), only, skip)
     return run_cases(fn, judge, cases, skip, f"{judge.activation}, {sizes}")

@@ -46,7 +46,7 @@ class Declined(Fault):
 
 
 class Crashed(Fault):
-    """The GPU is lost to this process."""
+    """The GPU is lost to this process, or the child that made the call has died."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,7 @@ class Judge:
     tolerance: float | None = None
     strict: bool = False
     seed: int = 0
+    isolate: bool = False
 
     subject: ClassVar[str]
 
@@ -91,7 +92,7 @@ class Judge:
         check_int("num_experts", self.num_experts, 2)
         check_int("top_k", self.top_k, 1, self.num_experts)
         check_int("seed", self.seed, 0, 2**32 - 1)
-        check_flags(strict=self.strict)
+        check_flags(strict=self.strict, isolate=self.isolate)
         if not isinstance(self.tolerance, float | None) or not 0 < self.allowed < 1:
             raise ValueError(f"tolerance must be a float between 0 and 1, got {self.tolerance!r}")
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab._compat import interpreting
 from moelab.report import Report
 from moelab.testing.case import BASIC, CONVENTION, CORE, EXTRA, GRADIENTS, OPTIONAL, PLAIN, Case, CaseResult
 from moelab.testing.problem import LAYOUTS, Problem
@@ -28,10 +29,10 @@ def check_routing(fn: Any, *, only: Names = None, skip: Names = None, **settings
 
     score="softmax", normalize=True, groups=1, top_groups=None, scale=1.0: what `fn` computes, as in `route`.
     selection_bias=False: whether `fn` takes an fp32 bias [E] as its third argument.
-    only, skip, device, dtype, num_experts, top_k, tokens, max_tokens, tolerance, strict and seed are as in
-    `check_experts`.
+    only, skip, device, dtype, num_experts, top_k, tokens, max_tokens, tolerance, strict, isolate and seed are
+    as in `check_experts`.
     """
-    judge = RoutingJudge.of(settings)
+    judge = RoutingJudge.of({"isolate": interpreting()} | settings)
     recipe = f"{judge.score}, normalize={judge.normalize}, E={judge.num_experts}, K={judge.top_k}"
     return run_cases(fn, judge, select(_cases(judge), only, skip), skip, recipe)
 

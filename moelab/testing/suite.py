@@ -42,7 +42,7 @@ def run_cases(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: s
     notes += [
         f"This process has lost the GPU. Restart it, and pass skip=[{'*' + result.name!r}] to see the rest."
         for result in results
-        if result.verdict == CRASH
+        if result.verdict == CRASH and judge.why_dead()
     ]
     if any(result.verdict == LIMIT for result in results):
         notes.append(
@@ -56,12 +56,15 @@ def run_cases(fn: Any, judge: Judge, cases: list[Case], skip: Names, settings: s
 
 def _results(fn: Any, cases: list[Case]) -> Iterator[CaseResult]:
     stuck = backward = None
+    twins: dict[str, str] = {}
     for case in cases:
-        if reason := stuck or (case.name.startswith(GRADIENTS) and backward):
+        if reason := stuck or (case.name.startswith(GRADIENTS) and backward) or twins.get(case.name):
             yield CaseResult(case.name, NOT_RUN, reason)
             continue
         yield (result := case.run(fn))
-        if case.name == PLAIN and result.verdict == FAIL:
+        if result.verdict == CRASH:
+            twins[f"{GRADIENTS}: {case.name}"] = "Its forward crashed."
+        if case.name == PLAIN and result.verdict in (FAIL, CRASH):
             stuck = "The plain case must pass first. Do the settings below suit the function?"
         if case.name == GRADIENTS and result.verdict == LIMIT and not result.detail.startswith(PARTLY):
             backward = "The other gradient cases need a backward."
