@@ -106,6 +106,21 @@ def make_ids(shape: Shape, tokens: int, routing: str) -> Tensor:
     return draw_ids(loads, tokens, shape.top_k, generator)
 
 
+@on_host
+def skewed_ids(tokens: int, *, num_experts: int, top_k: int, skew: float) -> Tensor:
+    """Seeded ids [T,K]. Expert e's load goes as 1 / (e + 1)^skew, as far as once per token allows.
+
+    A skew of 0 is the benchmarks' uniform routing, and 1 their skewed one.
+    """
+    check_int("num_experts", num_experts)
+    check_int("top_k", top_k, high=num_experts)
+    check_int("tokens", tokens, high=2**26 // num_experts)
+    if not isinstance(skew, int | float) or not 0 <= skew < float("inf"):
+        raise ValueError(f"skew must be a number of at least 0, got {skew!r}")
+    loads = torch.arange(1, num_experts + 1, dtype=torch.float64) ** -skew
+    return draw_ids(loads, tokens, top_k, torch.Generator().manual_seed(0))
+
+
 def recorded_layer() -> tuple[Tensor, Tensor]:
     """Ids [T,K] and loads [E] of the example trace's layer of median imbalance."""
     trace = example_trace()

@@ -9,14 +9,17 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from moelab.bench.tiles import TileCost
 from moelab.checks import check_choice, check_int
-from moelab.plots.style import INK, MUTED, axes, boxes, text_color
+from moelab.plots.style import ACCENT, INK, MUTED, WIDTH, axes, boxes, text_color
+from moelab.plots.text import inches, set_title
 from moelab.traces.display import expert_colors
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.table import plural
 
 MAX_TILES, MAX_EXPERTS = 100_000, 65_536
-MAX_LABELLED_PAIRS, MAX_DRAWN_PAIRS = 32, 4096
+MAX_DRAWN_PAIRS = 4096
+LEGEND: dict[str, Any] = {"frameon": False, "borderaxespad": 0, "fontsize": 9}
 PADDING: dict[str, Any] = {"facecolor": "white", "edgecolor": MUTED, "hatch": "////", "linewidth": 0}
 
 
@@ -43,8 +46,20 @@ def plot_schedule(
     num_experts = least if num_experts is None else as_int("num_experts", num_experts, least, MAX_EXPERTS)
     colors = to_rgba_array(expert_colors(num_experts))
     if view == "sort":
-        return _draw_sort(axes(ax, (9, 2.4)), order, expert.repeat(stop - start), colors)
-    return _draw_tiles(axes(ax, (9, 3.5)), expert, stop - start, height, colors)
+        return _draw_sort(axes(ax, (WIDTH, 2.4)), order, expert.repeat(stop - start), colors)
+    return _draw_tiles(axes(ax, (WIDTH, 3.2)), expert, stop - start, height, colors)
+
+
+def draw_cost(ax: Axes, cost: TileCost) -> None:
+    """The model's two times as bars. The longer one is the cost."""
+    again = PADDING | {"edgecolor": ACCENT, "hatch": "...."}
+    ax.barh([1, 0], [cost.read_us, cost.useful_us], 0.7, color=ACCENT, label="needed")
+    ax.barh(1, cost.reread_us, 0.7, cost.read_us, label="reread, or cached", **again)
+    ax.barh(0, cost.padding_us, 0.7, cost.useful_us, label="padding", **PADDING)
+    ax.set_yticks([1, 0], ["reading", "arithmetic"])
+    ax.set_xlabel("microseconds")
+    ax.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), **LEGEND)
+    ax.set_title(repr(cost), size=10, loc="left", parse_math=False)
 
 
 def _draw_tiles(
@@ -60,31 +75,33 @@ def _draw_tiles(
     # On a dark colour, the outlines would not show where one tile ends and the next begins.
     joins = (base > 0) & np.array([text_color(color) == "#ffffff" for color in colors])[expert]
     ax.hlines(base[joins], left[joins], right[joins], color="white", lw=1.5 * line, gid="joins")
-    ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, 1.15 * (base + height).max(initial=1)))
-    ax.set(xlabel="expert", ylabel="rows: (token, expert) pairs")
-    ax.xaxis.set_major_locator(MaxNLocator(16, integer=True, steps=[1, 2, 4, 8, 10]))
+    top = (1.7 if inches(ax) < 3.5 else 1.15) * (base + height).max(initial=1)
+    ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, top))
+    ax.set(xlabel="expert", ylabel="rows (pairs)")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8, 10]))
     ax.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 1.6, 3.2, 6.4, 10]))
     wasted = (height - rows).sum() / max(height.sum(), 1)
     tiles = plural(len(rows), "tile")
-    ax.set_title(f"{rows.sum():,} pairs in {tiles}: {wasted:.0%} of the computed rows are padding")
+    set_title(ax, f"{plural(rows.sum(), 'pair')} in {tiles}: {wasted:.0%} padding")
     key = [Patch(facecolor="none", edgecolor=INK, label="one tile"), Patch(label="padding", **PADDING)]
-    ax.legend(handles=key, loc="upper right", ncols=2, frameon=False, borderaxespad=0)
+    ax.legend(handles=key, loc="upper right", ncols=1 if inches(ax) < 3.5 else 2, **LEGEND)
     return ax
 
 
 def _draw_sort(ax: Axes, order: np.ndarray, expert: np.ndarray, colors: np.ndarray) -> Axes:
-    place, few = np.arange(len(order)), order.max(initial=0) < MAX_LABELLED_PAIRS
+    each = inches(ax) / (order.max(initial=0) + 1)
+    place, few = np.arange(len(order)), each > 0.28
     for x, y, name in ((order, 1.0, "unsorted"), (place, 0.0, "sorted")):
         style = {"facecolor": colors[expert], "edgecolor": "white", "lw": 2 if few else 0}
         boxes(ax, x - 0.5, x + 0.5, y - 0.16, y + 0.16, gid=name, **style)
         for at, pair, e in zip(x, order, expert, strict=True) if few else ():
-            label = f"pair {pair}\nexpert {e}" if order.max() < 12 else f"{pair}\ne{e}"
+            label = f"pair {pair}\nexpert {e}" if each > 0.62 else f"{pair}\ne{e}"
             ax.text(float(at), y, label, ha="center", va="center", color=text_color(colors[e]), fontsize=9)
     paths = [np.array([(source, 0.84), (target, 0.16)]) for source, target in zip(order, place, strict=True)]
     ax.add_collection(LineCollection(paths, colors=colors[expert], linewidths=2 if few else 0.7))
     ax.set(xlim=(-0.5, order.max(initial=0) + 0.5), ylim=(-0.2, 1.2), xticks=[])
-    ax.set_yticks([1, 0], ["in token order", "in expert order"])
+    ax.set_yticks([1, 0], ["token\norder", "expert\norder"])
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
-    ax.set_title(f"Sorting {len(order):,} (token, expert) pairs; the colour is the expert")
+    set_title(ax, f"Sorting {plural(len(order), 'pair')}; the colour is the expert")
     return ax

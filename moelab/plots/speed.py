@@ -1,5 +1,6 @@
 """Measured speed, from a run of `moelab.bench`: the experts' and the samplers'."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,28 +8,39 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
+from matplotlib.transforms import offset_copy
 
 from moelab.bench.results import FORMAT
 from moelab.bench.tables import OURS, UNSEEDED, Cell, Results
+from moelab.bench.tiles import TileCost
 from moelab.checks import check_choice
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
+from moelab.plots.text import inches, wrap
 
 ROUTING_MARKS = {"uniform": ("o", ACCENT), "recorded": ("s", "#e08214"), "skewed": ("^", "#1b7837")}
 PEER_MARKS = (("s", "#e08214"), ("^", "#1b7837"), ("v", WARNING), ("D", "#762a83"), ("P", INK), ("X", MUTED))
 
 
-def plot_roofline(results: Results, *, routing: str | None = None, ax: Axes | None = None) -> Axes:
+def plot_roofline(
+    results: Results, *, routing: str | None = None, cost: TileCost | None = None, ax: Axes | None = None
+) -> Axes:
     """Useful operations a second against operations per byte, under the ceilings measured in that run.
 
     `results` comes from `moelab.bench.load_results`. `routing` defaults to the run's first.
+    A `cost` from `moelab.bench.tile_cost` is drawn too, from its worst case to its best.
     """
     cells = _select(_cells(results, "experts"), "routing", routing)
-    ax = axes(ax, (8, 4.5))
+    ax = axes(ax, (WIDTH, 4.2))
     bandwidth, peak = results["rates"]["bytes_per_s"] / 1e12, results["rates"]["flops_per_s"] / 1e12
     intensity = [cell["flops"] / cell["bytes"] for cell in cells]
+    if cost is not None and cost.flops:
+        per_byte = cost.flops / 1e6 / bandwidth / np.array([cost.read_us + cost.reread_us, cost.read_us])
+        speed = cost.flops / 1e6 / np.array([cost.worst_us, cost.best_us])
+        ax.plot(per_byte, speed, "D-", color=INK, lw=4, alpha=0.6, label="your batch (a model)")
+        intensity += list(per_byte)
     ridge = peak / bandwidth
     roof = np.array([min(*intensity, ridge) / 1.6, ridge, max(*intensity, ridge) * 1.6])
-    label = f"ceiling: copy {bandwidth:.3g} TB/s, GEMM {peak:.3g} TFLOP/s"
+    label = "roof" if _narrow(ax) else f"roof: copy {bandwidth:.3g} TB/s, GEMM {peak:.3g} TFLOP/s"
     ax.loglog(roof, np.minimum(bandwidth * roof, peak), color=INK, lw=1.2, label=label)
     labelled: list[float] = []
     for index, shape in enumerate(_distinct(cells, "shape")):
@@ -39,34 +51,33 @@ def plot_roofline(results: Results, *, routing: str | None = None, ax: Axes | No
         rival = np.array([_times([c], c["fastest_peer"])[0] for c in mine])
         ax.plot(x, flops / rival / 1e6, "x", color=color, ms=5)
         for at, cell in zip(x, mine, strict=True):
-            if all(abs(np.log(at / other)) > 0.3 for other in labelled):
+            if not _narrow(ax) and all(abs(np.log(at / other)) > 0.35 for other in labelled):
                 labelled.append(at)
                 spot, text = (at, min(bandwidth * at, peak)), str(cell["tokens"])
                 ax.annotate(text, spot, (0, 8), textcoords="offset points", ha="center", color=color, size=9)
     keys = [("o", "moelab"), ("x", "fastest peer")]
     marks = [Line2D([], [], color=INK, marker=marker, ms=5, ls="", label=name) for marker, name in keys]
-    _legend(ax, [*ax.get_legend_handles_labels()[0], *marks], loc="lower right")
+    _legend(ax, [*ax.get_legend_handles_labels()[0], *marks], "lower right")
     ax.margins(0.06, 0.1)
-    ax.set(xlabel="operations per byte that must move", ylabel="useful TFLOP/s")
+    ax.set(xlabel="operations a byte", ylabel="useful TFLOP/s")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.yaxis.set_major_formatter("{x:g}")
-    return _title(ax, f"Roofline, {cells[0]['routing']} routing; the numbers are tokens", results)
+    return _title(ax, f"Roofline, {cells[0]['routing']} routing", results, "; the numbers are tokens")
 
 
 def plot_speedups(results: Results, *, ax: Axes | None = None) -> Axes:
     """moelab's speed-up over the fastest correct peer in each cell of a run, one marker for each routing."""
     cells = _cells(results, "experts")
-    ax = axes(ax, (9, 4.5))
+    ax = axes(ax, (WIDTH, 4.4))
     places: dict[tuple[str, int], float] = {}
+    groups: dict[float, str] = {}
     for index, shape in enumerate(_distinct(cells, "shape")):
         tokens, first = sorted(_distinct(_select(cells, "shape", shape), "tokens")), len(places) + index / 2
         places |= {(shape, count): first + step for step, count in enumerate(tokens)}
         if index % 2:
             ax.axvspan(first - 0.75, first + len(tokens) - 0.25, color=MUTED, alpha=0.12, lw=0)
         middle = first + (len(tokens) - 1) / 2
-        ax.text(
-            middle, 0.98, shape, transform=ax.get_xaxis_transform(), ha="center", va="top", parse_math=False
-        )
+        groups[middle] = shape
     routings = _distinct(cells, "routing")
     for index, routing in enumerate(routings):
         mine, mean = _select(cells, "routing", routing), results["summary"][routing]["geomean"]
@@ -77,12 +88,12 @@ def plot_speedups(results: Results, *, ax: Axes | None = None) -> Axes:
         ax.plot(x, y, marker, color=color, ms=5, label=f"{routing}: {mean:.2f}x" if mean else routing)
     ax.axhline(1, color=INK, lw=1)
     ax.margins(0.02, 0.15)
-    ax.set_xticks(list(places.values()), [str(count) for _, count in places], fontsize=9)
+    _count_ticks(ax, list(places.values()), [count for _, count in places])
     ax.set(xlabel="tokens", ylabel="peer's time / moelab's")
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 3}
-    _legend(ax, ax.get_legend_handles_labels()[0], title="routing: geometric mean", **below)
+    _name_groups(ax, groups)
+    _legend(ax, ax.get_legend_handles_labels()[0], title="routing: geometric mean")
     peers = [name for name in cells[0]["contenders"] if name != OURS]
-    return _title(ax, f"Speed-up over {'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}", results)
+    return _title(ax, "Speed-up", results, f" over {'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}")
 
 
 def plot_dense_vs_grouped(
@@ -96,7 +107,7 @@ def plot_dense_vs_grouped(
     cells = _cells(results, "dense" if format is None else "quantized_dense")
     cells = cells if format is None else _select(cells, "format", format)
     cells = sorted(_select(cells, "shape", shape), key=lambda cell: cell["tokens"])
-    ax = axes(ax, (8, 4))
+    ax = axes(ax, (WIDTH, 3.6))
     tokens = [cell["tokens"] for cell in cells]
     floors = {
         "dense": [_dense_floor(cell, results["rates"]) for cell in cells],
@@ -105,13 +116,13 @@ def plot_dense_vs_grouped(
     for name, color in (("dense", WARNING), ("grouped", ACCENT)):
         ax.loglog(tokens, _times(cells, name), "o-", color=color, ms=4, label=f"{name}, measured")
         ax.loglog(tokens, floors[name], "--", color=color, lw=1, label=f"{name}, floor (a model)")
-    ax.set_xticks(tokens, map(str, tokens))
+    _count_ticks(ax, tokens, tokens)
     ax.set_xticks([], minor=True)
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.yaxis.set_major_formatter("{x:g}")
     ax.tick_params(which="minor", labelleft=False)
     ax.set(xlabel="tokens", ylabel="microseconds a call")
-    _legend(ax, ax.get_legend_handles_labels()[0], loc="lower right")
+    _legend(ax, ax.get_legend_handles_labels()[0], "lower right")
     first = cells[0]
     subject = f"{first['shape']}: {first['top_k']} of {first['experts']} experts a token"
     return _title(ax, subject if format is None else f"{subject}, {format} weights", results)
@@ -131,7 +142,7 @@ def plot_sampling_times(
     cells = cells if filter is None else _select(cells, "filter", filter)
     filters = _distinct(cells, "filter")
     cells = sorted(cells, key=lambda cell: (filters.index(cell["filter"]), cell["batch"]))
-    ax = axes(ax, (9, 5) if len(filters) > 1 else (7, 4.5))
+    ax = axes(ax, (WIDTH, 4.8))
     group = np.array([filters.index(cell["filter"]) for cell in cells])
     x = np.arange(len(cells)) + group / 2
     peers = [name for name in cells[0]["contenders"] if name not in (OURS, UNSEEDED)]
@@ -143,32 +154,31 @@ def plot_sampling_times(
     floors = [cell["floor_us"] for cell in cells]
     ax.hlines(floors, x - 0.35, x + 0.35, color=MUTED, lw=1.5, label="floor: one read (a model)")
 
-    top: dict[str, Any] = dict(transform=ax.get_xaxis_transform(), ha="center", va="top", parse_math=False)
+    top: dict[str, Any] = dict(transform=ax.get_xaxis_transform(), ha="center", va="top", color=ACCENT)
+    each, groups = inches(ax) / len(cells), {}
     for index in range(len(filters)):
         places = x[group == index]
-        ax.text(places.mean(), 0.98, _filter_name(cells[int(group.searchsorted(index))]), **top)
+        groups[places.mean()] = _filter_name(cells[int(group.searchsorted(index))])
         if index % 2:
             ax.axvspan(places[0] - 0.75, places[-1] + 0.75, color=MUTED, alpha=0.12, lw=0)
     for at, cell in zip(x, cells, strict=True):
-        if cell["speedup"] is not None:
-            ax.text(at, 0.91, f"{cell['speedup']:.2f}x", color=ACCENT, fontsize=9, **top)
+        if cell["speedup"] is not None and each > 0.15:
+            ax.text(at, 0.9, f"{cell['speedup']:.2f}x", size=8, rotation=90 * (each < 0.4), **top)
 
     ax.set_yscale("log")
     low, high = ax.get_ylim()
-    ax.set(xlim=(-0.75, x[-1] + 0.75), ylim=(low, high * (high / low) ** 0.18))
+    ax.set(xlim=(-0.75, x[-1] + 0.75), ylim=(low, high * (high / low) ** 0.3))
     ax.set(xlabel="batch size", ylabel="microseconds a call")
-    ax.set_xticks(x, [str(cell["batch"]) for cell in cells])
-    ax.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    _count_ticks(ax, list(x), [cell["batch"] for cell in cells])
+    _name_groups(ax, groups)
+    ax.yaxis.set_major_locator(LogLocator(subs=(1,) if _narrow(ax) else (1, 3)))
     ax.yaxis.set_major_formatter("{x:,g}")
     ax.tick_params(which="minor", labelleft=False)
-    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 3}
-    _legend(ax, ax.get_legend_handles_labels()[0], **below)
-    subject = (
-        f"{cells[0]['rows']} rows of {cells[0]['vocab']:,} logits; speed-up over the fastest peer in blue"
+    _legend(ax, ax.get_legend_handles_labels()[0])
+    subject = f"{cells[0]['rows']} rows of {cells[0]['vocab']:,} logits"
+    return _title(
+        ax, subject, results, "; speed-up over the fastest peer" if each > 0.15 else "", dtype=False
     )
-    source = f"stored results: {results['device']}, {results['date']}"
-    ax.set_title(f"{subject}\n{source}", fontsize=11, parse_math=False)
-    return ax
 
 
 def _filter_name(cell: Cell) -> str:
@@ -210,12 +220,48 @@ def _times(cells: Iterable[Cell], name: str | None) -> np.ndarray:
     return np.array([cell["contenders"].get(name, {}).get("us", np.nan) for cell in cells])
 
 
-def _legend(ax: Axes, handles: list[Any], **options: Any) -> None:
+def _narrow(ax: Axes) -> bool:
+    return inches(ax) < 3.5
+
+
+def _name_groups(ax: Axes, names: dict[float, str]) -> None:
+    """Above each group of points, or in a narrow panel in place of the ticks."""
+    if _narrow(ax) and len(names) > 1:
+        ax.set_xticks(list(names), names.values(), size=9, rotation=90, parse_math=False)
+        ax.set_xlabel(f"rising {ax.get_xlabel()}")
+        return
+    for x, name in names.items():
+        ax.text(
+            x, 0.98, name, transform=ax.get_xaxis_transform(), ha="center", va="top", size=9, parse_math=False
+        )
+
+
+def _count_ticks(ax: Axes, places: list[float], counts: list[int]) -> None:
+    """Where the labels would touch they are turned, and then thinned."""
+    each = inches(ax) / len(places)
+    step = math.ceil(0.16 / max(each, 0.01))
+    ax.set_xticks(places[::step], map(str, counts[::step]), size=9, rotation=90 * (each < 0.3))
+
+
+def _legend(ax: Axes, handles: list[Any], inside: str | None = None, **options: Any) -> None:
+    """Under the x label, unless a wide Axes has room `inside`."""
+    if inside and not _narrow(ax):
+        options["loc"] = inside
+    else:
+        longest = max(map(len, (label.get_text() for label in ax.get_xticklabels())), default=0)
+        drop = 0.55 + 0.065 * max(0, longest - 4) * _narrow(ax)  # inches, past turned names
+        under = offset_copy(ax.transAxes, ax.figure, y=-drop)  # type: ignore[arg-type]
+        options |= dict(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under)
+        options |= dict(ncols=1 if _narrow(ax) else 3, title_fontsize=9, handlelength=1.2)
     for text in ax.legend(handles=handles, frameon=False, fontsize=9, **options).get_texts():
         text.set_parse_math(False)
 
 
-def _title(ax: Axes, subject: str, results: Results) -> Axes:
-    source = f"stored results: {results['device']}, {results['dtype']}, {results['date']}"
-    ax.set_title(f"{subject}\n{source}", fontsize=11, parse_math=False)
+def _title(ax: Axes, subject: str, results: Results, more: str = "", dtype: bool = True) -> Axes:
+    """A narrow panel leaves out `more`, and names only the card."""
+    source = ", ".join(filter(None, (results["device"], dtype and results["dtype"], results["date"])))
+    text, size = f"{subject}{more}\nstored results: {source}", 10
+    if _narrow(ax):
+        text, size = f"{subject}\n{results['device'].removeprefix('NVIDIA ')}", 9
+    ax.set_title(wrap(ax, text, size), size=size, parse_math=False)
     return ax

@@ -83,7 +83,7 @@ def test_roofline(run, ax):
     plots.plot_roofline(run, ax=ax)
     tflops = 2 * 2 * 120 / 10e-6 / 1e12
     np.testing.assert_allclose(line(ax, NAME), [tflops, np.nan, tflops])
-    assert line(ax, "ceiling").max() == pytest.approx(0.01)
+    assert line(ax, "roof").max() == pytest.approx(0.01)
     assert f"stored results: card {NAME}" in ax.get_title()
 
 
@@ -143,3 +143,13 @@ def test_the_sort_uses_each_experts_colour_with_readable_text(ax):
 def test_tiles_of_a_dark_expert_are_parted_in_white(ax):
     plots.plot_schedule(schedule(torch.tensor([[0, 8]] * 40), 9), ax=ax)
     assert [(round(box.x0 + 0.42), box.y0) for box in boxes(ax, "joins")] == [(8, 16), (8, 32)]
+
+
+def test_the_tile_height_moves_a_batch_on_the_roofline(ax):
+    stored, routing = results.load_results(), moelab.Routing(torch.zeros(20, 1).long(), torch.ones(20, 1))
+    for rows in (4, 1024):
+        tiles = moelab.tile_schedule(routing, num_experts=1, hidden=64, width=64, tile_rows=rows)
+        plots.plot_roofline(stored, cost=moelab.bench.tile_cost(tiles, hidden=64, width=64), ax=ax)
+    short, tall = (drawn for drawn in ax.lines if drawn.get_label() == "your batch (a model)")
+    np.testing.assert_allclose(short.get_xdata(), [4, 20])  # a weight's 2 bytes serve 2 operations a row
+    np.testing.assert_allclose(tall.get_ydata(), stored["rates"]["flops_per_s"] / 1e12 * 20 / 1024)
