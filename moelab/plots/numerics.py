@@ -142,7 +142,7 @@ def panel_width(ax: Axes) -> float:
 
 
 def caption(ax: Axes, title: str, handles: Sequence[Any] = ()) -> None:
-    """A title and a legend. In a narrow panel the title and the x label wrap, and the legend goes underneath."""
+    """A title and a legend. In a narrow panel the title and x label wrap, and the legend goes below."""
     width = panel_width(ax)
     letters = max(16, int(8.3 * width))
     ax.set_xlabel(textwrap.fill(ax.get_xlabel(), letters))
