@@ -36,7 +36,7 @@ def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None 
     phase = PHASES[traffic.comm == "allreduce"] if phase is None else phase
     check_choice("phase", phase, PHASES)
     ax = axes(ax, (5.2, 4.2))
-    inches = _inches(ax)
+    inches = width_of(ax)
     matrix = getattr(traffic, phase).numpy()
     size, unit = byte_unit(matrix.max())
     top = max(matrix.max(), 1) / size
@@ -86,7 +86,7 @@ def plot_traffic_costs(
     title, label = COSTS[cost]
     counts = sorted({t.ranks for t in traffics})
     ax = axes(ax)
-    inches = _inches(ax)
+    inches = width_of(ax)
     if len(counts) == 1:
         bars = ax.barh(
             range(len(values)), values, color=[COLORS[t.comm] for t in traffics], edgecolor="white"
@@ -94,7 +94,8 @@ def plot_traffic_costs(
         for bar, guess in zip(bars, guessed, strict=True):
             bar.set_hatch("//" if guess else "")
         ax.bar_label(bars, [show(value) for value in values], padding=3)
-        ax.set_yticks(range(len(values)), [f"{name:.40}" for name in names], parse_math=False)
+        shown = [f"{name:.40}" for name in names]
+        ax.set_yticks(range(len(values)), shown, parse_math=False, size=10 if inches > 2 else 8)
         inches = max(inches - 0.7, 0.8)  # the names take the rest
         ax.set(xlim=(0, (1.15 + 0.7 / inches) * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[])
         ax.set_title(_wrap(title, inches))
@@ -128,7 +129,7 @@ def plot_traffic_costs(
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.yaxis.set_major_formatter(lambda value, _: show(value))
     ax.minorticks_off()
-    _legend(ax, lines, inches)
+    fit_legend(ax, lines, inches)
     return ax
 
 
@@ -141,7 +142,7 @@ def plot_time_model(
     check_result("model", model, TimeModel, "fit_time_model")
     rows = [row for row in model.rows if row.phase == phase]
     ax = axes(ax)
-    inches = _inches(ax)
+    inches = width_of(ax)
     sizes = np.geomspace(min(row.nbytes for row in rows), max(row.nbytes for row in rows), 100)
     curve = [0 if errors else getattr(model, phase).microseconds(size) for size in sizes]
     lines = ax.plot(sizes, curve, color=INK, linewidth=1, label="no error" if errors else "model")
@@ -167,24 +168,27 @@ def plot_time_model(
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(NullFormatter())
-    _legend(ax, lines, inches)
+    fit_legend(ax, lines, inches)
     return ax
 
 
-def _inches(ax: Axes) -> float:
+def width_of(ax: Axes) -> float:
     return ax.bbox.width / ax.figure.dpi
 
 
 def _wrap(text: str, inches: float) -> str:
-    return textwrap.fill(text, max(14, int(11 * inches)))
+    return textwrap.fill(text, max(13, int(9 * inches)))
 
 
-def _legend(ax: Axes, lines: list[Line2D], inches: float) -> None:
+def fit_legend(ax: Axes, lines: list[Line2D], inches: float) -> None:
     """Beside a wide plot, and under a narrow one."""
     side_legend(ax, lines)
     if inches < 4 and (legend := ax.get_legend()):
+        for text in legend.get_texts():
+            text.set_fontsize(8)
         legend.set_loc("upper center")
-        legend.set_bbox_to_anchor((0.5, -0.6 * ax.figure.dpi / ax.bbox.height))
+        legend.set_bbox_to_anchor((0.5, 0))
+        legend.borderaxespad = 3.5  # clear of the x label
 
 
 def _names(traffics: Sequence[Traffic], labels: Sequence[str] | None) -> Sequence[str]:

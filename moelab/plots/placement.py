@@ -9,6 +9,7 @@ from matplotlib.colors import FuncNorm
 from moelab.placement import Placement
 from moelab.plots import style
 from moelab.plots.arguments import check_named
+from moelab.plots.communication import fit_legend, width_of
 from moelab.plots.style import ACCENT, MUTED, WARNING, WIDTH, axes, label_x
 from moelab.traces import RoutingTrace
 from moelab.traces.display import expert_colors, relative_load
@@ -31,28 +32,29 @@ def plot_placement(
 ) -> Axes:
     """Each rank's load in each step of one layer, over the step's mean, on a fixed scale from 0 to 16.
 
-    With up to 16 ranks of up to 10 slots, each row is labelled with its experts, and a star marks one that
-    has replicas.
+    With up to 16 ranks of up to 10 slots (fewer in a narrow panel), each row is labelled with its experts,
+    and a star marks one that has replicas.
     """
     trace = check_trace(trace).select(layers=[layer])
     (layer,), score = trace.layers, _checked("placement", placement).score(trace, step_tokens=step_tokens)
     loads = relative_load(placement.rank_loads(trace, step_tokens=step_tokens)[:, 0])
     ax = axes(ax, (WIDTH, 3.2))
+    inches = width_of(ax)
     scale = (lambda load: np.interp(load, LOADS, SHADES), lambda shade: np.interp(shade, SHADES, LOADS))
     image = style.heat_map(ax, loads.T, FuncNorm(scale, 0, LOADS[-1]))
     if colorbar:
         ax.figure.colorbar(image, ax=ax, pad=0.02, **COLORBAR)
     row = placement.layers.index(layer)
     held, replicas = placement.table[row].view(placement.ranks, -1).tolist(), placement.replicas()[row]
-    if len(held) <= 16 and len(held[0]) <= 10:
+    if len(held) <= 16 and len(held[0]) <= min(10, 2 * inches - 1):
         names = [", ".join(f"{expert}{'*' * bool(replicas[expert] > 1)}" for expert in own) for own in held]
         ax.set_yticks(range(len(held)), names, fontsize=8)
         ax.set_ylabel("each rank's experts")
     else:
         style.whole_ticks(ax.yaxis, 5)
         ax.set_ylabel("rank")
-    label_x(ax, "step", range(len(loads)), 6)
-    ax.set_title(f"Layer {layer}: score {score:.2f}")
+    label_x(ax, "step", range(len(loads)), 6 if inches > 2 else 2)
+    ax.set_title(f"Layer {layer}: score {score:.2f}", size=12 if inches > 2 else 9)
     return ax
 
 
@@ -78,9 +80,9 @@ def plot_placement_scores(
         label = f"{name!s:.32}: {peak.nanmean():.2f}"
         marker = "." if len(peak) <= 64 else None
         lines += ax.plot(peak.nanmean(dim=1).numpy(), color=color, marker=marker, linewidth=1.2, label=label)
-    style.side_legend(ax, [*lines, style.even_line(ax)])
-    label_x(ax, "step", range(len(peak)), 6)
-    ax.set(ylabel="busiest rank / mean", title="Score of each step")
+    fit_legend(ax, [*lines, style.even_line(ax)], inches := width_of(ax))
+    label_x(ax, "step", range(len(peak)), 6 if inches > 2 else 3)
+    ax.set(ylabel="busiest rank / mean", title="Step scores")
     return ax
 
 
