@@ -29,10 +29,10 @@ lint: .venv/installed
 notebooks: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.notebooks.store
 
-# torchao is for pytest alone: where transformers can import it, notebooks fill with its warnings.
+# The oracles are for pytest alone: where transformers can import torchao, notebooks fill with its warnings.
 .venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install '$(TORCH)' -e '.[dev]'
-	$(BIN)/pip install --no-deps --upgrade --target .venv/oracles torchao==0.18.0
+	$(BIN)/pip install --no-deps --upgrade --target .venv/oracles torchao==0.18.0 compressed-tensors==0.21.0 loguru
 	touch $@
 
 # Made once and checked first: venv would not replace the interpreter of an earlier attempt.

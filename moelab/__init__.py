@@ -14,6 +14,7 @@ from moelab.explorer.report import save_report
 from moelab.hf.comparing import compare
 from moelab.hf.experts import accelerate
 from moelab.hf.intervening import intervene
+from moelab.hf.loading import from_pretrained
 from moelab.hf.measuring import importance
 from moelab.hf.pruning import prune
 from moelab.hf.quantizing import quantize_experts
@@ -47,6 +48,7 @@ __all__ = [
     "example_importance",
     "example_trace",
     "explore",
+    "from_pretrained",
     "importance",
     "intervene",
     "load_trace",

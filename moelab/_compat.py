@@ -7,6 +7,7 @@ Two kinds stay in the modules that need them: overrides of `nn.Module`'s hooks f
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -192,3 +193,21 @@ def hooked_by_device_map(module: torch.nn.Module) -> bool:
 def experts_activation(experts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """What an experts module applies between its two projections, with any gate and clamp."""
     return experts._apply_gate if experts.has_gate else experts.act_fn
+
+
+def loading_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """What `from_pretrained(dtype=dtype)` casts each tensor of a model to, given the model as it is built."""
+    plan = {key.replace("*", ".*"): kept for key, kept in model._get_dtype_plan(dtype).items()}
+    return {
+        name: next((kept for key, kept in plan.items() if re.search(key, name)), t.dtype)
+        for name, t in model.state_dict().items()
+    }
+
+
+def forget_conversions(model: Any) -> None:
+    """Make `save_pretrained` name tensors as the family does, whichever converters loaded them."""
+    vars(model).pop("_weight_conversions", None)
+
+
+def saves_only_adapters(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)

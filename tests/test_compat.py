@@ -317,3 +317,28 @@ def test_experts_activation(model):
     assert torch.equal(_compat.experts_activation(experts)(h), nn.functional.silu(h[:, :4]) * h[:, 4:])
     experts.has_gate = False
     assert torch.equal(_compat.experts_activation(experts)(h), nn.functional.silu(h))
+
+
+def test_loading_dtypes(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(model), "_keep_in_fp32_modules_strict", ["q_proj"])
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    want = {name: t.dtype for name, t in loaded.state_dict().items()}
+    assert set(want.values()) == {torch.float32, torch.bfloat16}
+    assert _compat.loading_dtypes(loaded.bfloat16(), torch.bfloat16) == want
+
+
+def test_forget_conversions(model, tmp_path):
+    from transformers.core_model_loading import revert_weight_conversion
+
+    model.save_pretrained(tmp_path, save_original_format=False)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert revert_weight_conversion(loaded, loaded.state_dict()).keys() == loaded.state_dict().keys()
+    _compat.forget_conversions(loaded)
+    assert any("w1" in name for name in revert_weight_conversion(loaded, loaded.state_dict()))
+
+
+def test_saves_only_adapters(model):
+    assert not _compat.saves_only_adapters(model)
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
+    assert _compat.saves_only_adapters(model)

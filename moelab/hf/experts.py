@@ -16,6 +16,7 @@ from moelab.experts import Backend, run_experts
 from moelab.experts.backends import check_backend
 from moelab.extras import needs_extra
 from moelab.hf.blocks import find_blocks, why_no_blocks
+from moelab.hf.saving import extend_save_pretrained
 from moelab.layer import MoE
 from moelab.quantized import Quantized
 from moelab.reference import activate
@@ -51,6 +52,7 @@ def _register() -> None:
     from transformers.integrations.moe import ExpertsInterface
 
     ExpertsInterface.register(NAME, _forward)
+    extend_save_pretrained()
 
 
 def accelerate(model: Model, *, backend: str | Backend = "auto", batch_invariant: bool = False) -> Model:

@@ -1,21 +1,22 @@
 """`quantize_experts`: pack the routed experts of a layer or a model, and calibrate their static scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moelab._compat import experts_implementation
+from moelab._compat import experts_implementation, hooked_by_device_map, managed_by_fsdp
 from moelab.experts.arguments import check_routing
 from moelab.hf.batches import each_batch
-from moelab.hf.blocks import experts_inputs, find_blocks
+from moelab.hf.blocks import Block, around, experts_inputs, find_blocks
 from moelab.hf.experts import NAME, Model, first_projection, is_accelerated, weights_of
 from moelab.hf.hooks import Hooks
+from moelab.hf.passes import _real_positions
 from moelab.layer import MoE
 from moelab.parallel.sharded import ShardedMoE
-from moelab.quantized import quantize
+from moelab.quantized import Quantized, quantize
 from moelab.quantized.fields import check_width
 from moelab.quantized.formats import FORMATS
 from moelab.quantized.matrices import check_recipe
@@ -47,11 +48,11 @@ def quantize_experts(
         format: "nvfp4", "mxfp4", "mxfp8", "fp8" or "fp8_block".
         calibration: typical input for `model`: a tensor, a dict of keyword arguments, or several of those.
             It is run once, unquantised and in eval mode, to fix the static activation scales of "fp8" and
-            "nvfp4". The other formats have none, and do not run it.
+            "nvfp4". The other formats have none, and do not run it. What `attention_mask` hides is left out.
         fp4_activations: with an FP4 format, round the tokens to it too: Blackwell's numerics, emulated.
     """
-    sites = _find_sites(model)
-    if (calibration is not None or fp4_activations) and sites[0].weights.down.is_meta:
+    sites = find_sites(model)
+    if (calibration is not None or fp4_activations) and any(site.weights.down.is_meta for site in sites):
         raise ValueError(
             "a model on the meta device takes neither calibration nor fp4_activations: pass the format "
             "alone, and load_state_dict will bring both"
@@ -73,35 +74,28 @@ def quantize_experts(
                 raise ValueError(f"{site.name}{name} cannot be quantised: {error}") from None
             packed.append((site.module, name, found))
     for module, name, found in packed:
-        delattr(module, name)
-        setattr(module, name, found)
-    _guard_transformers(model, sites)
+        install(module, name, found)
     return model
 
 
-def _guard_transformers(model: nn.Module, sites: list[_Site]) -> None:
-    """Its own experts code fails obscurely on a `Quantized`, and its checkpoints reopen without experts."""
-    accelerated = [site.module for site in sites if not isinstance(site.module, MoE)]
-    for module in accelerated:
+def install(module: nn.Module, name: str, packed: Quantized) -> None:
+    delattr(module, name)
+    setattr(module, name, packed)
+    if name == "down_proj":  # transformers' own experts code fails obscurely on a `Quantized`
         module.register_forward_pre_hook(_refuse_other_implementations)
-    for owner in model.modules():
-        if hasattr(owner, "save_pretrained") and not set(accelerated).isdisjoint(owner.modules()):
-            vars(owner)["save_pretrained"] = _refuse_save_pretrained
 
 
-# Saved models refer to the next two functions by name.
+# Pickled models refer to the next two functions by name. Only those of 0.1.0 hold the second.
 def _refuse_other_implementations(module: Any, args: object) -> None:
     if (name := experts_implementation(module.config)) != NAME:
         raise RuntimeError(f"quantised experts cannot run on {name!r}: call moelab.accelerate(model) again")
 
 
 def _refuse_save_pretrained(*args: object, **options: object) -> NoReturn:
-    raise RuntimeError(
-        "from_pretrained could not open moelab's quantised experts: use torch.save(model.state_dict(), path)"
-    )
+    raise RuntimeError("this model was pickled by moelab 0.1.0: first run `del model.save_pretrained`")
 
 
-def _find_sites(model: nn.Module) -> list[_Site]:
+def find_sites(model: nn.Module) -> list[_Site]:
     if isinstance(model, Tensor):
         raise TypeError("model must be a torch.nn.Module, got Tensor: for a tensor, use moelab.quantize")
     sites = []
@@ -113,13 +107,9 @@ def _find_sites(model: nn.Module) -> list[_Site]:
             names = (
                 ("gate_up", "down") if isinstance(module, MoE) else (first_projection(module), "down_proj")
             )
-            if block.has_adapter and not isinstance(module, MoE):
-                raise ValueError(f"{path} has an adapter, which needs its float weights: merge that first")
             sites.append(_Site(f"{path}." * bool(path), module, names))
-            if sites[-1].weights.quantized:
-                raise ValueError(
-                    f"{path or 'the layer'} is quantised already: start from its original weights"
-                )
+            if reason := _why_not_replaceable(model, block, names):
+                raise ValueError(f"{path or 'the layer'} {reason}")
     if not sites:
         raise ValueError(
             f"model ({type(model).__name__}) has no moelab.MoE and no accelerated experts: for a "
@@ -128,14 +118,42 @@ def _find_sites(model: nn.Module) -> list[_Site]:
     return sites
 
 
+def _why_not_replaceable(model: nn.Module, block: Block, names: tuple[str, str]) -> str | None:
+    """None if the two matrices are plain parameters, which nothing else will put back or look for."""
+    module, chain = block.experts, around(model, block.name)
+    if any(isinstance(getattr(module, name, None), Quantized) for name in names):
+        return "is quantised already: start from its original weights"
+    if {"base_layer", "original_module"} & set(block.name.split(".")):  # as PEFT calls what it wraps
+        return "has an adapter, which needs its float weights: merge that first"
+    if managed_by_fsdp(module) or any(isinstance(m, nn.parallel.DistributedDataParallel) for m in chain):
+        return "is under FSDP or DDP, which keep track of its parameters: quantise it before wrapping it"
+    own = dict(module.named_parameters(recurse=False))
+    for name in names:
+        if type(own.get(name)) is not nn.Parameter:
+            return f"has a {name} that is parametrized, masked or sharded: make it a plain parameter first"
+        if own[name].is_meta and any(map(hooked_by_device_map, chain)):
+            return "is offloaded: pack it as it loads, with moelab.from_pretrained(name, format=...)"
+    return None
+
+
+def _real_tokens(batch: Tensor | Mapping[str, Any]) -> Tensor | None:
+    """[B * S] bool, False at padding; None if there is none."""
+    if isinstance(batch, Tensor) or (mask := batch.get("attention_mask")) is None:
+        return None
+    inputs = next((batch[key] for key in ("input_ids", "inputs_embeds") if batch.get(key) is not None), mask)
+    real = _real_positions(mask, (inputs.shape[0], inputs.shape[1]), 0)[1].flatten()
+    return None if real.all() else real
+
+
 def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[list[float]]:
     """For each site, the largest inputs of its two projections."""
     maxima = [torch.zeros(2, dtype=torch.float32, device=site.weights.down.device) for site in sites]
-    with Hooks() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        hooks.evaluate(model)
-        for site, amax in zip(sites, maxima, strict=True):
-            _gauge(site, amax, hooks)
-        for batch in each_batch("calibration", calibration):
+    for batch in each_batch("calibration", calibration):
+        with Hooks() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            hooks.evaluate(model)
+            real = _real_tokens(batch)
+            for site, amax in zip(sites, maxima, strict=True):
+                _gauge(site, amax, real, hooks)
             model(batch) if isinstance(batch, Tensor) else model(**batch)
     for site, amax in zip(sites, maxima, strict=True):
         if not (amax.isfinite() & (amax > 0)).all():
@@ -146,11 +164,18 @@ def _calibrate(model: nn.Module, sites: list[_Site], calibration: Any) -> list[l
     return [amax.tolist() for amax in maxima]
 
 
-def _gauge(site: _Site, amax: Tensor, hooks: Hooks) -> None:
+def _gauge(site: _Site, amax: Tensor, real: Tensor | None, hooks: Hooks) -> None:
     """Until `hooks` closes, raise `amax` to the largest inputs that the site's two projections get."""
     weights, weight_input = site.weights, isinstance(site.module, MoE) and site.module.weight_input
 
     def note(x: Tensor, ids: Tensor, topk_weights: Tensor) -> None:
+        if real is not None:
+            if len(real) != len(x):
+                raise ValueError(
+                    f"attention_mask covers {len(real)} tokens, and {site.name[:-1]} got {len(x)}, so its "
+                    "padding cannot be found: calibrate on batches without padding"
+                )
+            ids = ids.long().masked_fill(~real.to(ids.device)[:, None], -1)
         for e, gate_up in enumerate(weights.gate_up):
             tokens, choices = torch.where(ids.long() == e)
             if len(tokens):

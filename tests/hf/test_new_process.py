@@ -34,7 +34,12 @@ def test_the_names_in_models_saved_by_0_1_0_remain(tmp_path):
     assert {name for name in names if name.startswith("moelab")} == {
         "moelab.hf.experts._restore_plan",
         "moelab.hf.quantizing._refuse_other_implementations",
-        "moelab.hf.quantizing._refuse_save_pretrained",
         "moelab.quantized.matrices.Quantized",
     }
     assert model.model.layers[0].mlp.experts._moelab_plan == ("swiglu", False, "auto", False)
+    vars(model)["save_pretrained"] = moelab.hf.quantizing._refuse_save_pretrained  # as those models have it
+    with pytest.raises(RuntimeError, match=r"del model\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    del model.save_pretrained
+    model.save_pretrained(tmp_path)
+    assert moelab.from_pretrained(tmp_path).model.layers[0].mlp.experts.down_proj.format == "fp8"

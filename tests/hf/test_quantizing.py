@@ -34,14 +34,10 @@ def test_a_calibrated_model_survives_its_state_dict():
     assert torch.equal(fresh(ids).logits, model(ids).logits)
 
 
-def test_what_transformers_cannot_do_with_it_is_refused(tmp_path):
+def test_other_experts_implementations_are_refused():
     model = moelab.quantize_experts(moelab.accelerate(tiny("gpt_oss")), "nvfp4")
     ids = torch.randint(2, 64, (2, 5))
     want = model(ids).logits
-    for owner in (model, model.model, copy.deepcopy(model)):
-        with pytest.raises(RuntimeError, match="state_dict"):
-            owner.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
     model.set_experts_implementation("eager")
     with pytest.raises(RuntimeError, match="cannot run on 'eager'"):
         model(ids)
@@ -96,3 +92,75 @@ def test_what_cannot_be_quantised():
     for options in ({"fp4_activations": True}, {"calibration": torch.ones(3, 32)}):
         with pytest.raises(ValueError, match="pass the format alone"):
             moelab.quantize_experts(moelab.MoE(32, 32, 2, 1, device="meta"), "nvfp4", **options)
+
+
+@pytest.mark.parametrize("wrapper", ["disk", "parametrize", "prune", "lora", "checkpoint", "compile"])
+@pytest.mark.parametrize("part", [False, True])
+@torch.no_grad()
+def test_a_wrapped_model_is_left_working_or_untouched(tmp_path, wrapper, part):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.nn.utils import parametrize, prune
+
+    model, ids = moelab.accelerate(tiny("mixtral")), torch.randint(2, 64, (2, 5))
+    want = moelab.quantize_experts(copy.deepcopy(model), "nvfp4")(ids).logits
+    layers = model.model.layers
+    block = layers[1].mlp
+    if wrapper == "disk":
+        pytest.importorskip("accelerate").disk_offload(layers[1], tmp_path, execution_device="cpu")
+    elif wrapper == "parametrize":
+        parametrize.register_parametrization(block.experts, "down_proj", torch.nn.Identity())
+    elif wrapper == "prune":
+        prune.identity(block.experts, "down_proj")
+    elif wrapper == "lora":
+        peft = pytest.importorskip("peft")
+        peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+        )
+    elif wrapper == "checkpoint":
+        block.experts = checkpoint_wrapper(block.experts)
+    else:
+        block.experts = torch.compile(block.experts, backend="eager")
+    if wrapper in ("checkpoint", "compile"):
+        for target in layers if part else [model]:
+            moelab.quantize_experts(target, "nvfp4")
+        with torch.compiler.set_stance("force_eager"):
+            assert torch.equal(model(ids).logits, want)
+        with pytest.raises(ValueError, match="no published layout"):
+            model.save_pretrained(tmp_path)
+    else:
+        before = model(ids).logits
+        with pytest.raises(ValueError, match=r"offloaded|plain parameter|adapter"):
+            moelab.quantize_experts(layers[1] if part else model, "nvfp4")
+        assert torch.equal(model(ids).logits, before)
+
+
+def test_fsdp_and_ddp_are_refused():
+    from torch import distributed
+    from torch.distributed.fsdp import fully_shard
+
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = distributed.init_device_mesh("cpu", (1,))
+        for wrap in (lambda layer: fully_shard(layer, mesh=mesh), torch.nn.parallel.DistributedDataParallel):
+            layer, x = wrap(moelab.MoE(32, 32, 4, 2)), torch.randn(3, 32)
+            before = layer(x)
+            with pytest.raises(ValueError, match="before wrapping"):
+                moelab.quantize_experts(layer, "fp8")
+            assert torch.equal(layer(x), before)
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_calibration_leaves_padding_out(left):
+    plain, ids = moelab.accelerate(tiny("mixtral")), torch.randint(2, 64, (1, 3))
+    plain.model.embed_tokens.weight.data[0, 0] = 100  # the padding token is an outlier
+    padded = torch.nn.functional.pad(ids, (4, 0) if left else (0, 4))
+    want, got, unmasked = (
+        experts_of(moelab.quantize_experts(copy.deepcopy(plain), "fp8", calibration=batch))
+        for batch in (ids, {"input_ids": padded, "attention_mask": padded != 0}, padded)
+    )
+    for ours, theirs in zip(got, want, strict=True):
+        for name in ("gate_up_proj", "down_proj"):
+            torch.testing.assert_close(getattr(ours, name).input_scale, getattr(theirs, name).input_scale)
+    assert unmasked[0].gate_up_proj.input_scale > 1.2 * want[0].gate_up_proj.input_scale
