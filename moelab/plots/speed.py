@@ -249,7 +249,7 @@ def _legend(ax: Axes, handles: list[Any], inside: str | None = None, **options: 
         options["loc"] = inside
     else:
         longest = max(map(len, (label.get_text() for label in ax.get_xticklabels())), default=0)
-        drop = 0.55 + 0.065 * max(0, longest - 4) * _narrow(ax)  # inches, past turned names
+        drop = 0.55 + 0.075 * max(0, longest - 3) * _narrow(ax)  # inches, past turned names
         under = offset_copy(ax.transAxes, ax.figure, y=-drop)  # type: ignore[arg-type]
         options |= dict(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under)
         options |= dict(ncols=1 if _narrow(ax) else 3, title_fontsize=9, handlelength=1.2)
@@ -259,7 +259,7 @@ def _legend(ax: Axes, handles: list[Any], inside: str | None = None, **options: 
 
 def _title(ax: Axes, subject: str, results: Results, more: str = "", dtype: bool = True) -> Axes:
     """A narrow panel leaves out `more`, and names only the card."""
-    source = ", ".join(filter(None, (results["device"], dtype and results["dtype"], results["date"])))
+    source = ", ".join(results[key] for key in ("device", "dtype", "date") if dtype or key != "dtype")
     text, size = f"{subject}{more}\nstored results: {source}", 10
     if _narrow(ax):
         text, size = f"{subject}\n{results['device'].removeprefix('NVIDIA ')}", 9
