@@ -39,7 +39,7 @@ def test_times_are_drawn_by_filter_and_batch(run):
     ax.figure.savefig(io.BytesIO(), dpi=20)
     ours, rival = ax.lines
     assert list(ours.get_ydata()) == [10, 80, 10, 80] and list(rival.get_ydata()[:2]) == [25, 200]
-    assert [text.get_text() for text in ax.texts] == ["temperature only", "top-k 5", "2.50x", "2.50x"]
+    assert [text.get_text() for text in ax.texts] == ["2.50x", "2.50x", "temperature only", "top-k 5"]
     (ours,) = plot_sampling_times(run, filter="k5", ax=Figure().subplots()).lines
     assert list(ours.get_ydata()) == [10, 80]
 
