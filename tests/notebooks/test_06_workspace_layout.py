@@ -67,5 +67,5 @@ def test_more_ranks_and_a_full_step():
 
 def test_a_dump_of_ids(tmp_path):
     np.save(tmp_path / "ids.npy", np.array([[[0, 1]], [[0, 5]], [[2, 4]]] * 50))
-    done = run(6, PATH=tmp_path / "ids.npy", HINTS={"num_experts": 6}, RANKS=3, TOKENS=5, HIDDEN=64)
+    done = run(6, PATH=tmp_path / "ids.npy", HINTS={"num_experts": 6}, RANKS=3, TOKENS=5, HIDDEN=50)
     assert done["layout"].top_k == 2 and "fills 10 of them" in done.answer
