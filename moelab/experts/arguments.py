@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab._compat import transforming
 from moelab.checks import (
     FLOATS,
     INTEGERS,
@@ -37,6 +38,10 @@ def check_call(
     check_flags(interleaved=weights.interleaved, weight_input=weight_input, batch_invariant=batch_invariant)
     if max_tokens is not None:
         check_int("max_tokens", max_tokens)
+    if weights.quantized and transforming():
+        raise ValueError(
+            "quantised experts have no forward-mode derivative or torch.func rule: use dequantize()'s result"
+        )
     weights = weights._replace(dtype=x.dtype) if weights.quantized else weights
     return choose_backend(backend, x, weights, batch_invariant), weights.quantized
 

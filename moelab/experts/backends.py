@@ -7,8 +7,7 @@ from torch import Tensor
 
 from moelab import checks
 from moelab._compat import needs_op, transforming
-from moelab.experts import op, quantized_op
-from moelab.quantized.matrices import NO_GRADIENTS
+from moelab.experts import dequantized_op, op, quantized_op
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights, needing_grad
 
@@ -148,15 +147,14 @@ def choose_backend(
     return backend
 
 
-def refuse_backward(
-    backend: Backend, y: Tensor, x: Tensor, routing: Routing, weights: ExpertWeights
-) -> Tensor:
-    """`y`, which autograd does not track, with a backward pass that raises if an input needs a gradient."""
-    if not (inputs := needing_grad(x, routing, weights)) or not routing.ids.numel():
+def with_backward(backend: Backend, y: Tensor, x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
+    """`y`, which autograd does not track, with quantised experts' backward pass, or else one that raises."""
+    if not (inputs := needing_grad(x, routing, weights)):
         return y
-    return RefuseBackward.apply(
-        NO_GRADIENTS if weights.quantized else describe_untracked(backend), y, *inputs
-    )
+    if weights.quantized:
+        method = backend.method if isinstance(backend, BuiltIn) else "reference"
+        return dequantized_op.track(y, x, routing, weights, method, backend.batch_invariant)
+    return RefuseBackward.apply(describe_untracked(backend), y, *inputs) if routing.ids.numel() else y
 
 
 def describe_untracked(backend: Backend) -> str:

@@ -70,7 +70,7 @@ def _forward(
     return ys[0] if len(ys) == 1 else torch.cat(ys), saved
 
 
-def _gradients(
+def gradients(
     grad: Tensor,
     x: Tensor,
     topk_weights: Tensor,
@@ -106,7 +106,7 @@ def _gradients(
 def _by_reference(
     grad: Tensor, x: Tensor, routing: Routing, weights: ExpertWeights, wanted: list[bool]
 ) -> list[Tensor]:
-    """Run the reference again and differentiate it. Only a compiled call comes here."""
+    """Run the reference again and differentiate it. Only compiled calls and quantised experts come here."""
     inputs = differentiable(x, routing, weights)
 
     def run(*leaves: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     tensors = grad, *ctx.saved_tensors
-    run: Any = _gradients_op if needs_op(*tensors) or torch.is_grad_enabled() else _gradients
+    run: Any = _gradients_op if needs_op(*tensors) or torch.is_grad_enabled() else gradients
     found = iter(run(*tensors, *ctx.options, list(ctx.needs_input_grad[:6])))
     return tuple([next(found) if needed else None for needed in ctx.needs_input_grad])
 
@@ -153,7 +153,7 @@ class _Eager(torch.autograd.Function):
 
 _forward_op = torch.library.custom_op("moelab::experts", _forward, mutates_args=())
 _forward_op.register_autograd(_backward, setup_context=_setup_context)
-_gradients_op = torch.library.custom_op("moelab::experts_backward", _gradients, mutates_args=())
+_gradients_op = torch.library.custom_op("moelab::experts_backward", gradients, mutates_args=())
 _gradients_op.register_autograd(_refuse)
 
 

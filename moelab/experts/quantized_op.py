@@ -1,4 +1,4 @@
-"""Quantised experts, and the quantising of their tokens, as `torch.library` ops. Neither has a gradient."""
+"""Quantised experts, and the quantising of their tokens, as untracked `torch.library` ops."""
 
 from typing import Any
 

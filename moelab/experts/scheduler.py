@@ -13,7 +13,7 @@ from moelab._compat import transforming
 from moelab.checks import check_tensor, once_per_signature
 from moelab.experts import op
 from moelab.experts.arguments import autocast, check_call
-from moelab.experts.backends import BACKENDS, Backend, BuiltIn, refuse_backward
+from moelab.experts.backends import BACKENDS, Backend, BuiltIn, with_backward
 from moelab.experts.slots import SlotMap
 from moelab.quantized import Quantized
 from moelab.routing import Routing, chunks
@@ -69,7 +69,7 @@ def run_experts(
         x: [T,H]. The matrices and biases have its dtype and device. Any strides will do.
         routing: ids and weights, both [T,K].
         gate_up: [E,2I,H] with the gate rows first, or [E,I,H] for "relu2".
-        down: [E,H,I]. Either may be a `Quantized`, which serves any dtype of x and has no gradients.
+        down: [E,H,I]. Either may be a `Quantized`, which serves any dtype of x and is frozen.
         activation: "swiglu", "geglu", "geglu_tanh", "swiglu_clamped" (gpt-oss) or "relu2" (ungated).
         gate_up_bias: one per row of `gate_up`.
         down_bias: [E,H].
@@ -179,8 +179,8 @@ def _run_chunk(
         y = backend.run_moe(*backend.quantize_input(x, weights), routing, weights)
         if type(backend) not in BUILT_IN:
             y = _as_result(y, x, routing)
-        if torch.is_grad_enabled() and not y.requires_grad:  # among ranks, all must refuse together
-            y = refuse_backward(backend, y, x, routing, weights)
+        if torch.is_grad_enabled() and not y.requires_grad:
+            y = with_backward(backend, y, x, routing, weights)
         return [y]
     batches = [
         Batch(*backend.quantize_input(x, weights), routing)
@@ -193,7 +193,10 @@ def _run_chunk(
             y = backend.run_moe(rows, scales, routing, weights, out=out)
         else:
             y = backend.run_moe(rows, scales, routing, weights)
-        partials.append(_as_result(y, x, routing))
+        y = _as_result(y, x, routing)
+        if weights.quantized and not y.requires_grad:  # a refusal is left to `comm`: all ranks must share it
+            y = with_backward(backend, y, rows, routing, weights)
+        partials.append(y)
     return combine(partials)
 
 

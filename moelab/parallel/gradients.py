@@ -18,13 +18,12 @@ from moelab.parallel.placing import add_replicas
 from moelab.parallel.processes import Processes, fingerprint
 from moelab.parallel.strategies import Move, Strategy, copy_taken
 from moelab.parallel.virtual import Virtual
-from moelab.quantized.matrices import NO_GRADIENTS
 from moelab.routing import Routing
 from moelab.weights import ExpertWeights
 
 QUANTISED = (
-    "a parallel layer has no gradients through quantised tokens: to train, leave the backend's "
-    "quantize_input as it is, and quantise in its run_moe"
+    "a parallel layer has no gradients through quantised tokens: to train, use 'nvfp4' or 'mxfp4' without "
+    "fp4_activations, or one rank. A backend of your own can quantise in run_moe, and not in quantize_input"
 )
 
 
@@ -86,9 +85,6 @@ class Tape:
     def begin(self, shards: list[ExpertWeights], row: Sequence[int]) -> list[ExpertWeights]:
         """The weights to run on. Through them, each of an expert's replicas gets the sum of all."""
         peers = self.strategy.peers
-        if shards[0].quantized:
-            self.refusal = NO_GRADIENTS
-            return shards
         if not isinstance(peers, Processes):  # gathered from the whole layer, whose backward adds them up
             self.parts = [t for own in shards for t in own if isinstance(t, Tensor)]
             return shards
@@ -112,7 +108,7 @@ class Tape:
         peers, call, chunk, held = self.strategy.peers, self.call, self.chunks, len(batches)
         self.chunks += 1
         if any(b.scales is not None or (b.x.shape[1:], b.x.dtype) != self.plain for b in batches):
-            self.refusal = self.refusal or QUANTISED
+            self.refusal = QUANTISED
         with torch.no_grad():
             arrived, combine, dispatch_backward, combine_backward = self.strategy.travel(batches, counts)
             if self.refusal:  # `end` refuses. A tracked result must still stay out of the workspace.

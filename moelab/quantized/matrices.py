@@ -13,9 +13,6 @@ from moelab.quantized.formats import FORMATS, decode
 PER_MATRIX = ("values", "scales", "global_scale")  # these have the leading axes
 TENSORS = (*PER_MATRIX, "input_scale")
 STATE_VERSION = 1
-NO_GRADIENTS = (
-    "quantised experts have no gradients: run them under torch.no_grad(), or train on dequantize()'s result"
-)
 
 
 class Quantized(nn.Module):
@@ -155,7 +152,7 @@ class Quantized(nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> "Quantized":
         if requires_grad:
-            raise RuntimeError(NO_GRADIENTS)
+            raise RuntimeError("quantised matrices are frozen: to train them, use dequantize()'s result")
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:

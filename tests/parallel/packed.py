@@ -1,5 +1,7 @@
 """Quantised layers, and what real ranks do with them."""
 
+import copy
+
 import pytest
 import torch
 
@@ -18,13 +20,34 @@ def quantized_layer(recipe, hidden=32, width=384, experts=3, **options):
     return layer
 
 
+def dequantized(layer):
+    plain = copy.deepcopy(layer)
+    for name in ("gate_up", "down"):
+        delattr(plain, name)
+        setattr(plain, name, torch.nn.Parameter(getattr(layer, name).dequantize(torch.float64)))
+    return plain
+
+
 def inputs_for(mode, counts):
     inputs = [torch.randn(count, 32, dtype=torch.float64) for count in counts]
     return inputs if mode[0] == "D" else [inputs[0]] * len(counts)
 
 
+@torch.enable_grad()
+def train(rank):
+    layer = quantized_layer("mxfp4")
+    plain = dequantized(layer)
+    for mode, comm in VALID:
+        sharded, x = shard(layer, mode=mode, comm=comm), inputs_for(mode, [5, 2])[rank].requires_grad_()
+        got, want = (torch.autograd.grad(own(x).square().sum(), x)[0] for own in (sharded, plain))
+        assert_same(got, want, 1e-6)
+    with pytest.raises(RuntimeError, match="no gradients through quantised tokens"):
+        shard(quantized_layer("fp8_block"))(x).sum().backward()
+
+
 @torch.no_grad()
 def walk(rank, size):
+    train(rank)
     for recipe, interleaved in (("nvfp4+activations", False), ("fp8_block", False), ("fp8_block", True)):
         layer = quantized_layer(recipe, interleaved=interleaved)
         for mode, comm in VALID:

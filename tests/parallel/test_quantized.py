@@ -6,7 +6,7 @@ import torch
 import moelab
 from moelab.parallel import simulate
 from tests.parallel.layers import VALID, assert_same
-from tests.parallel.packed import inputs_for, quantized_layer
+from tests.parallel.packed import dequantized, inputs_for, quantized_layer
 from tests.quantized.oracles import RECIPES
 
 
@@ -18,8 +18,25 @@ def test_ranks_and_chunks_change_nothing(recipe, mode, comm):
     outputs = simulate(layer, inputs, mode=mode, comm=comm, max_tokens=3).outputs
     for got, x in zip(outputs, inputs, strict=True):
         assert_same(got, layer(x))
-    with pytest.raises(RuntimeError, match="quantised experts have no gradients"):
-        outputs[0].sum().backward()
+    if layer.gate_up.input_format:
+        with pytest.raises(RuntimeError, match="no gradients through quantised tokens"):
+            outputs[0].sum().backward()
+
+
+@pytest.mark.parametrize(("mode", "comm"), VALID)
+def test_gradients_are_the_dequantised_layers(mode, comm):
+    layer, inputs = quantized_layer("nvfp4"), [x.requires_grad_() for x in inputs_for(mode, [5, 0, 2])]
+    plain, losses = dequantized(layer), slice(None if mode[0] == "D" else 1)
+    outputs = simulate(layer, inputs, mode=mode, comm=comm, max_tokens=3).outputs
+    found = [
+        torch.autograd.grad(
+            torch.cat(ys[losses]).square().sum(),
+            [*inputs[losses], own.router.weight, own.gate_up_bias, own.down_bias],
+        )
+        for own, ys in ((layer, outputs), (plain, [plain(x) for x in inputs]))
+    ]
+    for got, want in zip(*found, strict=True):
+        assert_same(got, want, 1e-6)
 
 
 @pytest.mark.parametrize(
