@@ -46,11 +46,14 @@ def main() -> None:
         found[f"pruned_{name}"] = torch.stack(runs).view(len(SCORES), -1, LENGTH - 1).mean(2)
         print(name, found[f"pruned_{name}"].mean(1), flush=True)
 
-    best = divmod(int(scores.max_output.argmax()), scores.load.shape[1])
-    result = moelab.compare(model, moelab.intervene(model, scale={best: 0}), held_out["prose"][0])
-    found["super_expert"] = torch.tensor(best)
-    found["super_perplexity"] = torch.tensor([result.perplexity_a, result.perplexity_b])
-    print(best, result, flush=True)
+    best = [
+        divmod(cell, scores.load.shape[1]) for cell in scores.max_output.flatten().topk(2).indices.tolist()
+    ]
+    results = [
+        moelab.compare(model, moelab.intervene(model, scale={e: 0}), held_out["prose"][0]) for e in best
+    ]
+    found |= {"super_experts": torch.tensor(best), "perplexity": torch.tensor(results[0].perplexity_a)}
+    found["super_perplexities"] = torch.tensor([result.perplexity_b for result in results])
 
     cells = torch.randperm(scores.load.numel(), generator=torch.Generator().manual_seed(0))[:ABLATED]
     experts = [divmod(cell, scores.load.shape[1]) for cell in cells.tolist()]

@@ -215,6 +215,18 @@ CALLS = {
     "explore": lambda s: moelab.explore(s.trace)._repr_mimebundle_()[0]["text/html"],
     "save_report": save_report,
     "panels": lambda s: plots.panels(1)[0],
+    "token_errors": lambda s: repr(numerics.token_errors("cdf_fp16", s.logits[0])),
+    "plot_noise": lambda s: plots.plot_noise(["gumbel_bf16"], ax=ax()),
+    "compare_strategies": lambda s: parallel.compare_strategies(s.trace, ranks=4, hidden=64, tokens=2),
+    "importance": lambda s: (scores := moelab.importance(s.model, s.ids), scores.lowest(2)),
+    "intervene compare": lambda s: moelab.compare(
+        s.model, moelab.intervene(s.model, ban=[(0, 1)], bias={(1, 1): 1}, scale={(1, 2): 0}), s.ids
+    ),
+    "prune": lambda s: moelab.prune(copy.deepcopy(s.model), [(0, 1), (1, 2)]),
+    "example_importance plot_ablations": lambda s: (
+        repr(study := moelab.example_importance()),
+        plots.plot_ablations(study.scores, study.ablations, ax=ax()),
+    ),
     "color_text": lambda s: widgets.color_text(s.trace, 0).data,
     "explore_routers": lambda s: widgets.explore_routers(s.trace),
     "explore_tiles": lambda s: widgets.explore_tiles(s.trace),

@@ -56,7 +56,7 @@ def report(answers: Answers, selection: dict[str, Any], size: int, layers: Seque
     room = size - sum(map(len, (_HTML, pack(about), *code.values()))) - 2000  # the notes need less
 
     def add(question: tuple[Any, ...], limit: float, *extra: Any) -> bool:
-        """Pack an answer, unless that would leave less than `limit` of the room."""
+        """Pack an answer, unless that would leave less room than `limit`. `extra` is not in its key."""
         nonlocal room
         if (key := json.dumps(question)) not in packed:
             if room <= limit:

@@ -51,7 +51,7 @@ def read_batches(batches: Any, task: str) -> Iterator[Batch]:
     """With a progress bar."""
     total = len(batches) if isinstance(batches, Sized) and not isinstance(batches, Tensor | Mapping) else None
     predicted = 0
-    for batch in tqdm(each_batch("batches", batches), task, total, leave=False, unit="batch", delay=1):
+    for batch in tqdm(each_batch("batches", batches), task, total, leave=False, unit="batch", delay=2):
         options = {"input_ids": batch} if isinstance(batch, Tensor) else dict(batch)
         ids = options.pop("input_ids", None)
         check_tensor("each batch's input_ids", ids, ("B", "S"), INTEGERS)

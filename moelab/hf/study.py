@@ -23,15 +23,15 @@ class ImportanceStudy(Table):
         scores: the result of `importance`.
         ablations: for some experts drawn at random, the KL that ablating each one causes.
         pruned: for "prose" and "code", [3,texts], the held-out KL without each score's lowest quarter.
-        super_expert: the one with the largest `max_output`.
-        perplexities: on held-out prose, with that expert and without.
+        perplexity: the model's, on held-out prose.
+        super_experts: the two with the largest `max_output`, and that perplexity without each.
     """
 
     scores: Importance
     ablations: dict[tuple[int, int], float]
     pruned: dict[str, Tensor]
-    super_expert: tuple[int, int]
-    perplexities: tuple[float, float]
+    perplexity: float
+    super_experts: dict[tuple[int, int], float]
 
     def to_dict(self) -> dict[str, Any]:
         """Each figure is followed by its standard error."""
@@ -65,11 +65,14 @@ class ImportanceStudy(Table):
 def example_importance() -> ImportanceStudy:
     """Granite 3.1 1B-A400M's scores, beside true ablations and the cost of pruning by each."""
     stored = load_file(FOLDER / "example_importance.safetensors")
-    experts = map(tuple, stored["ablated"].tolist())
+
+    def by_expert(experts: str, values: str) -> dict[Any, float]:
+        return dict(zip(map(tuple, stored[experts].tolist()), stored[values].tolist(), strict=True))
+
     return ImportanceStudy(
         Importance(tuple(range(len(stored["load"]))), **{name: stored[name] for name in SCORES}),  # type: ignore[arg-type]
-        dict(zip(experts, stored["ablated_kl"].tolist(), strict=True)),
+        by_expert("ablated", "ablated_kl"),
         {name: stored[f"pruned_{name}"] for name in ("prose", "code")},
-        tuple(stored["super_expert"].tolist()),
-        tuple(stored["super_perplexity"].tolist()),
+        float(stored["perplexity"]),
+        by_expert("super_experts", "super_perplexities"),
     )

@@ -66,7 +66,7 @@ def record_texts(
         hooks.evaluate(model)
         with (
             torch.no_grad(),
-            tqdm(desc="Recording", total=sum(map(len, rows)), unit=" tokens", leave=False) as bar,
+            tqdm(desc="Recording", total=sum(map(len, rows)), unit=" tokens", leave=False, delay=2) as bar,
         ):
             for start in range(0, len(rows), batch_size):
                 batch = rows[start : start + batch_size]

@@ -10,9 +10,10 @@ from moelab.plots.audit import plot_audit
 from moelab.plots.communication import plot_time_model, plot_traffic, plot_traffic_costs
 from moelab.plots.drift import plot_diff, plot_flip_margins
 from moelab.plots.exchange import plot_exchange
-from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios
+from moelab.plots.importance import plot_ablations
+from moelab.plots.numerics import plot_noise, plot_reply_cost, plot_tail_ratios
 from moelab.plots.placement import plot_placement, plot_placement_scores
-from moelab.plots.quantized import plot_quantized, plot_quantized_runs
+from moelab.plots.quantized import plot_quantized, plot_quantized_errors, plot_quantized_runs
 from moelab.plots.routers import plot_router_loads, plot_routing
 from moelab.plots.schedule import plot_schedule
 from moelab.plots.speed import plot_dense_vs_grouped, plot_roofline, plot_sampling_times, plot_speedups
@@ -25,6 +26,7 @@ from moelab.plots.workspace import plot_workspace
 
 __all__ = [
     "panels",
+    "plot_ablations",
     "plot_audit",
     "plot_dense_vs_grouped",
     "plot_diff",
@@ -34,10 +36,12 @@ __all__ = [
     "plot_load_by_step",
     "plot_margins",
     "plot_next_token",
+    "plot_noise",
     "plot_path",
     "plot_placement",
     "plot_placement_scores",
     "plot_quantized",
+    "plot_quantized_errors",
     "plot_quantized_runs",
     "plot_repetition",
     "plot_reply_cost",

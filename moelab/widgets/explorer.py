@@ -47,21 +47,17 @@ class Control(traitlets.HasTraits):
 class Explorer(anywidget.AnyWidget):
     _esm, _css = script("widget.js"), style("explorer.css")
     _selection = traitlets.Dict().tag(sync=True)
-    _opening = traitlets.Dict().tag(
-        sync=True
-    )  # the first screen, which then needs no answer from a busy kernel
+    # The first screen, which then needs no answer from a busy kernel.
+    _opening = traitlets.Dict().tag(sync=True)
 
     def __init__(self, trace_or_path: TraceOrPath, **options: Any) -> None:
         self._answers = answers = Answers(trace_or_path, **options)
         start, trace = answers.start(), answers.trace
-        questions: list[Any] = [
-            ("load", -1),
-            *[("page", -1, start["token"] // PAGE)] * bool(len(answers.rows(-1))),
-        ]
-        about, known = (
-            answers.about(),
-            [(question, pack(answers.answer(*question))) for question in questions],
-        )
+        about = answers.about()
+        questions: list[Any] = [("load", -1)]
+        if len(answers.rows(-1)):
+            questions.append(("page", -1, start["token"] // PAGE))
+        known = [(question, pack(answers.answer(*question))) for question in questions]
         super().__init__(_selection=start, _opening={"about": pack(about), "answers": known})
         self._ranks = about["ranks"]
         self.view = Control(start["view"], _check_view)
@@ -102,7 +98,7 @@ class Explorer(anywidget.AnyWidget):
         return -2 - self._answers.labels.index(text) if isinstance(text, str) else text
 
     def _check_text(self, text: Any) -> int | str:
-        """A label stays one only if several texts share it, and others do not."""
+        """A label of one text becomes its index, and a label of all texts becomes -1."""
         labels = self._answers.trace.labels
         if not isinstance(text, str):
             return as_int("text", text, -1, len(labels) - 1)

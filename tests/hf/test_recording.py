@@ -533,11 +533,11 @@ def test_token_text_keeps_sentencepiece_spaces():
     assert token_texts(tokenizer, [0, 1, 2, 0]) == ["the", " ferry", "man", " the"]
 
 
-def test_record_texts_is_each_text_alone(build, capsys):
+def test_record_texts_is_each_text_alone(build):
     model, tokenizer = build(attention_dropout=0.5).train(), byte_tokenizer()
     texts = {"words": ["a ferry", "é", "left at six"], "code": "x = 1", "sums": iter(["1+1", "2"])}
     trace = moelab.record_texts(model, tokenizer, texts, batch_size=4, max_length=9)
-    assert model.training and trace.logits is None and "Recording" in capsys.readouterr().err
+    assert model.training and trace.logits is None
     assert trace.labels == ("words",) * 3 + ("code", "sums", "sums")
     assert "".join(trace.tokens) == "a ferryéleft at sx = 11+12"
     kept = ("a ferry", "é", "left at s", "x = 1", "1+1", "2")

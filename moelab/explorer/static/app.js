@@ -39,7 +39,7 @@ export function mount(host, about, selection, ask, tell) {
   const notes = [
     about.diff &&
       (about.diff.tokens
-        ? `${whole(about.diff.tokens)} tokens flip in some layer.`
+        ? `${whole(about.diff.tokens)} of the tokens flip in some layer.`
         : "No token flips: the traces agree."),
     !about.hasIds && "Only counts were recorded, so there are no tokens to show.",
     about.notes.length > 0 &&

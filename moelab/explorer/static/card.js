@@ -92,7 +92,7 @@ export function expertCard(app) {
   }
 
   const draw = whenChanged((load, row, expert, cards) => {
-    if (!load) return [fill(head), fill(body, absent(load))];
+    if (absent(load)) return [fill(head), fill(body, absent(load))];
     if (expert < 0) return overview(load);
     const [count, times] = [load.counts[row][expert], load.load[row][expert]];
     const scores = Object.entries(about.scores).map(([name, { values, rank }]) =>

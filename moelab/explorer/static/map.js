@@ -53,13 +53,13 @@ export function loadMap(app) {
   fit.classList.add("fit");
   const [title, note] = [el("b"), el("span.faint.end")];
 
-  const draw = whenChanged((answer, color, sorted, whole) => {
+  const draw = whenChanged((answer, color, sorted, fitted) => {
     load = answer;
     const { relative = load.load, rank = load.rank } = about.scores[color] ?? {};
     order = rank.map((ranks) => [...ranks.keys()].sort((a, b) => (sorted ? ranks[a] - ranks[b] : a - b)));
     const values = relative.map((each, row) => order[row].map((expert) => each[expert]));
     const columns = order[0].map((_, column) => column + (sorted ? 1 : 0));
-    heat.draw({ values, rows: about.layers, columns, scale: "ratio", fit: whole });
+    heat.draw({ values, rows: about.layers, columns, scale: "ratio", fit: fitted });
     fill(title, color === "load" ? "Load over an even share" : `${color} over its mean`);
     fill(note, `layers ↓, ${sorted ? "ranks" : "experts"} →`);
   });

@@ -34,7 +34,7 @@ export function searchBox(app) {
       step > 0
         ? Math.max(
             0,
-            found.findIndex((at) => at + fresh > token),
+            found.findIndex((at) => (fresh ? at >= token : at > token)),
           )
         : found.findLastIndex((at) => at < token);
     const index = next < 0 ? found.length - 1 : next;
