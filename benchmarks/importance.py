@@ -1,6 +1,6 @@
 """Which score finds the experts that matter? Remakes `moelab.example_importance()` on the real Granite.
 
-python -m benchmarks.importance    # downloads 2.5 GB, needs 8 GB of memory, and takes half an hour on one core
+python -m benchmarks.importance    # downloads 2.5 GB, and needs 8 GB of memory
 """
 
 import inspect

@@ -243,6 +243,7 @@ CALLS = {
 PLOTTED = {
     "plot_routing": lambda s: (s.routing, 8),
     "plot_router_loads": lambda s: ({"one": s.routing}, 8),
+    "plot_quantized_errors": lambda s: (s.row, [moelab.quantize(s.row, "nvfp4")]),
     "plot_load": lambda s: (s.trace,),
     "plot_path": lambda s: (s.trace, 3),
     "plot_margins": lambda s: (s.trace, 3),
