@@ -227,6 +227,12 @@ CALLS = {
         repr(study := moelab.example_importance()),
         plots.plot_ablations(study.scores, study.ablations, ax=ax()),
     ),
+    "skewed_ids": lambda s: bench.skewed_ids(8, num_experts=4, top_k=2, skew=1),
+    "tile_cost": lambda s: repr(
+        bench.tile_cost(
+            moelab.tile_schedule(s.routing, num_experts=8, hidden=64, width=32), hidden=64, width=32
+        )
+    ),
     "color_text": lambda s: widgets.color_text(s.trace, 0).data,
     "explore_routers": lambda s: widgets.explore_routers(s.trace),
     "explore_tiles": lambda s: widgets.explore_tiles(s.trace),
