@@ -18,10 +18,18 @@ class Batch(NamedTuple):
 
     @property
     def targets(self) -> Tensor:
-        return self.ids.roll(-1, 1)[self.predicts].long()
+        """[B,S]: the next token, or -100."""
+        return self.ids.roll(-1, 1).long().masked_fill(~self.predicts, -100)
 
     def logits(self, model: nn.Module) -> Tensor:
         """[B,S,V]. The input goes to the model's device, unless an offloaded model's hooks see to that."""
+        pad = getattr(getattr(model, "config", None), "pad_token_id", None)
+        if pad is not None and self.options.get("attention_mask") is None:
+            ends = self.ids[:, [0, -1]] == pad
+            if (ends.any(0) & ~ends.all(0)).any():
+                raise ValueError(
+                    "these ids seem padded: pass the tokenizer's whole output, with its attention_mask"
+                )
         device = next(model.parameters()).device
         moved = {
             name: value.to(device) if isinstance(value, Tensor) and device.type != "meta" else value
@@ -48,15 +56,16 @@ def each_batch(name: str, batches: Any) -> Iterator[Tensor | Mapping[str, Any]]:
 
 
 def read_batches(batches: Any, task: str) -> Iterator[Batch]:
-    """With a progress bar."""
+    """Check each batch and find its real tokens, with a progress bar."""
     total = len(batches) if isinstance(batches, Sized) and not isinstance(batches, Tensor | Mapping) else None
     predicted = 0
     for batch in tqdm(each_batch("batches", batches), task, total, leave=False, unit="batch", delay=2):
         options = {"input_ids": batch} if isinstance(batch, Tensor) else dict(batch)
         ids = options.pop("input_ids", None)
-        check_tensor("each batch's input_ids", ids, ("B", "S"), INTEGERS)
-        for unused in ("labels", "use_cache"):
-            options.pop(unused, None)
+        check_tensor(
+            "input_ids, as a tokenizer gives them with return_tensors='pt',", ids, ("B", "S"), INTEGERS
+        )
+        labels, _ = options.pop("labels", None), options.pop("use_cache", None)
         mask = options.get("attention_mask")
         if mask is not None and mask.shape != ids.shape:
             raise ValueError(
@@ -67,6 +76,8 @@ def read_batches(batches: Any, task: str) -> Iterator[Batch]:
         continues[:, :1] = False
         if (positions := options.get("position_ids")) is not None:  # texts packed into a row start at 0
             continues &= positions.to(ids.device) != 0
+        if labels is not None:
+            continues &= labels.to(ids.device) != -100
         predicts = real & continues.roll(-1, 1)
         predicted += int(predicts.sum())
         yield Batch(ids, options, real, predicts)

@@ -77,11 +77,11 @@ class Block(NamedTuple):
     def has_adapter(self) -> bool:
         """Whether the router or the experts are wrapped together with further weights."""
         return any(
-            "base_layer" in dict(module.named_children())
-            or "original_module" in dict(module.named_children())
+            name in ("base_layer", "original_module")
             for child in self.module.children()
             if child is self.router or self.experts in child.modules()
             for module in child.modules()
+            for name, _ in module.named_children()
         )
 
     @property
@@ -96,7 +96,9 @@ class Block(NamedTuple):
     @property
     def _kept(self) -> dict[str, Any]:
         whole = {"of": self.num_experts, "ids": list(range(self.num_experts))}
-        return getattr(self.config or self.experts, KEPT, {}).get(str(self.layer), whole)
+        if self.config is None:
+            return getattr(self.experts, KEPT, whole)
+        return getattr(self.config, KEPT, {}).get(str(self.layer), whole)
 
 
 def find_blocks(model: nn.Module) -> list[Block]:

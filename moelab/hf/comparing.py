@@ -1,7 +1,6 @@
 """`compare`: how far a second model, or a change to this one, moves the predictions and the routing."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -90,16 +89,14 @@ def compare(model: nn.Module, other: nn.Module | Intervention | Replay, batches:
             f"compare takes a model, and a model, an intervene(...) or a replay(...), got {kinds}"
         )
     player = Player(other.model, other.trace) if isinstance(other, Replay) else None
-    changed: Callable[[], AbstractContextManager[Any]] = (
-        player.playing if player else (lambda: other) if isinstance(other, Intervention) else nullcontext
-    )
-    parts, flips = [], []
+    change = other if isinstance(other, Intervention) else nullcontext()
+    parts, flips = [], list[Any]()
     with Hooks() as hooks, torch.no_grad():
         hooks.evaluate(model)
         hooks.evaluate(second)
         for batch in read_batches(batches, "Comparing"):
             a, trace_a = _run(model, batch)
-            with changed():
+            with player.playing() if player else change:
                 b, trace_b = _run(second, batch)
             parts.append(_distances(a, b, batch))
             flips.append(_flips(trace_a, trace_b, batch))
@@ -131,10 +128,14 @@ def _distances(a: Tensor, b: Tensor, batch: Batch) -> list[Tensor]:
         raise ValueError(
             f"the models must have one vocabulary, got {a.shape[-1]:,} and {b.shape[-1]:,} logits"
         )
-    places, targets, parts = batch.predicts.nonzero().to(a.device), batch.targets.to(a.device), []
+    places, targets, parts = (
+        batch.predicts.nonzero().to(a.device),
+        batch.targets[batch.predicts].to(a.device),
+        [],
+    )
     for some in list(chunks((len(places), a.shape[-1]), _VALUES)) or [slice(0)]:
         p, q = (z[tuple(places[some].to(z.device).T)].to(a.device).double().log_softmax(1) for z in (a, b))
-        gap = (p - q).where(p != q, 0)  # both may be -inf
+        gap = (p - q).masked_fill(p.isneginf(), 0)
         losses = (F.nll_loss(each, targets[some], reduction="none").float() for each in (p, q))
         kl, rms = (p.exp() * gap).sum(1), (gap - gap.mean(1, keepdim=True)).square().mean(1).sqrt()
         parts.append([kl.float(), *losses, p.argmax(1) != q.argmax(1), rms.float()])

@@ -22,13 +22,6 @@ class Hooks(ExitStack):
 
     def wrap(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
         """Calls of the method go to `wrapper(original, ...)`."""
-        if id(module) not in self._replaced:
-            self._replaced[id(module)] = {}
-            for copier in ("__reduce_ex__", "__deepcopy__"):  # a parametrized module has the second
-                if hasattr(type(module), copier):
-                    self._set(
-                        module, copier, functools.partial(self._call_bare, module, getattr(module, copier))
-                    )
         original = getattr(module, name)
 
         # torch.compile knows a function by its code, so the next block reuses what this one compiled.
@@ -36,19 +29,27 @@ class Hooks(ExitStack):
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        self._set(module, name, wrapped)
+        self.set(module, name, wrapped)
+
+    def set(self, module: nn.Module, name: str, value: Any) -> None:
+        """A plain attribute, until exit."""
+        if id(module) not in self._replaced:
+            self._replaced[id(module)] = {}
+            for copier in ("__reduce_ex__", "__deepcopy__"):  # a parametrized module has the second
+                if hasattr(type(module), copier):
+                    self.set(
+                        module, copier, functools.partial(self._call_bare, module, getattr(module, copier))
+                    )
+        own = vars(module)
+        self._replaced[id(module)].setdefault(name, own.get(name))  # layers may share a router
+        self.callback(_restore, own, name, own.get(name))
+        own[name] = value
 
     def evaluate(self, model: nn.Module) -> None:
         """Put the model in eval mode. On exit each module gets its own mode back."""
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)
             module.training = False
-
-    def _set(self, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
-        own = vars(module)
-        self._replaced[id(module)].setdefault(name, own.get(name))  # layers may share a router
-        self.callback(_restore, own, name, own.get(name))
-        own[name] = method
 
     def _call_bare(self, module: nn.Module, original: Callable[..., Any], *args: Any) -> Any:
         own = vars(module)
@@ -59,6 +60,10 @@ class Hooks(ExitStack):
             return original(*args)
         finally:
             own.update(wrapped)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return "__reduce_ex__" in vars(module)
 
 
 def _restore(own: dict[str, Any], name: str, earlier: Any) -> None:

@@ -15,6 +15,7 @@ from moelab._compat import checkpoint_region
 from moelab.checks import check_int
 from moelab.hf.blocks import Block, experts_inputs, require_blocks
 from moelab.hf.hooks import Hooks
+from moelab.hf.steering import take_choice
 from moelab.hf.taps import ADD, TOP_K, rerunning
 from moelab.layer import MoE, Router
 from moelab.layer.presets import PRESETS
@@ -48,7 +49,7 @@ def intervene(
     scales, biases = (
         by_layer(name, blocks, _numbers(name, given)) for name, given in (("scale", scale), ("bias", bias))
     )
-    bans = by_layer("ban", blocks, [(expert, True) for expert in ban])
+    bans = experts_by_layer("ban", blocks, ban)
     changes = []
     for block in blocks:
         tables = [
@@ -71,6 +72,12 @@ def by_layer(name: str, blocks: list[Block], items: Iterable[tuple[Any, Any]]) -
             raise ValueError(f"{name} names layer {layer}, and the model's MoE layers are {tuple(sizes)}")
         found.setdefault(layer, {})[as_int(f"an expert in {name}", pair[1], 0, sizes[layer] - 1)] = value
     return found
+
+
+def experts_by_layer(name: str, blocks: list[Block], experts: Any) -> dict[int, dict[int, Any]]:
+    if not isinstance(experts, Iterable):
+        raise TypeError(f"{name} must be (layer, expert) pairs, as importance(...).lowest(n) gives")
+    return by_layer(name, blocks, [(expert, True) for expert in experts])
 
 
 def check_enough_left(block: Block, left: Tensor, top_k: int) -> None:
@@ -142,8 +149,12 @@ class Intervention:
 
     def _attach(self, change: _Change, hooks: Hooks) -> None:
         block = change.block
-        if change.top_k is not None:
-            for owner, name in block.top_k_attributes:
+        if change.top_k is not None or change.banned is not None:
+            take_choice(block, hooks)
+        for owner, name in block.top_k_attributes if change.top_k is not None else ():
+            if isinstance(owner, nn.Module):
+                hooks.set(owner, name, change.top_k)
+            else:  # a config
                 hooks.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, change.top_k)
         if isinstance(block.module, MoE):
@@ -159,6 +170,7 @@ class Intervention:
             return
 
         # These are hooks, so that `record` sees their effect from outside the block as well as inside.
+        # A copy of the model inherits them, so each checks whose module it has.
         def after_router(router: nn.Module, _args: Any, routing: Any) -> Any:
             return Routing(routing.ids, change.weigh(*routing)) if router is block.router else None
 
@@ -210,7 +222,8 @@ class _Editing(TorchFunctionMode):
         change, experts = self._change, self._change.block.num_experts
         if self.stage == "choosing" and func in TOP_K and args[0].shape[-1] >= experts:
             args = (change.mask(args[0]), *args[1:])
-            self.stage = "done" if args[0].ndim == 2 else "choosing"  # or else it ranks a single group
+            # Scores with a group axis only rank the groups: the choice of experts comes later.
+            self.stage = "done" if args[0].ndim == 2 else "choosing"
         result = func(*args, **(kwargs or {}))
         if self.stage == "projecting" and func in (F.linear, torch.mm):
             self.stage = "choosing"

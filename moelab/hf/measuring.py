@@ -13,11 +13,12 @@ from moelab.checks import check_choice, check_int
 from moelab.experts import run_experts
 from moelab.hf.batches import Batch, read_batches
 from moelab.hf.blocks import Block, experts_inputs, require_blocks
-from moelab.hf.hooks import Hooks
+from moelab.hf.hooks import Hooks, is_hooked
 from moelab.hf.taps import rerunning
 from moelab.host import on_host
 from moelab.layer import MoE
 from moelab.routing import Routing, chunks
+from moelab.traces.integers import as_int
 from moelab.traces.table import Table, long_form
 from moelab.traces.trace import layer_index
 
@@ -51,7 +52,8 @@ class Importance(Table):
     def of(self, expert: tuple[int, int], by: str = "fisher") -> float:
         """The score of one (layer, expert)."""
         check_choice("by", by, SCORES)
-        return float(getattr(self, by)[layer_index(self.layers, expert[0]), expert[1]])
+        column = as_int("expert", expert[1], 0, self.load.shape[1] - 1)
+        return float(getattr(self, by)[layer_index(self.layers, expert[0]), column])
 
     def lowest(self, n: int, by: str = "fisher") -> list[tuple[int, int]]:
         """Each layer's `n` lowest experts, as (layer, expert), and equally many from each of its groups."""
@@ -90,6 +92,8 @@ def importance(model: nn.Module, batches: Any) -> Importance:
         raise ValueError(
             "importance needs layers with one number of experts, whose weights scale their outputs"
         )
+    if any(is_hooked(block.experts) and not isinstance(block.module, MoE) for block in blocks):
+        raise ValueError("importance runs the experts twice, so call it outside any record or replay block")
     meters, predicted = [_Meter(block) for block in blocks], 0
     with Hooks() as hooks, torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
         hooks.evaluate(model)
@@ -113,22 +117,20 @@ def _measure(model: nn.Module, batch: Batch, meters: list["_Meter"]) -> None:
     for meter in meters:
         meter.real, meter.runs = batch.real.flatten(), []
     logits = batch.logits(model)
-    targets = batch.ids.roll(-1, 1).long().masked_fill(~batch.predicts, -100).to(logits.device)
+    targets = batch.targets.to(logits.device)
     loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
     del logits
     runs = [(meter, *run) for meter in meters for run in meter.runs]
     for (meter, ids, _), gradient in zip(runs, torch.autograd.grad(loss, [s for *_, s in runs]), strict=True):
-        meter.add(3, ids, gradient.double().square())
+        meter.add("fisher", ids, gradient.double().square())
 
 
 class _Meter:
     """One layer's totals, a row for each of SCORES. A last column takes the pairs that do not count."""
 
     def __init__(self, block: Block) -> None:
-        self.block, self.totals = (
-            block,
-            torch.zeros(4, block.num_experts + 1, dtype=torch.float64, device="cpu"),
-        )
+        self.block = block
+        self.totals = torch.zeros(4, block.num_experts + 1, dtype=torch.float64, device="cpu")
         self.real = torch.empty(0, device="cpu")  # [N] bool, for the batch in progress
         self.runs: list[tuple[Tensor, Tensor]] = []  # its pairs' ids, and their factors s
 
@@ -139,10 +141,10 @@ class _Meter:
         else:
             hooks.wrap(self.block.experts, "forward", self._experts)
 
-    def add(self, row: int, ids: Tensor, values: Tensor) -> None:
+    def add(self, score: str, ids: Tensor, values: Tensor) -> None:
         self.totals = self.totals.to(ids.device)
-        how = "amax" if SCORES[row] == "max_output" else "sum"
-        self.totals[row].scatter_reduce_(0, ids.flatten(), values.flatten().double(), how)
+        how = "amax" if score == "max_output" else "sum"
+        self.totals[SCORES.index(score)].scatter_reduce_(0, ids.flatten(), values.flatten().double(), how)
 
     def _experts(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         x, ids, weights = experts_inputs(original, args, kwargs)
@@ -178,14 +180,16 @@ class _Meter:
         ):
             ones = torch.ones_like(weights_).reshape(-1, 1)
             y = experts(x_.repeat_interleave(top_k, dim=0), ids_.reshape(-1, 1), ones)
-            self.add(0, at, ones)
+            self.add("load", at, ones)
             self.add(
-                1, at, weights_.flatten() * y.norm(dim=1, dtype=torch.promote_types(y.dtype, torch.float32))
+                "reap",
+                at,
+                weights_.flatten() * y.norm(dim=1, dtype=torch.promote_types(y.dtype, torch.float32)),
             )
-            self.add(2, at, y.abs().amax(1))
+            self.add("max_output", at, y.abs().amax(1))
 
 
 def _run_layer(layer: MoE, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    names = ("activation", "gate_up_bias", "down_bias", "backend", "interleaved")
+    names = ("activation", "gate_up_bias", "down_bias", "backend", "interleaved", "max_tokens")
     options = {name: getattr(layer, name) for name in names}
     return run_experts(x, Routing(ids, weights), layer.gate_up, layer.down, **options)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from moelab.hf.blocks import KEPT, Block, find_blocks, require_blocks, whole_models
 from moelab.hf.experts import Model
-from moelab.hf.intervening import Expert, by_layer, check_enough_left
+from moelab.hf.hooks import is_hooked
+from moelab.hf.intervening import Expert, check_enough_left, experts_by_layer
 from moelab.layer import MoE, Router
 from moelab.quantized import Quantized
 
@@ -24,7 +25,7 @@ def prune(model: Model, experts: Iterable[Expert]) -> Model:
     `save_pretrained` then writes a model that plain transformers loads. After an error nothing has changed.
     """
     blocks = require_blocks(model, "prune")
-    removed = by_layer("experts", blocks, [(expert, True) for expert in experts])
+    removed = experts_by_layer("experts", blocks, experts)
     if not removed:
         return model
     kept = [
@@ -37,6 +38,12 @@ def prune(model: Model, experts: Iterable[Expert]) -> Model:
         )
     for block, own in zip(blocks, kept, strict=True):
         _check(block, own, blocks)
+    if hasattr(model, "peft_config"):
+        raise ValueError("a PEFT model saves only its adapter: call merge_and_unload(), and prune the result")
+    copies: dict[int, Any] = {}
+    for module in model.modules():  # other models may have been built from the same config
+        if "config" in vars(module):
+            module.config = copy.deepcopy(module.config, copies)
     edits = _edits(model, blocks, sizes.pop())
     table = {
         block.layer: [block.original_ids[e] for e in own] for block, own in zip(blocks, kept, strict=True)
@@ -44,13 +51,11 @@ def prune(model: Model, experts: Iterable[Expert]) -> Model:
     for block, own, its_edits in zip(blocks, kept, edits, strict=True):
         before, first = block.num_experts, {"of": block.original_count, "ids": table[block.layer]}
         for owner, name, value in its_edits:
-            setattr(
-                owner,
-                name,
-                _take(getattr(owner, name), value, own, before) if isinstance(value, Tensor) else value,
-            )
+            if isinstance(value, Tensor):
+                value = _take(getattr(owner, name), value, own, before)
+            setattr(owner, name, value)
         if (config := block.config) is None:
-            setattr(block.experts, KEPT, {str(block.layer): first})
+            setattr(block.experts, KEPT, first)
         else:  # so that it is saved
             setattr(config, KEPT, getattr(config, KEPT, {}) | {str(block.layer): first})
     model.kept_experts = table  # type: ignore[assignment]
@@ -63,6 +68,8 @@ def _check(block: Block, kept: list[int], blocks: list[Block]) -> None:
     ours = isinstance(block.module, MoE)
     if not (isinstance(block.router, Router) if ours else block.has_linear_router):
         raise ValueError(f"{where}: its router is not one linear layer with a top-k")
+    if is_hooked(block.module) or is_hooked(block.experts):
+        raise ValueError(f"{where} inside a record, replay or intervene block")
     if sum(other.router is block.router for other in blocks) > 1:
         raise ValueError(f"{where}: it shares its router")
     tensors = [*block.experts.parameters(), *block.router.parameters()]
@@ -83,7 +90,7 @@ def _check(block: Block, kept: list[int], blocks: list[Block]) -> None:
 
 
 def _edits(model: nn.Module, blocks: list[Block], count: int) -> list[list[Edit]]:
-    """For each block, what differs in a model built with `count` experts. Tensors stand for shapes."""
+    """For each block, what differs in a model built with `count` experts. A tensor gives only a shape."""
     if all(isinstance(block.module, MoE) for block in blocks):
         return [_layer_edits(block.module, count) for block in blocks]
     if not (whole := whole_models(model, blocks)):

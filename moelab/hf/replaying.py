@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,15 +13,13 @@ from moelab.hf.blocks import Block
 from moelab.hf.checkpoints import Checkpoints
 from moelab.hf.hooks import Hooks
 from moelab.hf.passes import Pass, Passes
-from moelab.hf.steering import Steering
+from moelab.hf.steering import Steering, take_choice
 from moelab.hf.taps import Reading, rerunning, tap
 from moelab.host import on_host
 from moelab.layer import MoE, Router
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 from moelab.traces.trace import check_trace
-
-_REPLAYING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the blocks inside a `replay`
 
 
 def replay(model: nn.Module, trace: RoutingTrace) -> "Replay":
@@ -122,10 +119,7 @@ class Player(Passes):
     def _attach(self, model: nn.Module, hooks: Hooks) -> None:
         routers: set[Router] = set()
         for block in self._blocks:
-            if block.experts in _REPLAYING:
-                raise ValueError(f"model's layer {block.layer} is already inside a replay block")
-            _REPLAYING.add(block.experts)
-            hooks.callback(_REPLAYING.discard, block.experts)
+            take_choice(block, hooks)
             tap(block, self._check, hooks, logits=False, rows=False)
             method = "route_tokens" if isinstance(block.module, MoE) else "forward"
             hooks.wrap(block.module, method, functools.partial(self._steer, block))

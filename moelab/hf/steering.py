@@ -1,5 +1,6 @@
 """Making a live router choose given experts, and weigh them by its own formula."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,26 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from moelab._compat import checkpoint_region
+from moelab.hf.blocks import Block
+from moelab.hf.hooks import Hooks
 from moelab.hf.taps import MASKED_FILL, TOP_K, trace_ids
 from moelab.layer import Router
 from moelab.layer.presets import PRESETS
 from moelab.reference.routers import weigh
 from moelab.routing import Routing
+
+_TAKEN: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def take_choice(block: Block, hooks: Hooks) -> None:
+    """One thing at a time may decide a block's experts: a replay could force one that a ban has removed."""
+    if block.experts in _TAKEN:
+        raise ValueError(
+            f"layer {block.layer} is already inside a replay, or an intervene with ban or top_k. These do not "
+            "nest: give one intervene all the changes"
+        )
+    _TAKEN.add(block.experts)
+    hooks.callback(_TAKEN.discard, block.experts)
 
 
 class Steering(TorchFunctionMode):

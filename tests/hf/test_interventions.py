@@ -328,3 +328,34 @@ def test_compare_with_a_second_model_and_with_a_replay(build, batch, family):
     same = moelab.compare(model, moelab.replay(model, a.trace), batch)
     assert (same.kl, same.flips, same.top_changed) == (0, 0, 0) and "Over 10 predictions" in repr(same)
     assert moelab.compare(model, moelab.intervene(model, top_k=1), batch).flips == 1
+
+
+def test_what_would_be_wrong_inside_another_block_is_refused(build, batch):
+    model, experts = build(), [(0, 1), (1, 2)]
+    with moelab.record(model) as recording:
+        y = logits_of(model, batch)
+        with pytest.raises(ValueError, match="outside any record"):
+            moelab.importance(model, batch)
+    for inner in (moelab.replay(model, recording.trace), moelab.intervene(model, top_k=8)):
+        with moelab.intervene(model, ban=experts), pytest.raises(ValueError, match="do not nest"), inner:
+            pass
+    with moelab.intervene(model, top_k=3):
+        twin = copy.deepcopy(model)
+        with pytest.raises(ValueError, match="inside a record, replay or intervene"):
+            moelab.prune(model, experts)
+    assert torch.equal(logits_of(twin, batch), y)
+
+
+def test_pruning_leaves_a_shared_config_alone(build):
+    model = build()
+    other = moelab.prune(type(model)(model.config), [(0, 1), (1, 2)])
+    assert (model.config.num_local_experts, other.config.num_local_experts) == (8, 7)
+
+
+def test_labels_of_minus_100_are_not_predicted_and_padding_needs_its_mask(build, batch):
+    model, ids = build(), batch["input_ids"][:1]
+    labels = ids.masked_fill(ids < 6, -100)
+    found = moelab.compare(model, model, dict(input_ids=ids, labels=labels))
+    assert found.perplexity_a == pytest.approx(model(ids, labels=labels).loss.exp().item(), rel=1e-3)
+    with pytest.raises(ValueError, match="seem padded"):
+        moelab.importance(model, batch["input_ids"])
