@@ -1,4 +1,4 @@
-"""Compile, without a GPU, what the launchers would launch on a card: `compile_for.py 80|89|90`.
+"""Compile, without a GPU, what the launchers would launch on a card: `compile_for.py 80|89|90|100|120`.
 
 Prints a JSON line for each call. It needs a process of its own, in which the interpreter has never run.
 """
@@ -15,7 +15,13 @@ import moelab
 from moelab import checks, parallel
 from moelab.kernels import device
 
-CARDS = {90: device.H100, 80: device.Device(80, 108, 166912), 89: device.Device(89, 128, 101376)}
+CARDS = {
+    80: device.Device(80, 108, 166912),  # A100
+    89: device.Device(89, 128, 101376),  # RTX 4090
+    90: device.H100,
+    100: device.Device(100, 148, 232448),  # B200
+    120: device.Device(120, 170, 101376),  # RTX 5090
+}
 card, compiled = CARDS[int(sys.argv[1])], []
 
 
@@ -55,7 +61,7 @@ def report(name):
             "tensor_cores": "mma" in kernel.asm["ptx"],
             "moves": len(re.findall("shfl|ldmatrix", kernel.asm["ptx"])),
             "races": races(kernel.asm["ptx"]),
-            "fp8": re.search(r"mma\S*e4m3", kernel.asm["ptx"]) is not None,
+            "fp8": re.search(r"mma\S*(e4m3|f8f6f4)", kernel.asm["ptx"]) is not None,
             "wide_stores": re.search(r"st\.global\S*\.v4", kernel.asm["ptx"]) is not None,
             "prefetches": "prefetch.global" in kernel.asm["ptx"],
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
@@ -90,7 +96,7 @@ def quantized(format, T, backend="triton", **options):
     )
     routing = moelab.Routing(torch.empty(T, 8, dtype=torch.int32), torch.empty(T, 8))
     moelab.run_experts(torch.empty(T, 2048, dtype=torch.bfloat16), routing, gate_up, down, backend=backend)
-    report(f"{format} T={T}")
+    report(f"{format} T={T}" + " dense" * (backend == "dense"))
 
 
 triton.runtime.driver.set_active(Driver())
@@ -106,11 +112,23 @@ experts("fp32", 300, dtype=torch.float32)
 experts("gpt-oss", 4096, gpt_oss=True)
 for T in (4096, 4099):
     experts(f"train T={T}", T, gpt_oss=True, train=True)
-for T in (1, 4096):
-    quantized("fp8_block", T)
-quantized("nvfp4", 32)
-quantized("nvfp4", 100, backend="dense", fp4_activations=True)
-quantized("mxfp8", 4096)
+if card.capability < 100:
+    for T in (1, 4096):
+        quantized("fp8_block", T)
+    quantized("nvfp4", 32)
+    quantized("nvfp4", 100, backend="dense", fp4_activations=True)
+    quantized("mxfp8", 4096)
+else:  # each format once on each path, with token counts that take each loop through its tile heights
+    for format, unsorted, by_expert, dense in [
+        ("nvfp4", 1, 49, 100),
+        ("mxfp4", 1, 4096, 1),
+        ("mxfp8", 1, 32, 32),
+        ("fp8", 1, 48, 100),
+        ("fp8_block", 32, 4096, 1),
+    ]:
+        quantized(format, unsorted)
+        quantized(format, by_expert)
+        quantized(format, dense, backend="dense", fp4_activations=format == "nvfp4")
 moelab.route(torch.empty(5, 256), 8, score="sigmoid", groups=8, top_groups=4, backend="triton")
 report("route")
 for B, V, filters in [

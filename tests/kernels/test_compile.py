@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 PRODUCTS = {"T=1": 0, "route": 0, "sample": 0, "exchange": 0, "train": 6}
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
 def test_every_kernel_compiles_within_shared_memory(capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
@@ -23,7 +23,7 @@ def test_every_kernel_compiles_within_shared_memory(capability):
         assert not any(kernel["races"] for kernel in kernels), call
         products = [k for k in kernels if k["tensor_cores"] and k["asynchronous_loads"]]
         assert len(products) == PRODUCTS.get(call.split()[0], 2), call
-        if call.startswith("fp8_block"):
+        if call.startswith("fp8"):
             assert all(kernel["fp8"] == (capability >= 89) for kernel in products), call
         if call == "nvfp4 T=32" and capability == 90:  # one shuffle tells a warp its number
             assert all(kernel["moves"] <= 1 for kernel in products), "each thread must load its own words"

@@ -40,6 +40,8 @@ def quantized_tiling(
             tile = _fp8(block_m, up, shape, device, path == "sorted")
         elif loop == "unpack":
             tile = _unpack(block_m, D, shape, path == "sorted")
+            if 100 <= device.capability < 120:  # for tcgen05, Triton finds no shared layout for 128 such rows
+                tile = tile._replace(block_n=64)
         else:
             tile = fit(Tile(block_m, 128, 64, 4, 3), shape, device)
         while loop and _shared_memory(tile, loop) > device.shared_memory:
