@@ -57,7 +57,7 @@ def _gradients(
     wanted: list[bool],
 ) -> list[Tensor]:
     """The gradients of those of the six tensors after `grad` that are `wanted`."""
-    inputs = list(compress((x, topk_weights, gate_up, down, gate_up_bias, down_bias), wanted))
+    inputs: Any = list(compress((x, topk_weights, gate_up, down, gate_up_bias, down_bias), wanted))
     first, second = (
         assemble(format, False, *tensors, None) if format else tensors[0]
         for format, *tensors in (
