@@ -24,8 +24,8 @@ def take_choice(block: Block, hooks: Hooks) -> None:
     """One thing at a time may decide a block's experts: a replay could force one that a ban has removed."""
     if block.experts in _TAKEN:
         raise ValueError(
-            f"layer {block.layer} is already inside a replay, or an intervene with ban or top_k. These do not "
-            "nest: give one intervene all the changes"
+            f"layer {block.layer} is already inside a replay, or an intervene with ban or top_k. These do "
+            "not nest: give one intervene all the changes"
         )
     _TAKEN.add(block.experts)
     hooks.callback(_TAKEN.discard, block.experts)
