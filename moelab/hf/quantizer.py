@@ -164,11 +164,17 @@ class _Pack(ConversionOps):
         return self
 
     def convert(self, tensors: dict[str, Any], **context: Any) -> dict[str, Tensor]:
-        quantizer, done = self.hf_quantizer, {}
+        quantizer, format, done = self.hf_quantizer, str(self.hf_quantizer.format), {}
         for name, t in tensors.items():
             t = t[0] if isinstance(t, list) else t
             matrices = t.mT if quantizer.experts[name][0].is_transposed else t
-            done[name] = quantizer.hold(name, quantize(matrices, str(quantizer.format)))
+            # The result comes first. Allocated among the scratch tensors, it would fragment the CPU's heap.
+            packed = quantize(matrices.to("meta"), format).to_empty(device=t.device)
+            for e, matrix in enumerate(matrices):
+                for whole, part in zip(packed.tensors, quantize(matrix, format).tensors, strict=True):
+                    if whole is not None and part is not None:
+                        whole[e] = part
+            done[name] = quantizer.hold(name, packed)
         return done
 
 

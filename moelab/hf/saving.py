@@ -17,6 +17,7 @@ from moelab._compat import saves_only_adapters
 from moelab.hf import layouts
 from moelab.hf.blocks import find_blocks
 from moelab.quantized import Quantized
+from moelab.quantized.matrices import TENSORS, assemble
 
 FP4_ACTIVATIONS = "moelab_fp4_activations"  # in the saved config: whether moelab was emulating them
 
@@ -70,6 +71,10 @@ def _publish(
         _refuse("a model unless transformers' own experts are packed alike in all its layers")
     if any(f"{name}.values" not in state or name.split(".")[-2] != "experts" for name in packed):
         _refuse("experts that are wrapped in another module")
+    packed = {
+        name: assemble(w.format, w.fp4_activations, *(state.get(f"{name}.{field}") for field in TENSORS))
+        for name, w in packed.items()
+    }
     saved: Any = {key: t for key, t in state.items() if key.rpartition(".")[0] not in packed}
     plain = {key: t.to("meta") for key, t in saved.items()}
     both = plain | revert_weight_conversion(model, plain)  # transformers' names, and the checkpoint's
@@ -86,7 +91,9 @@ def _publish(
         linears, experts = layouts.linear_names(own[0]) if own else [], model.get_submodule(path)
         if not own and w.format == "nvfp4" and experts.has_gate and not experts.is_transposed:
             linears = layouts.LINEARS[projection]
-            if w is first:  # transformers would ignore the experts and draw its own; this shape stops it
+            if name == min(
+                packed
+            ):  # transformers would ignore the experts and draw its own; this shape stops it
                 saved[name] = torch.empty(0, device="cpu")
         if not linears or experts.has_bias:
             _refuse(f"{model.config.model_type}'s experts in {w.format}")

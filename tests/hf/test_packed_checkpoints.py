@@ -107,15 +107,15 @@ def test_only_one_projection_is_unpacked_at_a_time(tmp_path, monkeypatch):
 
     def spy(matrices, format):
         if not matrices.is_meta:
-            seen.append(weakref.ref(matrices))
-            alive.append(sum(ref() is not None for ref in seen))
+            seen.append(weakref.ref(matrices.untyped_storage()))
+            alive.append(len({id(ref()) for ref in seen if ref() is not None}))
         return moelab.quantize(matrices, format)
 
     monkeypatch.setattr(quantizer, "quantize", spy)
     gc.disable()
     try:
         packed = weakref.ref(experts_of(moelab.from_pretrained(tmp_path, format="nvfp4"))[0].down_proj)
-        assert alive == [1] * 6 and packed() is None
+        assert alive == [1] * 24 and packed() is None
     finally:
         gc.enable()
 
