@@ -101,6 +101,11 @@ def save_report(s):
     return (s.folder / "report.html").read_bytes()
 
 
+def from_pretrained(s):
+    s.model.save_pretrained(s.folder / "model")
+    return moelab.from_pretrained(s.folder / "model", format="fp8", device_map=s.device)(s.ids).logits
+
+
 def use_placement(s):
     s.plan.save(s.folder / "plan.yaml", "tensorrt-llm")
     plan = moelab.Placement.load(s.folder / "plan.yaml", ranks=4)
@@ -233,6 +238,7 @@ CALLS = {
             moelab.tile_schedule(s.routing, num_experts=8, hidden=64, width=32), hidden=64, width=32
         )
     ),
+    "from_pretrained": from_pretrained,
     "color_text": lambda s: widgets.color_text(s.trace, 0).data,
     "explore_routers": lambda s: widgets.explore_routers(s.trace),
     "explore_tiles": lambda s: widgets.explore_tiles(s.trace),

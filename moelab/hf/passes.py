@@ -140,7 +140,7 @@ class Passes:
         mask = arguments.get("attention_mask")
         if self._generation.mask is not None and getattr(mask, "ndim", None) != 2:
             mask = self._generation.mask
-        cached, keep = _real_positions(mask, (rows, length), past)
+        cached, keep = real_positions(mask, (rows, length), past)
         if past and (known := self._caches.get(cache)) and (len(known[0]), known[1]) == (rows, past):
             return Pass(known[0].expand(rows, length), keep, token_ids)
         starts = torch.zeros(rows, length, dtype=torch.bool)
@@ -194,7 +194,7 @@ def _find_cache(values: Iterable[Any]) -> Any:
     return next((value for value in values if hasattr(value, "get_seq_length")), None)
 
 
-def _real_positions(mask: Any, shape: tuple[int, int], past: int) -> tuple[Tensor, Tensor]:
+def real_positions(mask: Any, shape: tuple[int, int], past: int) -> tuple[Tensor, Tensor]:
     """From the attention mask of S tokens that follow `past` cached positions, [B]: how many of those are
     real tokens, and [B,S] bool: False at padding."""
     rows, length = shape

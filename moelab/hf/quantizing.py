@@ -13,7 +13,7 @@ from moelab.hf.batches import each_batch
 from moelab.hf.blocks import Block, around, experts_inputs, find_blocks
 from moelab.hf.experts import NAME, Model, first_projection, is_accelerated, weights_of
 from moelab.hf.hooks import Hooks
-from moelab.hf.passes import _real_positions
+from moelab.hf.passes import real_positions
 from moelab.layer import MoE
 from moelab.parallel.sharded import ShardedMoE
 from moelab.quantized import Quantized, quantize
@@ -141,7 +141,7 @@ def _real_tokens(batch: Tensor | Mapping[str, Any]) -> Tensor | None:
     if isinstance(batch, Tensor) or (mask := batch.get("attention_mask")) is None:
         return None
     inputs = next((batch[key] for key in ("input_ids", "inputs_embeds") if batch.get(key) is not None), mask)
-    real = _real_positions(mask, (inputs.shape[0], inputs.shape[1]), 0)[1].flatten()
+    real = real_positions(mask, (inputs.shape[0], inputs.shape[1]), 0)[1].flatten()
     return None if real.all() else real
 
 
