@@ -60,6 +60,10 @@ def test_a_dump_of_ids_that_is_shorter_than_the_batch(tmp_path):
     expect_answer(done, ids[:, 2], 8, 3 * 4096 * 512, bench.load_results()["rates"])
 
 
+def test_heights_that_tie_are_all_named_with_the_reader_s_own():
+    assert "16 or 32 or 48 or 64 or 128 rows a tile cost least" in run(3, TOKENS=1, TILE_ROWS=48).answer
+
+
 def test_skew_on_a_slower_card(tmp_path):
     results = bench.load_results()
     results["rates"]["flops_per_s"] /= 10

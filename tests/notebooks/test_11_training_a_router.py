@@ -66,6 +66,7 @@ def test_what_the_remedies_and_the_new_router_do(default):
 def test_other_sizes_and_every_cell_twice():
     done = run(11, **SMALL, EXPERTS=5, TOP_K=2, SEED=7, CAPACITY_FACTOR=1)
     assert len(answer(done)) == 4 and counts(done, OURS).sum(1).tolist() == [64] * 8
+    assert list(done["losses"][OURS]) == list(range(8))
     assert done["chance"].mean.unique().tolist() == [64 / 5]
     done.assert_cells_can_be_run_again()
     assert torch.get_default_dtype() == torch.float32
