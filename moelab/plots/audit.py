@@ -7,8 +7,9 @@ from matplotlib.lines import Line2D
 
 from moelab.numerics.audit_run import Check
 from moelab.plots.arguments import check_named
-from moelab.plots.numerics import COLORS, caption
+from moelab.plots.numerics import COLORS
 from moelab.plots.style import ACCENT, INK, WARNING, axes
+from moelab.plots.text import set_legend, set_title, wrap
 from moelab.report import UNSURE, Report
 
 _COLORS = (ACCENT, WARNING, "#e08214", "#1b9e77", "#762a83", INK)
@@ -44,6 +45,7 @@ def plot_audit(reports: Report[Check] | Mapping[str, Report[Check]], *, ax: Axes
     legend.append(ax.axhline(1, color=INK, linewidth=0.8, zorder=0, label="exact"))
     ax.set_xticks(range(len(gaps)), [f"{gap:g}" for gap in gaps])
     ax.set(xlim=(-0.5, len(gaps) - 0.5), ylim=(-0.08, _TOP))
-    ax.set(xlabel="gap below the top logit", ylabel="tail mass, sampled / true")
-    caption(ax, "Tail mass, with exact 99.995% intervals", legend)
+    ax.set(xlabel=wrap(ax, "gap below the top logit"), ylabel="tail mass, sampled / true")
+    set_title(ax, "Tail mass, with exact 99.995% intervals")
+    set_legend(ax, legend, "beside")
     return ax

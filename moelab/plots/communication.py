@@ -1,6 +1,5 @@
 """Pictures of what moves between ranks, and of the model that turns it into time."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,7 +13,8 @@ from moelab.checks import check_choice, check_flags
 from moelab.parallel.cost import TimeModel, fit_time_model
 from moelab.parallel.traffic import Traffic, byte_unit, format_bytes
 from moelab.plots.arguments import check_result
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend, text_color, whole_ticks
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, text_color, whole_ticks
+from moelab.plots.text import inches, set_legend, set_title, wrap
 from moelab.traces.fields import strings
 
 PHASES = ("dispatch", "combine")
@@ -36,7 +36,6 @@ def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None 
     phase = PHASES[traffic.comm == "allreduce"] if phase is None else phase
     check_choice("phase", phase, PHASES)
     ax = axes(ax, (5.2, 4.2))
-    inches = width_of(ax)
     matrix = getattr(traffic, phase).numpy()
     size, unit = byte_unit(matrix.max())
     top = max(matrix.max(), 1) / size
@@ -44,14 +43,15 @@ def plot_traffic(traffic: Traffic, *, phase: str | None = None, ax: Axes | None 
     ax.figure.colorbar(image, ax=ax, pad=0.03).set_label(f"{unit} (outlined: stays put)")
     for rank in range(traffic.ranks):
         ax.add_patch(Rectangle((rank - 0.5, rank - 0.5), 1, 1, fill=False, edgecolor=WARNING, linewidth=1))
-    if traffic.ranks <= min(8, inches / 0.28):
+    if traffic.ranks <= min(8, inches(ax) / 0.28):
         for (source, target), value in np.ndenumerate(matrix / size):
             color = text_color(image.cmap(value / top))
             text = f"{value:.{0 if top >= 100 or size == 1 else 1}f}"
             ax.text(target, source, text, ha="center", va="center", size=8, color=color, in_layout=False)
     for axis in (ax.xaxis, ax.yaxis):
-        whole_ticks(axis, 8 if inches > 2.2 else 3)
-    ax.set(xlabel="to rank", ylabel="from rank", title=_wrap(f"{traffic.name}: {phase}", inches))
+        whole_ticks(axis, 8 if inches(ax) > 2.2 else 3)
+    ax.set(xlabel="to rank", ylabel="from rank")
+    set_title(ax, f"{traffic.name}: {phase}")
     return ax
 
 
@@ -86,7 +86,6 @@ def plot_traffic_costs(
     title, label = COSTS[cost]
     counts = sorted({t.ranks for t in traffics})
     ax = axes(ax)
-    inches = width_of(ax)
     if len(counts) == 1:
         bars = ax.barh(
             range(len(values)), values, color=[COLORS[t.comm] for t in traffics], edgecolor="white"
@@ -95,11 +94,11 @@ def plot_traffic_costs(
             bar.set_hatch("//" if guess else "")
         ax.bar_label(bars, [show(value) for value in values], padding=3)
         shown = [f"{name:.40}" for name in names]
-        ax.set_yticks(range(len(values)), shown, parse_math=False, size=10 if inches > 2 else 8)
-        inches = max(inches - 0.7, 0.8)  # the names take the rest
-        ax.set(xlim=(0, (1.15 + 0.7 / inches) * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[])
-        ax.set_title(_wrap(title, inches))
-        ax.set_xlabel(_wrap(label, inches) + "\nhatched: extrapolated" * any(guessed))
+        ax.set_yticks(range(len(values)), shown, parse_math=False, size=10 if inches(ax) > 2 else 8)
+        room = max(inches(ax) - 0.7, 0.8)  # the names take the rest
+        ax.set(xlim=(0, (1.15 + 0.7 / room) * max(*values, 1)), ylim=(len(values) - 0.5, -0.5), xticks=[])
+        set_title(ax, wrap(ax, title, 14))  # shorter lines, since the names narrow the Axes
+        ax.set_xlabel(wrap(ax, label) + "\nhatched: extrapolated" * any(guessed))
         return ax
     lines = []
     for number, name in enumerate(dict.fromkeys(names)):
@@ -114,12 +113,12 @@ def plot_traffic_costs(
             ax.plot(x, np.where(dashed, np.nan, y), color=color)
     if any(guessed):
         lines.append(Line2D([], [], linestyle="--", color=MUTED, label="extrapolated"))
-    ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label, title=_wrap(title, inches))
+    ax.set(xscale="log", yscale="log", xlabel="ranks", ylabel=label)
+    set_title(ax, title)
     ticks = counts[:1]
+    apart = (counts[-1] / counts[0]) ** (1 / min(12, 3 * inches(ax)))  # the least ratio between two labels
     for count in counts:
-        if count / ticks[-1] >= (counts[-1] / counts[0]) ** (
-            1 / min(12, 3 * inches)
-        ):  # far enough from the last label
+        if count / ticks[-1] >= apart:
             ticks.append(count)
     ax.set_xticks(ticks, map(str, ticks))
     low, high = ax.get_ylim()
@@ -129,7 +128,7 @@ def plot_traffic_costs(
     ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.yaxis.set_major_formatter(lambda value, _: show(value))
     ax.minorticks_off()
-    fit_legend(ax, lines, inches)
+    set_legend(ax, lines, "beside")
     return ax
 
 
@@ -142,7 +141,6 @@ def plot_time_model(
     check_result("model", model, TimeModel, "fit_time_model")
     rows = [row for row in model.rows if row.phase == phase]
     ax = axes(ax)
-    inches = width_of(ax)
     sizes = np.geomspace(min(row.nbytes for row in rows), max(row.nbytes for row in rows), 100)
     curve = [0 if errors else getattr(model, phase).microseconds(size) for size in sizes]
     lines = ax.plot(sizes, curve, color=INK, linewidth=1, label="no error" if errors else "model")
@@ -157,38 +155,19 @@ def plot_time_model(
         )  # fmt: skip
     ax.set(xscale="log", xlabel="bytes that leave a rank")
     ax.xaxis.set_major_formatter(lambda value, _: format_bytes(value))
-    ax.xaxis.set_major_locator(LogLocator(numticks=max(3, int(1.6 * inches))))
+    ax.xaxis.set_major_locator(LogLocator(numticks=max(3, int(1.6 * inches(ax)))))
     if errors:
         limit = 110 * max(abs(row.error) for row in model.rows)
         ax.set(ylabel="error, % (below 0: too fast)", ylim=(-limit, limit))
-        ax.set_title(_wrap(f"{phase.capitalize()}: the model's error", inches))
+        set_title(ax, f"{phase.capitalize()}: the model's error")
     else:
         ax.set(yscale="log", ylabel="µs")
-        ax.set_title(_wrap(f"{phase.capitalize()}: model and NVIDIA's GB200 timings", inches))
+        set_title(ax, f"{phase.capitalize()}: model and NVIDIA's GB200 timings")
         ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.yaxis.set_minor_formatter(NullFormatter())
-    fit_legend(ax, lines, inches)
+    set_legend(ax, lines, "beside")
     return ax
-
-
-def width_of(ax: Axes) -> float:
-    return ax.bbox.width / ax.figure.dpi
-
-
-def _wrap(text: str, inches: float) -> str:
-    return textwrap.fill(text, max(13, int(9 * inches)))
-
-
-def fit_legend(ax: Axes, lines: list[Line2D], inches: float) -> None:
-    """Beside a wide plot, and under a narrow one."""
-    side_legend(ax, lines)
-    if inches < 4 and (legend := ax.get_legend()):
-        for text in legend.get_texts():
-            text.set_fontsize(8)
-        legend.set_loc("upper center")
-        legend.set_bbox_to_anchor((0.5, 0))
-        legend.borderaxespad = 3.5  # clear of the x label
 
 
 def _names(traffics: Sequence[Traffic], labels: Sequence[str] | None) -> Sequence[str]:

@@ -7,7 +7,7 @@ from matplotlib.ticker import PercentFormatter
 
 from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
-from moelab.plots.text import inches, number_x, set_title, wrap
+from moelab.plots.text import inches, number_x, set_legend, set_title, wrap
 from moelab.plots.traces import margin_unit
 from moelab.traces import RoutingTrace
 from moelab.traces.diff import RoutingDiff
@@ -29,7 +29,7 @@ def plot_diff(result: RoutingDiff, *, ax: Axes | None = None) -> Axes:
     set_title(ax, "Tokens whose experts differ" if so_far[-1] else "No token's experts differ")
     ax.set_yticks([tick for tick in ax.get_yticks() if tick <= min(1.001, ax.get_ylim()[1])])
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend(loc="upper left", frameon=False, fontsize=9, handlelength=1)
+    set_legend(ax, loc="upper left")
     return ax
 
 
@@ -61,5 +61,5 @@ def plot_flip_margins(result: RoutingDiff, trace: RoutingTrace, *, ax: Axes | No
             "Margins do not say how close these choices were.\n"
             f"Left out: {negative:,} negative margins, {int((margins[result.differs] < 0).sum()):,} at flips",
         )
-    ax.legend(loc="upper left", frameon=False, fontsize=9, handlelength=1)
+    set_legend(ax, loc="upper left")
     return ax

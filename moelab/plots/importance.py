@@ -7,6 +7,7 @@ from matplotlib.ticker import NullFormatter
 
 from moelab.hf.measuring import Importance
 from moelab.plots.style import ACCENT, axes
+from moelab.plots.text import set_title
 
 
 def plot_ablations(
@@ -29,8 +30,7 @@ def plot_ablations(
         axis.set_minor_formatter(NullFormatter())
     varied = len(set(x)) > 1 and len(set(y)) > 1
     ax.set(xlabel=by, ylabel="KL when ablated (nats)")
-    ax.set_title(
-        f"{by}\nrank correlation {f'{stats.spearmanr(x, y).statistic:.2f}' if varied else 'undefined'}",
-        size=10,
+    set_title(
+        ax, f"{by}\nrank correlation {f'{stats.spearmanr(x, y).statistic:.2f}' if varied else 'undefined'}"
     )
     return ax

@@ -1,21 +1,20 @@
 """Pictures of a sampler's noise, and of what its arithmetic does to the tail."""
 
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.transforms import ScaledTranslation
 from torch import Tensor
 
 from moelab.bench.tables import Results
 from moelab.numerics.exhibits import Race, exhibit
 from moelab.numerics.predict import ReplyCost
 from moelab.plots.arguments import check_named
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes, side_legend
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, axes
+from moelab.plots.text import set_legend, set_title, wrap
 
 # A sampler keeps its colour in every figure.
 COLORS = {
@@ -63,7 +62,8 @@ def plot_noise(names: Sequence[str], *, ax: Axes | None = None) -> Axes:
     ax.set_xticks([1e3, 1e6, 1e9], ["1e3", "1e6", "1e9"])
     ax.set_yticks([floor, 0, 10, 20, 30, 40], ["-inf", "0", "10", "20", "30", "40"])
     ax.minorticks_off()
-    caption(ax, "The noise from the luckiest words", handles)
+    set_title(ax, "The noise from the luckiest words")
+    set_legend(ax, handles, "beside")
     return ax
 
 
@@ -102,8 +102,9 @@ def plot_tail_ratios(
     title = "Below 1 the tail is lost, and above 1 invented"
     if measured is not None:
         title = f"Predicted, and measured on {measured['device']}"
-    ax.set(xlabel="gap below the top logit", ylabel="tail mass, sampled / true")
-    caption(ax, title, handles)
+    ax.set(xlabel=wrap(ax, "gap below the top logit"), ylabel="tail mass, sampled / true")
+    set_title(ax, title)
+    set_legend(ax, handles, "beside")
     return ax
 
 
@@ -129,35 +130,11 @@ def plot_reply_cost(costs: Sequence[ReplyCost], *, ax: Axes | None = None) -> Ax
     powers = range(round(math.log10(LEAST_TOKENS)), int(math.log10(first.tokens)) + 1, 3)
     ax.set_yticks([10.0**n for n in powers], [f"{10**n:,}" if 0 <= n <= 6 else f"1e{n}" for n in powers])
     ax.minorticks_off()  # these and typeset powers make a widget slow
-    ax.set(xlabel="gap below the top logit", ylabel="expected tokens")
+    ax.set(xlabel=wrap(ax, "gap below the top logit"), ylabel="expected tokens")
     title = f"A reply of {first.tokens:,} tokens at temperature {first.temperature:g}"
-    caption(ax, title, ax.get_legend_handles_labels()[0])
+    set_title(ax, title)
+    set_legend(ax, loc="beside")
     return ax
-
-
-def panel_width(ax: Axes) -> float:
-    """In inches, with the labels: the Axes' share of its figure's columns."""
-    width, spec = ax.figure.bbox.width / ax.figure.dpi, ax.get_subplotspec()
-    return width if spec is None else width * len(spec.colspan) / spec.get_gridspec().ncols
-
-
-def caption(ax: Axes, title: str, handles: Sequence[Any] = ()) -> None:
-    """A title and a legend. In a narrow panel the title and x label wrap, and the legend goes below."""
-    width = panel_width(ax)
-    letters = max(16, int(8.3 * width))
-    ax.set_xlabel(textwrap.fill(ax.get_xlabel(), letters))
-    ax.set_title(textwrap.fill(title, letters), size=10 + (width > 5), parse_math=False)
-    if handles:
-        side_legend(ax, list(handles))
-        legend: Any = ax.get_legend()
-        for text in legend.get_texts():
-            text.set_fontsize(9)
-        if width < 5:
-            below = ScaledTranslation(
-                0, -0.45 - 0.17 * ax.get_xlabel().count("\n"), ax.figure.dpi_scale_trans
-            )
-            legend.set_loc("upper right")
-            legend.set_bbox_to_anchor((1, 0), ax.transAxes + below)
 
 
 def scale_ratios(ax: Axes, top: float) -> None:

@@ -9,8 +9,8 @@ from matplotlib.colors import FuncNorm
 from moelab.placement import Placement
 from moelab.plots import style
 from moelab.plots.arguments import check_named
-from moelab.plots.communication import fit_legend, width_of
-from moelab.plots.style import ACCENT, MUTED, WARNING, WIDTH, axes, label_x
+from moelab.plots.style import ACCENT, MUTED, WARNING, WIDTH, axes
+from moelab.plots.text import inches, number_x, set_legend, set_title
 from moelab.traces import RoutingTrace
 from moelab.traces.display import expert_colors, relative_load
 from moelab.traces.integers import Integer
@@ -39,22 +39,21 @@ def plot_placement(
     (layer,), score = trace.layers, _checked("placement", placement).score(trace, step_tokens=step_tokens)
     loads = relative_load(placement.rank_loads(trace, step_tokens=step_tokens)[:, 0])
     ax = axes(ax, (WIDTH, 3.2))
-    inches = width_of(ax)
     scale = (lambda load: np.interp(load, LOADS, SHADES), lambda shade: np.interp(shade, SHADES, LOADS))
     image = style.heat_map(ax, loads.T, FuncNorm(scale, 0, LOADS[-1]))
     if colorbar:
         ax.figure.colorbar(image, ax=ax, pad=0.02, **COLORBAR)
     row = placement.layers.index(layer)
     held, replicas = placement.table[row].view(placement.ranks, -1).tolist(), placement.replicas()[row]
-    if len(held) <= 16 and len(held[0]) <= min(10, 2 * inches - 1):
+    if len(held) <= 16 and len(held[0]) <= min(10, 2 * inches(ax) - 1):
         names = [", ".join(f"{expert}{'*' * bool(replicas[expert] > 1)}" for expert in own) for own in held]
         ax.set_yticks(range(len(held)), names, fontsize=8)
         ax.set_ylabel("each rank's experts")
     else:
         style.whole_ticks(ax.yaxis, 5)
         ax.set_ylabel("rank")
-    label_x(ax, "step", range(len(loads)), 6 if inches > 2 else 2)
-    ax.set_title(f"Layer {layer}: score {score:.2f}", size=12 if inches > 2 else 9)
+    number_x(ax, "step", range(len(loads)))
+    set_title(ax, f"Layer {layer}: score {score:.2f}")
     return ax
 
 
@@ -80,9 +79,10 @@ def plot_placement_scores(
         label = f"{name!s:.32}: {peak.nanmean():.2f}"
         marker = "." if len(peak) <= 64 else None
         lines += ax.plot(peak.nanmean(dim=1).numpy(), color=color, marker=marker, linewidth=1.2, label=label)
-    fit_legend(ax, [*lines, style.even_line(ax)], inches := width_of(ax))
-    label_x(ax, "step", range(len(peak)), 6 if inches > 2 else 3)
-    ax.set(ylabel="busiest rank / mean", title="Step scores")
+    number_x(ax, "step", range(len(peak)))
+    ax.set_ylabel("busiest rank / mean")
+    set_title(ax, "Step scores")
+    set_legend(ax, [*lines, style.even_line(ax)], "beside")
     return ax
 
 

@@ -1,7 +1,6 @@
 """Pictures of the quantised formats: one row on its grid, the error by size, and a model's measured runs."""
 
 import math
-import textwrap
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +13,7 @@ from moelab.numerics.grids import row_blocks
 from moelab.numerics.quantized_examples import EMULATED, QuantizedRuns
 from moelab.plots.arguments import check_result
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
-from moelab.plots.training import legend_below
+from moelab.plots.text import inches, narrow, set_legend, set_title, wrap
 from moelab.quantized import Quantized
 
 MAX_WIDTH = 128
@@ -57,8 +56,8 @@ def plot_quantized(
         check_number("limit", limit, 1e-38, 1e38)
 
     ax, places, seen = axes(ax, SIZE), torch.arange(len(given)), given.abs() <= limit
-    blocks, inches = row_blocks(packed), float(ax.bbox.width / ax.figure.dpi)
-    narrow, room = inches < 3.5, inches / len(blocks)
+    blocks = row_blocks(packed)
+    room, small = inches(ax) / len(blocks), narrow(ax)
     upright = room < 0.62  # scales written across would collide
     for index, (start, stop, scale, grid) in enumerate(blocks):
         ax.axvspan(start - 0.5, stop - 0.5, color="#e9f1fa" if index % 2 else "#f5f5f5", lw=0, zorder=0)
@@ -70,16 +69,14 @@ def plot_quantized(
     handles = [
         lines,
         ax.vlines(places[seen], given[seen], stored[seen], WARNING, lw=1.5, label="error"),
-        *ax.plot(
-            places[seen], given[seen], "o", mfc="white", color=INK, ms=3 if narrow else 6, label="given"
-        ),
-        *ax.plot(places[seen], stored[seen], "o", color=ACCENT, ms=1.5 if narrow else 3.5, label="stored"),
+        *ax.plot(places[seen], given[seen], "o", mfc="white", color=INK, ms=3 if small else 6, label="given"),
+        *ax.plot(places[seen], stored[seen], "o", color=ACCENT, ms=1.5 if small else 3.5, label="stored"),
     ]
     for place in places[~seen].tolist():
         side, right = math.copysign(1, given[place]), place < len(given) / 2
         ax.plot(place, 0.93 * side * limit, "^" if side > 0 else "v", color=WARNING)
         ax.annotate(
-            f"{given[place]:,.7g}, stored as" + ("\n" if narrow else " ") + f"{stored[place]:,.7g}",
+            f"{given[place]:,.7g}, stored as" + ("\n" if small else " ") + f"{stored[place]:,.7g}",
             (place, 0.93 * side * limit),
             xytext=(8 if right else -8, 0),
             textcoords="offset points",
@@ -94,10 +91,10 @@ def plot_quantized(
         title += f", global scale {packed.global_scale.item():.4g}"
     if size := given[seen].norm():
         title += f", {(stored - given)[seen].norm() / size:.1%} off" + " in view" * (not seen.all())
-    _title(ax, title, pad=40 if upright else 18)
+    set_title(ax, title, pad=40 if upright else 18)
     ax.set(xlim=(-0.5, len(given) - 0.5), ylim=(-limit, limit), xlabel="place in the row", ylabel="value")
-    ax.set_xticks(range(0, len(given), 32 if narrow else 8))
-    legend_below(ax, handles)
+    ax.set_xticks(range(0, len(given), 32 if small else 8))
+    set_legend(ax, handles)
     return ax
 
 
@@ -126,8 +123,8 @@ def plot_quantized_errors(weights: Tensor, packed: Sequence[Quantized], *, ax: A
     ax.set_yscale("symlog", linthresh=1, linscale=0.3)  # weights that were packed before have no error
     ax.set(xscale="log", xlabel="magnitude", ylabel="error (%)", ylim=(-0.1, 130))
     ax.set_yticks([0, 1, 3, 10, 30, 100], ["0", "1", "3", "10", "30", "100"])
-    _title(ax, "Rounding error by a weight's size")
-    legend_below(ax, lines)
+    set_title(ax, "Rounding error by a weight's size")
+    set_legend(ax, lines)
     return ax
 
 
@@ -141,14 +138,11 @@ def plot_quantized_runs(result: QuantizedRuns, measure: str = "kl", *, ax: Axes 
     ax = axes(ax, (WIDTH, 3.4))
     ax.barh(result.runs, mean, xerr=2 * error, color=colors, error_kw={"ecolor": INK, "capsize": 3, "lw": 1})
     ax.axvline(0, color=INK, lw=0.8)
+    ax.tick_params("y", labelsize=8 if narrow(ax) else 10)
     ax.set(xlabel=f"{label} (± 2 SE)", ylim=(len(mean) - 0.4, -0.6))
-    _title(ax, title)
-    legend_below(ax, [Patch(color=color, label=kind) for color, kind in KINDS.items()])
+    set_title(ax, wrap(ax, title, 14))  # shorter lines, since the names narrow the Axes
+    set_legend(ax, [Patch(color=color, label=kind) for color, kind in KINDS.items()])
     return ax
-
-
-def _title(ax: Axes, text: str, pad: float = 6) -> None:
-    ax.set_title(textwrap.fill(text, max(22, int(12 * ax.bbox.width / ax.figure.dpi))), size=10, pad=pad)
 
 
 def _scale_text(scale: float, packed: Quantized) -> str:

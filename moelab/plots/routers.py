@@ -29,7 +29,7 @@ def plot_routing(
 
     With over 40 experts, only those that some row chose get a column. If over 32 were chosen, each row lists
     its own as "expert: weight". Ids that mean "no expert" are not drawn, and the axis label counts them.
-    In a panel too narrow for numbers, a cell's height shows its weight.
+    In a panel too small for numbers, a cell's height shows its weight.
     """
     num_experts = as_int("num_experts", num_experts)
     chosen, weights = _spread(routing, num_experts, 64)
@@ -44,7 +44,8 @@ def plot_routing(
     ax = axes(ax, (width, 1.2 + (0.7 if listed and columns > 16 else 0.35) * len(chosen)))
 
     colors, cells, room = expert_colors(num_experts), chosen.nonzero().tolist(), inches(ax) / columns
-    written, turned = room > 0.075, room < 0.28
+    turned, tall = room < 0.28, ax.bbox.height / len(chosen) > 0.25 * ax.figure.dpi
+    written = room > 0.075 and (tall or not turned)
     look: dict[str, Any] = dict(size=10 if room > (0.8 if listed else 0.4) else 8, rotation=90 * turned)
     for row, expert in cells if written else ():
         text = f"{weights[row, expert]:.2f}"

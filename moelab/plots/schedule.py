@@ -12,14 +12,13 @@ from matplotlib.ticker import MaxNLocator
 from moelab.bench.tiles import TileCost
 from moelab.checks import check_choice, check_int
 from moelab.plots.style import ACCENT, INK, MUTED, WIDTH, axes, boxes, text_color
-from moelab.plots.text import inches, set_title
+from moelab.plots.text import inches, narrow, set_legend, set_title
 from moelab.traces.display import expert_colors
 from moelab.traces.integers import Integer, as_int
 from moelab.traces.table import plural
 
 MAX_TILES, MAX_EXPERTS = 100_000, 65_536
 MAX_DRAWN_PAIRS = 4096
-LEGEND: dict[str, Any] = {"frameon": False, "borderaxespad": 0, "fontsize": 9}
 PADDING: dict[str, Any] = {"facecolor": "white", "edgecolor": MUTED, "hatch": "////", "linewidth": 0}
 
 
@@ -52,14 +51,14 @@ def plot_schedule(
 
 def draw_cost(ax: Axes, cost: TileCost) -> None:
     """The model's two times as bars. The longer one is the cost."""
-    again = PADDING | {"edgecolor": ACCENT, "hatch": "...."}
+    again: dict[str, Any] = PADDING | {"edgecolor": ACCENT, "hatch": "...."}
     ax.barh([1, 0], [cost.read_us, cost.useful_us], 0.7, color=ACCENT, label="needed")
     ax.barh(1, cost.reread_us, 0.7, cost.read_us, label="reread, or cached", **again)
     ax.barh(0, cost.padding_us, 0.7, cost.useful_us, label="padding", **PADDING)
     ax.set_yticks([1, 0], ["reading", "arithmetic"])
     ax.set_xlabel("microseconds")
-    ax.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), **LEGEND)
-    ax.set_title(repr(cost), size=10, loc="left", parse_math=False)
+    set_legend(ax, loc="beside")
+    set_title(ax, repr(cost), loc="left")
 
 
 def _draw_tiles(
@@ -75,7 +74,7 @@ def _draw_tiles(
     # On a dark colour, the outlines would not show where one tile ends and the next begins.
     joins = (base > 0) & np.array([text_color(color) == "#ffffff" for color in colors])[expert]
     ax.hlines(base[joins], left[joins], right[joins], color="white", lw=1.5 * line, gid="joins")
-    top = (1.7 if inches(ax) < 3.5 else 1.15) * (base + height).max(initial=1)
+    top = (1.7 if narrow(ax) else 1.15) * (base + height).max(initial=1)
     ax.set(xlim=(-0.7, len(colors) - 0.3), ylim=(0, top))
     ax.set(xlabel="expert", ylabel="rows (pairs)")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 8, 10]))
@@ -84,7 +83,7 @@ def _draw_tiles(
     tiles = plural(len(rows), "tile")
     set_title(ax, f"{plural(rows.sum(), 'pair')} in {tiles}: {wasted:.0%} padding")
     key = [Patch(facecolor="none", edgecolor=INK, label="one tile"), Patch(label="padding", **PADDING)]
-    ax.legend(handles=key, loc="upper right", ncols=1 if inches(ax) < 3.5 else 2, **LEGEND)
+    set_legend(ax, key, "upper right", ncols=1 if narrow(ax) else 2, borderaxespad=0)
     return ax
 
 

@@ -1,6 +1,7 @@
 """Measured speed, from a run of `moelab.bench`: the experts' and the samplers'."""
 
 import math
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,14 +9,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
-from matplotlib.transforms import offset_copy
 
 from moelab.bench.results import FORMAT
 from moelab.bench.tables import OURS, UNSEEDED, Cell, Results
 from moelab.bench.tiles import TileCost
 from moelab.checks import check_choice
 from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
-from moelab.plots.text import inches, wrap
+from moelab.plots.text import inches, narrow, set_legend, set_title
 
 ROUTING_MARKS = {"uniform": ("o", ACCENT), "recorded": ("s", "#e08214"), "skewed": ("^", "#1b7837")}
 PEER_MARKS = (("s", "#e08214"), ("^", "#1b7837"), ("v", WARNING), ("D", "#762a83"), ("P", INK), ("X", MUTED))
@@ -40,7 +40,7 @@ def plot_roofline(
         intensity += list(per_byte)
     ridge = peak / bandwidth
     roof = np.array([min(*intensity, ridge) / 1.6, ridge, max(*intensity, ridge) * 1.6])
-    label = "roof" if _narrow(ax) else f"roof: copy {bandwidth:.3g} TB/s, GEMM {peak:.3g} TFLOP/s"
+    label = "roof" if narrow(ax) else f"roof: copy {bandwidth:.3g} TB/s, GEMM {peak:.3g} TFLOP/s"
     ax.loglog(roof, np.minimum(bandwidth * roof, peak), color=INK, lw=1.2, label=label)
     labelled: list[float] = []
     for index, shape in enumerate(_distinct(cells, "shape")):
@@ -51,18 +51,21 @@ def plot_roofline(
         rival = np.array([_times([c], c["fastest_peer"])[0] for c in mine])
         ax.plot(x, flops / rival / 1e6, "x", color=color, ms=5)
         for at, cell in zip(x, mine, strict=True):
-            if not _narrow(ax) and all(abs(np.log(at / other)) > 0.35 for other in labelled):
+            if not narrow(ax) and all(abs(np.log(at / other)) > 0.35 for other in labelled):
                 labelled.append(at)
                 spot, text = (at, min(bandwidth * at, peak)), str(cell["tokens"])
                 ax.annotate(text, spot, (0, 8), textcoords="offset points", ha="center", color=color, size=9)
     keys = [("o", "moelab"), ("x", "fastest peer")]
     marks = [Line2D([], [], color=INK, marker=marker, ms=5, ls="", label=name) for marker, name in keys]
-    _legend(ax, [*ax.get_legend_handles_labels()[0], *marks], "lower right")
     ax.margins(0.06, 0.1)
     ax.set(xlabel="operations a byte", ylabel="useful TFLOP/s")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.yaxis.set_major_formatter("{x:g}")
-    return _title(ax, f"Roofline, {cells[0]['routing']} routing", results, "; the numbers are tokens")
+    set_legend(ax, [*ax.get_legend_handles_labels()[0], *marks], "below" if narrow(ax) else "lower right")
+    set_title(
+        ax, _with_source(ax, f"Roofline, {cells[0]['routing']} routing", results, "; the numbers are tokens")
+    )
+    return ax
 
 
 def plot_speedups(results: Results, *, ax: Axes | None = None) -> Axes:
@@ -91,9 +94,15 @@ def plot_speedups(results: Results, *, ax: Axes | None = None) -> Axes:
     _count_ticks(ax, list(places.values()), [count for _, count in places])
     ax.set(xlabel="tokens", ylabel="peer's time / moelab's")
     _name_groups(ax, groups)
-    _legend(ax, ax.get_legend_handles_labels()[0], title="routing: geometric mean")
+    set_legend(ax, title="routing: geometric mean")
     peers = [name for name in cells[0]["contenders"] if name != OURS]
-    return _title(ax, "Speed-up", results, f" over {'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}")
+    set_title(
+        ax,
+        _with_source(
+            ax, "Speed-up", results, f" over {'the fastest of ' * (len(peers) > 1)}{', '.join(peers)}"
+        ),
+    )
+    return ax
 
 
 def plot_dense_vs_grouped(
@@ -118,14 +127,15 @@ def plot_dense_vs_grouped(
         ax.loglog(tokens, floors[name], "--", color=color, lw=1, label=f"{name}, floor (a model)")
     _count_ticks(ax, tokens, tokens)
     ax.set_xticks([], minor=True)
-    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow(ax) else (1, 2, 5)))
     ax.yaxis.set_major_formatter("{x:g}")
     ax.tick_params(which="minor", labelleft=False)
-    ax.set(xlabel="tokens", ylabel="microseconds a call")
-    _legend(ax, ax.get_legend_handles_labels()[0], "lower right")
+    ax.set(xlabel="tokens", ylabel="µs a call")
+    set_legend(ax, loc="below" if narrow(ax) else "lower right")
     first = cells[0]
     subject = f"{first['shape']}: {first['top_k']} of {first['experts']} experts a token"
-    return _title(ax, subject if format is None else f"{subject}, {format} weights", results)
+    set_title(ax, _with_source(ax, subject if format is None else f"{subject}, {format} weights", results))
+    return ax
 
 
 def plot_sampling_times(
@@ -152,7 +162,14 @@ def plot_sampling_times(
             aside = 0.5 * (index - (len(marks) - 1) / 2) / len(marks)  # so that equal times both show
             ax.plot(x + aside, times, marker, color=color, ms=6, label=name)
     floors = [cell["floor_us"] for cell in cells]
-    ax.hlines(floors, x - 0.35, x + 0.35, color=MUTED, lw=1.5, label="floor: one read (a model)")
+    ax.hlines(
+        floors,
+        x - 0.35,
+        x + 0.35,
+        color=MUTED,
+        lw=1.5,
+        label="floor (a model)" if narrow(ax) else "floor: one read (a model)",
+    )
 
     top: dict[str, Any] = dict(transform=ax.get_xaxis_transform(), ha="center", va="top", color=ACCENT)
     each, groups = inches(ax) / len(cells), {}
@@ -163,22 +180,22 @@ def plot_sampling_times(
             ax.axvspan(places[0] - 0.75, places[-1] + 0.75, color=MUTED, alpha=0.12, lw=0)
     for at, cell in zip(x, cells, strict=True):
         if cell["speedup"] is not None and each > 0.15:
-            ax.text(at, 0.9, f"{cell['speedup']:.2f}x", size=8, rotation=90 * (each < 0.4), **top)
+            ax.text(at, 0.87, f"{cell['speedup']:.2f}x", size=8, rotation=90 * (each < 0.4), **top)
 
     ax.set_yscale("log")
     low, high = ax.get_ylim()
     ax.set(xlim=(-0.75, x[-1] + 0.75), ylim=(low, high * (high / low) ** 0.3))
-    ax.set(xlabel="batch size", ylabel="microseconds a call")
+    ax.set(xlabel="batch size", ylabel="µs a call")
     _count_ticks(ax, list(x), [cell["batch"] for cell in cells])
     _name_groups(ax, groups)
-    ax.yaxis.set_major_locator(LogLocator(subs=(1,) if _narrow(ax) else (1, 3)))
+    ax.yaxis.set_major_locator(LogLocator(subs=(1,) if narrow(ax) else (1, 3)))
     ax.yaxis.set_major_formatter("{x:,g}")
     ax.tick_params(which="minor", labelleft=False)
-    _legend(ax, ax.get_legend_handles_labels()[0])
-    subject = f"{cells[0]['rows']} rows of {cells[0]['vocab']:,} logits"
-    return _title(
-        ax, subject, results, "; speed-up over the fastest peer" if each > 0.15 else "", dtype=False
-    )
+    set_legend(ax)
+    subject = f"{cells[0]['rows']} rows of {cells[0]['vocab']:,}" + " logits" * (not narrow(ax))
+    more = "; speed-up over the fastest peer" if each > 0.15 else ""
+    set_title(ax, _with_source(ax, subject, results, more, dtype=False))
+    return ax
 
 
 def _filter_name(cell: Cell) -> str:
@@ -220,14 +237,12 @@ def _times(cells: Iterable[Cell], name: str | None) -> np.ndarray:
     return np.array([cell["contenders"].get(name, {}).get("us", np.nan) for cell in cells])
 
 
-def _narrow(ax: Axes) -> bool:
-    return inches(ax) < 3.5
-
-
 def _name_groups(ax: Axes, names: dict[float, str]) -> None:
     """Above each group of points, or in a narrow panel in place of the ticks."""
-    if _narrow(ax) and len(names) > 1:
-        ax.set_xticks(list(names), names.values(), size=9, rotation=90, parse_math=False)
+    letters = max(11, int(13 * inches(ax) / len(names)))
+    names = {x: textwrap.fill(name, letters, break_on_hyphens=False) for x, name in names.items()}
+    if narrow(ax) and len(names) > 1:
+        ax.set_xticks(list(names), names.values(), size=7, rotation=90, parse_math=False)
         ax.set_xlabel(f"rising {ax.get_xlabel()}")
         return
     for x, name in names.items():
@@ -243,25 +258,9 @@ def _count_ticks(ax: Axes, places: list[float], counts: list[int]) -> None:
     ax.set_xticks(places[::step], map(str, counts[::step]), size=9, rotation=90 * (each < 0.3))
 
 
-def _legend(ax: Axes, handles: list[Any], inside: str | None = None, **options: Any) -> None:
-    """Under the x label, unless a wide Axes has room `inside`."""
-    if inside and not _narrow(ax):
-        options["loc"] = inside
-    else:
-        longest = max(map(len, (label.get_text() for label in ax.get_xticklabels())), default=0)
-        drop = 0.55 + 0.075 * max(0, longest - 3) * _narrow(ax)  # inches, past turned names
-        under = offset_copy(ax.transAxes, ax.figure, y=-drop)  # type: ignore[arg-type]
-        options |= dict(loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under)
-        options |= dict(ncols=1 if _narrow(ax) else 3, title_fontsize=9, handlelength=1.2)
-    for text in ax.legend(handles=handles, frameon=False, fontsize=9, **options).get_texts():
-        text.set_parse_math(False)
-
-
-def _title(ax: Axes, subject: str, results: Results, more: str = "", dtype: bool = True) -> Axes:
+def _with_source(ax: Axes, subject: str, results: Results, more: str = "", dtype: bool = True) -> str:
     """A narrow panel leaves out `more`, and names only the card."""
+    if narrow(ax):
+        return f"{subject}\n{results['device'].removeprefix('NVIDIA ')}"
     source = ", ".join(results[key] for key in ("device", "dtype", "date") if dtype or key != "dtype")
-    text, size = f"{subject}{more}\nstored results: {source}", 10
-    if _narrow(ax):
-        text, size = f"{subject}\n{results['device'].removeprefix('NVIDIA ')}", 9
-    ax.set_title(wrap(ax, text, size), size=size, parse_math=False)
-    return ax
+    return f"{subject}{more}\nstored results: {source}"

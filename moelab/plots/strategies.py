@@ -12,8 +12,8 @@ from torch import Tensor
 
 from moelab.checks import INTEGERS, check_choice, check_tensor
 from moelab.numerics.arguments import check_tokens
-from moelab.plots.numerics import caption, panel_width
-from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes, drawable
+from moelab.plots.style import ACCENT, INK, MUTED, WARNING, WIDTH, axes
+from moelab.plots.text import drawable, narrow, set_legend, set_title
 from moelab.sampling import sampling_probs
 
 _BARS, _FEWEST_ROWS = 12, 6  # tokens that get a bar of their own, and rows that leave space for a legend
@@ -46,7 +46,8 @@ def plot_next_token(
         draw_ranks(ax, before, after)
     else:
         draw_tokens(ax, before, after, order, tokens)
-    caption(ax, summary(before, after), ax.get_legend_handles_labels()[0])
+    set_title(ax, summary(before, after))
+    set_legend(ax, loc="beside")
     return ax
 
 
@@ -64,15 +65,14 @@ def summary(before: Tensor, after: Tensor) -> str:
 
 
 def draw_tokens(ax: Axes, before: Tensor, after: Tensor, order: Tensor, tokens: Sequence[str] | None) -> None:
-    places, own, sampled = name_rows(ax, order, tokens), _lump(before), _lump(after)
+    places, own, sampled = name_tokens(ax, order, tokens), _lump(before), _lump(after)
     ax.barh(places - 0.2, own, 0.4, color=MUTED, label="the model's own")
     ax.barh(places + 0.2, sampled, 0.4, color=ACCENT, label="after the filters")
     for place, share in zip(places, sampled, strict=True):
         text = "cut" if share == 0 else "<0.1%" if share < 0.001 else f"{share:.1%}"
         color = ACCENT if share else WARNING
         ax.text(share + 0.01, place + 0.27, text, va="center", size=8, color=color, in_layout=False)
-    roomy = panel_width(ax) > 5
-    ax.set(xlim=(0, 1.2 if roomy else 1.5), xticks=np.linspace(0, 1, 5 if roomy else 2))
+    ax.set(xlim=(0, 1.5 if narrow(ax) else 1.2), xticks=np.linspace(0, 1, 2 if narrow(ax) else 5))
 
 
 def draw_ranks(ax: Axes, before: Tensor, after: Tensor) -> None:
@@ -118,7 +118,7 @@ def plot_speculation(
     order, both = target.argsort(descending=True, stable=True), draft.minimum(target)
     accepted, resampled, rejected = (_lump(part[order]) for part in (both, target - both, draft - both))
     ax = axes(ax, (WIDTH, 4))
-    places = name_rows(ax, order, tokens)
+    places = name_tokens(ax, order, tokens)
     parts: list[Any] = [
         ax.barh(places, accepted, color=ACCENT, label="drafted and accepted"),
         ax.barh(places, resampled, left=accepted, color=_RESAMPLED, label="drawn after a rejection"),
@@ -130,8 +130,9 @@ def plot_speculation(
         label = f"share of {len(drawn):,} draws"
         parts += ax.plot(shares, places, "o", color=INK, markeredgecolor="white", label=label, clip_on=False)
     ax.set_xlim(0, 1.1 * (accepted + resampled + rejected).max())
-    ax.locator_params(axis="x", nbins=5 if panel_width(ax) > 5 else 1)
-    caption(ax, f"A drafted token is accepted with probability {both.sum():.1%}", parts)
+    ax.locator_params(axis="x", nbins=1 if narrow(ax) else 5)
+    set_title(ax, f"A drafted token is accepted with probability {both.sum():.1%}")
+    set_legend(ax, parts, "beside")
     return ax
 
 
@@ -140,7 +141,7 @@ def _lump(values: Tensor) -> np.ndarray:
     return torch.cat([values[:_BARS], values[_BARS:].sum()[None]])[: len(values)].numpy()
 
 
-def name_rows(ax: Axes, order: Tensor, tokens: Sequence[str] | None) -> np.ndarray:
+def name_tokens(ax: Axes, order: Tensor, tokens: Sequence[str] | None) -> np.ndarray:
     names = [_label(token, text) for token, text in _named(order, tokens).items()]
     if len(order) > len(names):
         names.append(f"{len(order) - len(names):,} others")
@@ -151,7 +152,7 @@ def name_rows(ax: Axes, order: Tensor, tokens: Sequence[str] | None) -> np.ndarr
 
 
 def abridged(order: Tensor, tokens: Sequence[str] | None) -> dict[int, str]:
-    """By id, the quoted texts that `name_rows` cannot show as they are."""
+    """By id, the quoted texts that `name_tokens` cannot show as they are."""
     return {i: text for i, text in _named(order, tokens).items() if text and _label(i, text) != text}
 
 

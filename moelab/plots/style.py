@@ -1,9 +1,8 @@
-"""What every figure shares: its Axes, ticks and legend, heat maps and boxes, and each expert's colour."""
+"""What every figure shares: its Axes and ticks, heat maps and boxes, and each expert's colour."""
 
 import base64
 import html
 import io
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from matplotlib.axis import Axis
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import Normalize, to_rgb
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
@@ -61,13 +59,6 @@ def whole_ticks(axis: Axis, most: int = 8) -> None:
     axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
 
 
-def label_x(ax: Axes, name: str, numbers: Sequence[int], most: int = 8) -> None:
-    """An x axis with one place for each of `numbers`, such as a model's layers, which may have gaps."""
-    ax.set(xlabel=name, xlim=(-0.5, max(1, len(numbers)) - 0.5))
-    whole_ticks(ax.xaxis, most)
-    ax.xaxis.set_major_formatter(lambda x, _: str(numbers[int(x)]) if 0 <= x < len(numbers) else "")
-
-
 def label_y(ax: Axes, name: str, count: int) -> None:
     """A y axis with one place for each of `count` experts or ranks, from the bottom up."""
     ax.set(ylabel=name, ylim=(-0.5, count - 0.5))
@@ -88,19 +79,6 @@ def boxes(ax: Axes, left: Any, right: Any, bottom: Any, top: Any, **style: Any) 
     """Rectangles from arrays of edges. As one collection, they draw far faster than as bars or patches."""
     corners = np.stack(np.broadcast_arrays(left, bottom, right, bottom, right, top, left, top), axis=1)
     ax.add_collection(PolyCollection(list(corners.reshape(-1, 4, 2)), **style), autolim=False)
-
-
-def drawable(text: str) -> list[str]:
-    """Each character, or its escape if the figure's fonts lack it."""
-    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in FontProperties().get_family()]
-    return [c if any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text]
-
-
-def side_legend(ax: Axes, handles: list[Any]) -> None:
-    """Labels are set afterwards, since matplotlib would hide one that starts with an underscore."""
-    legend = ax.legend(handles, [""] * len(handles), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for text, handle in zip(legend.get_texts(), handles, strict=True):
-        text.set(text=f"{handle.get_label():.40}", parse_math=False)
 
 
 def text_color(background: Any) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import reprlib
-import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from moelab.plots.arguments import check_named
 from moelab.plots.style import ACCENT, WARNING, WIDTH, axes, even_line, whole_ticks
+from moelab.plots.text import inches, set_legend, set_title
 from moelab.plots.traces import draw_load_map, map_height
 from moelab.traces import RoutingTrace, stats
 from moelab.traces.display import expert_colors
@@ -47,7 +47,7 @@ def plot_training(
         ax.set_xlabel("")
         lowest = axes(ax.figure.add_subplot(halves[1], sharex=ax))
         draw_curves(lowest, curves, list(runs), "Loss", "loss")
-    legend_below(lowest, lines)
+    set_legend(lowest, lines)
     return ax
 
 
@@ -56,8 +56,7 @@ def plot_load_by_step(trace: RoutingTrace, layer: Integer, *, ax: Axes | None = 
     counts = layer_counts(_check_run("trace", trace), layer)
     ax = axes(ax, (WIDTH, map_height(trace.num_experts, 2.4)))
     draw_load_map(ax, counts, "step", range(len(counts)))
-    ax.set_title(f"Load in layer {int(layer)}", size=10)
-    _step_ticks(ax)
+    set_title(ax, f"Load in layer {int(layer)}")
     return ax
 
 
@@ -112,25 +111,9 @@ def draw_curves(ax: Axes, curves: Curves, names: list[str], title: str, ylabel: 
             _thin(steps), _thin(values), color=color, marker=marker, linewidth=1.2, label=str(name)
         )
     ax.set(xlabel="step", ylabel=ylabel)
-    ax.set_title(title, size=10)
-    _step_ticks(ax)
+    set_title(ax, title)
+    whole_ticks(ax.xaxis, 6 if inches(ax) > 2.4 else 2)
     return lines
-
-
-def legend_below(ax: Axes, handles: list[Any]) -> None:
-    """Under the x label. Labels are set afterwards, since matplotlib hides one with a leading underscore."""
-    labels = [textwrap.fill(f"{handle.get_label():.60}", 24) for handle in handles]
-    column = 0.35 + 0.06 * max(len(line) for label in labels for line in label.split("\n"))
-    place: dict[str, Any] = dict(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=3.8)
-    columns = max(1, int(1.25 * ax.bbox.width / ax.figure.dpi / column))
-    place |= dict(columnspacing=1, labelspacing=0.2, handlelength=1.4, handletextpad=0.4)
-    legend = ax.legend(handles, [""] * len(handles), ncols=columns, fontsize=9, frameon=False, **place)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
-
-
-def _step_ticks(ax: Axes) -> None:
-    whole_ticks(ax.xaxis, 6 if ax.bbox.width > 2.4 * ax.figure.dpi else 2)
 
 
 def _thin(values: Tensor) -> Any:

@@ -13,6 +13,7 @@ from moelab.checks import INTEGERS, check_flags, check_tensor
 from moelab.layout import Region, WorkspaceLayout
 from moelab.parallel.traffic import format_bytes
 from moelab.plots.style import INK, MUTED, WIDTH, axes, text_color
+from moelab.plots.text import set_title
 
 COLORS = {
     "epoch": "#4b4b78",
@@ -108,9 +109,9 @@ def plot_workspace(
     if taken is not None:
         filled = sum(taken) * sum(part.shape[2] * part.dtype.itemsize for part in payloads.parts)
         share = 100 * filled / layout.nbytes
-        title += f"\ntaken slots (solid) hold {format_bytes(filled)}, {share:.3g}% of the whole workspace"
+        title += f"\ntaken slots (solid) hold {format_bytes(filled)}, {share:.3g}% of the whole"
     ax.set(xlim=(-0.003, 1.003), ylim=(bottom, top), xticks=[])
-    ax.set_title(title, size=11)
+    set_title(ax, title)
     ax.set_yticks(list(rows), list(rows.values()), size=9)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

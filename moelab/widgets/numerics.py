@@ -11,6 +11,7 @@ from moelab.checks import check_choice, check_number
 from moelab.numerics.predict import MAX_GAP, reply_cost, tail_ratio
 from moelab.numerics.tokens import token_errors
 from moelab.plots.numerics import plot_reply_cost, plot_tail_ratios, scale_ratios
+from moelab.plots.text import set_legend, set_title
 from moelab.widgets.controls import steps
 from moelab.widgets.figure import wipe
 from moelab.widgets.strategies import Logits, RowExplorer, Texts
@@ -90,11 +91,11 @@ class TailExplorer(RowExplorer):
         self.key.value = f'<div class="jp-RenderedHTMLCommon">{errors._repr_html_()}</div>'
         plot_reply_cost([reply_cost(name, row[None], temperature=temperature)], ax=left)
         left.set_xlim(0, 50)
-        left.set_title("1,000 draws from this row", size=10)
-        left.legend(loc="upper right", frameon=False, fontsize=9)
+        set_title(left, "1,000 draws from this row")
+        set_legend(left, loc="upper right")
 
         plot_tail_ratios(GAPS, {name: _ratios(name, self.vocabulary.value, temperature)}, ax=right)
         scale_ratios(right, 1e4)
         right.set(xlim=(0, 30), xlabel="gap before the temperature")
-        right.set_title(f"A flat tail of {self.vocabulary.value - 1:,} tokens", size=10)
+        set_title(right, f"A flat tail of {self.vocabulary.value - 1:,} tokens")
         right.legend_ = None  # the line can pass anywhere, and the other legend names it

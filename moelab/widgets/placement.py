@@ -11,6 +11,7 @@ from moelab.placement import Placement, plan_placement
 from moelab.placement.plan import MAX_SEARCHED_SLOTS
 from moelab.plots.placement import COLORBAR, plot_placement
 from moelab.plots.style import WIDTH
+from moelab.plots.text import set_title
 from moelab.traces import RoutingTrace
 from moelab.traces.files import TraceOrPath, open_trace
 from moelab.traces.integers import Integer, as_int
@@ -92,7 +93,8 @@ class PlacementExplorer(Panel):
         wipe(*axes)
         for ax, (name, placement) in zip(axes, self.placements.items(), strict=True):
             plot_placement(placement, held_out, self.layer.value, colorbar=False, ax=ax)
-            ax.set(title=f"{name}: {placement.score(held_out):.2f}", xlabel="held-out step", ylabel="")
+            set_title(ax, f"{name}: {placement.score(held_out):.2f}")
+            ax.set(xlabel="held-out step", ylabel="")
             ranks = range(0, placement.ranks, -(-placement.ranks // 8)) if ax is axes[0] else range(0)
             ax.set_yticks(ranks, map(str, ranks), fontsize=10)
             ax.set_ylim(placement.ranks - 0.5, -0.5)

@@ -9,6 +9,7 @@ from moelab.kernels.device import cdiv
 from moelab.layer import Router
 from moelab.plots.routers import MAX_GRID, count_tokens, plot_router_loads, plot_routing
 from moelab.plots.style import WIDTH
+from moelab.plots.text import set_title
 from moelab.routing import Routing
 from moelab.traces import RoutingTrace
 from moelab.traces.display import relative_load
@@ -99,7 +100,7 @@ class RouterExplorer(Panel):
         weights = torch.stack([routing.weights[token] for routing in self.routings.values()])
         if not figure.axes:
             loads = plot_router_loads(self.routings, experts, ax=figure.add_axes((0.165, 0.08, 0.85, 0.27)))
-            loads.set_title(f"Load on each expert, over {len(self._ids):,} tokens")
+            set_title(loads, f"Load on each expert, over {len(self._ids):,} tokens")
             place = loads.get_position()
             figure.add_axes((place.x0, 0.52, place.width, 0.43))
         loads, _, one = figure.axes
@@ -108,7 +109,7 @@ class RouterExplorer(Panel):
         loads.add_image(image).set_data(self._loads.numpy())
         plot_routing(Routing(ids, weights), experts, labels=list(self.routings), ax=one)
         aligned = experts <= MAX_GRID  # or else `plot_routing` leaves out experts, and its label says so
-        one.set_title(f"Weights for token {token}")
+        set_title(one, f"Weights for token {token}")
         size = experts // self.groups.value
         for ax in (one, loads) if aligned else (loads,):
             middle = list(self.routings).index("deepseek_v3")

@@ -13,6 +13,7 @@ from moelab.numerics.arguments import check_tokens
 from moelab.numerics.example import example_logits
 from moelab.plots import strategies
 from moelab.plots.style import WIDTH, axes
+from moelab.plots.text import set_legend, set_title
 from moelab.sampling import sample, sampling_probs, verify_draft
 from moelab.traces.display import printable
 from moelab.widgets.controls import Panel, float_slider, steps
@@ -118,13 +119,13 @@ class SamplingExplorer(RowExplorer):
     def _draw(self, figure: Figure) -> None:
         filters = {name: getattr(self, name).value for name in ("temperature", "top_k", "top_p", "min_p")}
         order, before, after = strategies.ranked(self._logits[self.prompt.value], **filters)
-        bars = axes(figure.add_axes((0.245, 0.11, 0.37, 0.82)))
+        bars = axes(figure.add_axes((0.245, 0.11, 0.37, 0.78)))
         strategies.draw_tokens(bars, before, after, order, self._tokens)
-        bars.set_title(strategies.summary(before, after), size=10)
-        bars.legend(loc="center right", frameon=False, fontsize=9)
-        ranks = axes(figure.add_axes((0.75, 0.11, 0.23, 0.82)))
+        set_title(bars, strategies.summary(before, after))
+        set_legend(bars, loc="center right")
+        ranks = axes(figure.add_axes((0.75, 0.11, 0.23, 0.78)))
         strategies.draw_ranks(ranks, before, after)
-        ranks.set_title("The whole vocabulary", size=10)
+        set_title(ranks, "The whole vocabulary")
         self._spell_out(order)
 
 
@@ -144,11 +145,11 @@ class SpeculationExplorer(RowExplorer):
         drafted = sample(guess.expand(_DRAFTS, -1), temperature=heat, seed=0)[:, None]
         result = verify_draft(drafted, draft.expand(_DRAFTS, 1, -1), target.expand(_DRAFTS, 2, -1), seed=0)
 
-        ax = figure.add_axes((0.245, 0.11, 0.72, 0.82))
+        ax = figure.add_axes((0.245, 0.11, 0.72, 0.78))
         strategies.plot_speculation(draft, target, drawn=result.ids[:, 0], ax=ax)
-        strategies.name_rows(ax, ids, self._tokens)  # by their ids in the whole vocabulary
-        ax.set_title(f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})", size=10)
-        ax.legend(loc="center right", frameon=False, fontsize=9)
+        strategies.name_tokens(ax, ids, self._tokens)  # by their ids in the whole vocabulary
+        set_title(ax, f"{ax.get_title()} (measured: {result.accepted.double().mean():.1%})")
+        set_legend(ax, loc="center right")
         ax.set(xlim=(0, 1.02), xlabel=f"probability among the {len(ids)} likeliest tokens")
         self._spell_out(ids)
 

@@ -21,19 +21,14 @@ def color_text(
 
     With `expert`, only the tokens that visited that expert are coloured.
     """
-    ids = ids_of(trace)
+    every = ids_of(trace)
     index = layer_index(trace.layers, layer)
     if expert is not None:
         expert = as_int("expert", expert, 0, trace.num_experts - 1)
-    start = as_int("start", start, 0, len(ids) - 1)
-    return HTML(_text_html(trace, index, expert, start))
-
-
-def _text_html(trace: RoutingTrace, index: int, expert: int | None, start: int) -> str:
-    """`index` is a position in `trace.layers`."""
-    assert trace.ids is not None and trace.text_ids is not None
+    start = as_int("start", start, 0, len(every) - 1)
+    assert trace.text_ids is not None
     page = slice(start, start + PAGE)
-    ids, texts = trace.ids[page, index], trace.text_ids[page].tolist()
+    ids, texts = every[page, index], trace.text_ids[page].tolist()
     shown = top_experts(ids, None if trace.weights is None else trace.weights[page, index]).tolist()
     visited = ids.tolist()
     if expert is not None:
@@ -70,8 +65,8 @@ def _text_html(trace: RoutingTrace, index: int, expert: int | None, start: int) 
         legend += "<br>The trace has no text, so tokens show as their positions."
     elif "" in trace.tokens[page]:
         legend += "<br>A dot (·) is a token that holds only part of the next character."
-    return (
-        f'<div style="line-height:1.7">Tokens {start:,} to {start + len(shown) - 1:,} of {len(trace.ids):,}, '
+    return HTML(
+        f'<div style="line-height:1.7">Tokens {start:,} to {start + len(shown) - 1:,} of {len(every):,}, '
         f"coloured {legend}</div>"
         '<pre style="white-space:pre-wrap;overflow-wrap:anywhere;word-break:normal;line-height:1.7;'
         'unicode-bidi:plaintext;max-height:22em;overflow-y:auto;margin:4px 0;padding:4px">'

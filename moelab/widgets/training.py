@@ -1,7 +1,6 @@
 """Training runs side by side, with a slider over the steps."""
 
 import functools
-import textwrap
 from collections.abc import Mapping
 
 import ipywidgets
@@ -11,6 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from moelab.plots.style import INK, WIDTH, axes, boxes, even_line, whole_ticks
+from moelab.plots.text import set_legend, set_title
 from moelab.plots.training import Losses, draw_curves, draw_peaks, layer_counts, loss_curves, peaks_by_layer
 from moelab.traces import RoutingTrace
 from moelab.traces.display import expert_colors, relative_load
@@ -58,7 +58,7 @@ class TrainingExplorer(Panel):
         for index, (name, loads) in enumerate(self.loads.items()):
             ax = axes(figure.add_subplot(grid[index]))
             _draw_bars(ax, loads, self.step.value, top)
-            ax.set_title(textwrap.fill(_shorten(str(name)), 72 // len(peaks)), fontsize=9, parse_math=False)
+            set_title(ax, _shorten(str(name)))
             if index:
                 ax.set_yticks([])
         figure.axes[0].set_ylabel("tokens / even share")
@@ -74,9 +74,9 @@ class TrainingExplorer(Panel):
             ax.axvline(self.step.value, color=INK, linewidth=0.8)
         # A figure's own legend would outlast the Axes, which are replaced on each redraw.
         place: dict = dict(loc="upper center", bbox_to_anchor=(0.5, 0.15), bbox_transform=figure.transFigure)
-        legend = curves[-1].legend(lines, [""] * len(lines), ncols=3, fontsize=9, frameon=False, **place)
-        for text, line in zip(legend.get_texts(), lines, strict=True):
-            text.set(text=_shorten(str(line.get_label())), parse_math=False)
+        for line in lines:
+            line.set_label(_shorten(str(line.get_label())))
+        set_legend(curves[-1], lines, ncols=3, **place)
 
 
 def _shorten(name: str, size: int = 18) -> str:

@@ -18,7 +18,7 @@ from moelab.layout import MAX_RANKS, MAX_TOP_K, ROLES, Region, WorkspaceLayout
 from moelab.parallel.traffic import format_bytes
 from moelab.plots.workspace import COLORS, SIZE, plot_workspace, strips
 from moelab.quantized.formats import FORMATS
-from moelab.widgets.controls import slider
+from moelab.widgets.controls import slider, steps
 
 MODELS = {  # H, K, E
     "DeepSeek-V3": (7168, 8, 256),
@@ -59,9 +59,6 @@ class WorkspaceMap(anywidget.AnyWidget):
 @on_host
 class WorkspaceExplorer(ipywidgets.VBox):
     def __init__(self, layout: WorkspaceLayout, tokens: int) -> None:
-        def menu(description: str, options: list[Any], value: Any) -> ipywidgets.Dropdown:
-            return ipywidgets.Dropdown(options=options, value=value, description=description)
-
         widths = {*range(512, 16385, 512), layout.hidden, *(hidden for hidden, _, _ in MODELS.values())}
         counts = sorted({*(2**power for power in range(17)), layout.max_tokens, tokens})
         types = [(str(dtype).removeprefix("torch."), dtype) for dtype in FLOATS]
@@ -70,14 +67,14 @@ class WorkspaceExplorer(ipywidgets.VBox):
             name for name, preset in MODELS.items() if preset[:2] == sizes and layout.ranks <= preset[2]
         )
         self._start, self._model = layout, next(presets, CUSTOM)
-        self.model = menu("model", [*MODELS, CUSTOM], self._model)
-        self.dtype = menu("dtype", types, layout.dtype)
-        self.payload = menu("payload", list(PAYLOADS.items()), "plain")
+        self.model = steps("model", [*MODELS, CUSTOM], self._model)
+        self.dtype = steps("dtype", types, layout.dtype)
+        self.payload = steps("payload", list(PAYLOADS.items()), "plain")
         self.ranks = slider("ranks", 1, MAX_RANKS, layout.ranks)
-        self.hidden = menu("hidden", sorted(widths), layout.hidden)
+        self.hidden = steps("hidden", sorted(widths), layout.hidden)
         self.top_k = slider("top-k", 1, MAX_TOP_K, layout.top_k)
-        self.max_tokens = menu("M, at most", counts, layout.max_tokens)
-        self.tokens = menu("T, this step", counts, tokens)
+        self.max_tokens = steps("M, at most", counts, layout.max_tokens)
+        self.tokens = steps("T, this step", counts, tokens)
         self._tokens, self._busy, self.map = self.tokens.value, False, WorkspaceMap()
         controls = [self.model, self.hidden, self.top_k, self.ranks, self.max_tokens, self.tokens]
         controls += [self.dtype, self.payload]

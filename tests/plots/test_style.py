@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from moelab.traces.display import expert_colors
+
 style = pytest.importorskip("moelab.plots.style")
 to_rgba_array = pytest.importorskip("matplotlib.colors").to_rgba_array
 
@@ -19,13 +21,13 @@ def oklab(colors):
 @pytest.mark.parametrize(("experts", "least"), [(8, 0.14), (32, 0.095), (64, 0.065)])
 def test_expert_colours_are_far_apart(experts, least):
     """About 0.02 in Oklab is just noticeable."""
-    colors = style.expert_colors(experts)
+    colors = expert_colors(experts)
     assert torch.pdist(oklab(colors)).min() > least
-    assert colors == style.expert_colors(256)[:experts]
+    assert colors == expert_colors(256)[:experts]
 
 
 def test_text_is_readable_on_every_expert_colour():
-    colors, luminance = style.expert_colors(256), torch.tensor([0.2126, 0.7152, 0.0722])
+    colors, luminance = expert_colors(256), torch.tensor([0.2126, 0.7152, 0.0722])
     ratio = (linear(colors) @ luminance + 0.05) / (
         linear([*map(style.text_color, colors)]) @ luminance + 0.05
     )
