@@ -40,7 +40,13 @@ class Table:
         return f"{self._title()}\n{rows}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{html.escape(self._title())}</p>{_frame(self._summary()).to_html(border=0, **_PRINT)}"
+        """The classes keep a user's dollar signs from being read as maths."""
+        frame = _frame(self._summary())
+        rows = "" if frame.empty else frame.to_html(border=0, **_PRINT)
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
+            f'<div style="white-space:nowrap">{rows}</div></div>'
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
