@@ -35,6 +35,10 @@ def _flatten(w: Tensor | Quantized) -> tuple[list[Any], str]:
     return (w.tensors[:3], w.format) if isinstance(w, Quantized) else ([w, None, None], "")
 
 
+def _unflatten(format: str, values: Tensor, *scales: Tensor | None) -> Tensor | Quantized:
+    return assemble(format, False, values, *scales, None) if format else values
+
+
 def _gradients(
     grad: Tensor,
     x: Tensor,
@@ -58,23 +62,17 @@ def _gradients(
 ) -> list[Tensor]:
     """The gradients of those of the six tensors after `grad` that are `wanted`."""
     inputs: Any = list(compress((x, topk_weights, gate_up, down, gate_up_bias, down_bias), wanted))
-    first, second = (
-        assemble(format, False, *tensors, None) if format else tensors[0]
-        for format, *tensors in (
-            (gate_up_format, gate_up, gate_up_scales, gate_up_global_scale),
-            (down_format, down, down_scales, down_global_scale),
-        )
-    )
+    first = _unflatten(gate_up_format, gate_up, gate_up_scales, gate_up_global_scale)
+    second = _unflatten(down_format, down, down_scales, down_global_scale)
     totals = [t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, torch.float32)) for t in inputs]
     step = max(UNPACKED_BYTES // ((first.shape[1:].numel() + second.shape[1:].numel()) * x.itemsize), 1)
+    unsaved = x.new_empty(*ids.shape, 0)  # so the pre-activations are computed again
     for start in range(0, len(down), step):
-        own = slice(start, start + step)
+        own, local = slice(start, start + step), ids.long() - start
         parts: Any = (None if t is None else t[own] for t in (first, second, gate_up_bias, down_bias))
         parts = (t.dequantize(x.dtype) if isinstance(t, Quantized) else t for t in parts)
-        found = op.gradients(  # which skips the pairs of all other experts
-            grad, x, topk_weights, *parts, ids.long() - start, x.new_empty(*ids.shape, 0), activation,
-            interleaved, method, batch_invariant, None, wanted,
-        )  # fmt: skip
+        rest: Any = local, unsaved, activation, interleaved, method, batch_invariant, None, wanted
+        found = op.gradients(grad, x, topk_weights, *parts, *rest)  # which skips all other experts' pairs
         for i, (total, part) in enumerate(zip(totals, found, strict=True)):
             (total if i < sum(wanted[:2]) else total[own]).add_(part)  # the first two have a row a token
     return [total.to(t.dtype) for total, t in zip(totals, inputs, strict=True)]

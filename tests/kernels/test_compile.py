@@ -31,6 +31,6 @@ def test_every_kernel_compiles_within_shared_memory(capability):
             assert not any(kernel["fused"] for kernel in kernels), "see options_for: a warp could hang"
     for call, few, more in (("T=", 4096, 4099), ("train T=", 4096, 4099), ("exchange T=", 1, 3)):
         assert calls[f"{call}{few}"] == calls[f"{call}{more}"], "a new token count compiled new kernels"
-    assert [k["prefetches"] for k in calls["T=80"]] == [False, False, capability == 90, False, False]
+    assert [k["prefetches"] for k in calls["T=80"]] == [False, False, capability >= 90, False, False]
     assert all(k["wide_stores"] for k in calls["exchange T=1"] if k["name"] in ("_send", "_stage", "_pull"))
     assert calls["sample B=32"] == calls["sample B=48"], "a new batch or parameter compiled new kernels"
