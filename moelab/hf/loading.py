@@ -3,17 +3,19 @@
 import copy
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from moelab.checks import check_choice
 from moelab.extras import needs_extra
 from moelab.hf.experts import NAME, accelerate
-from moelab.hf.layouts import check_scheme
+from moelab.hf.layouts import SCALES, check_scheme
 from moelab.quantized.formats import FORMATS
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 NOT_WITH_PACKED = ("tp_plan", "tp_size", "distributed_config", "device_mesh", "ignore_mismatched_sizes")
+SCALES_KEY = f"(weight|_proj)({'|'.join(SCALES)})$"
 
 
 def from_pretrained(
@@ -37,6 +39,12 @@ def from_pretrained(
         check_choice("format", format, FORMATS)
     if "quantization_config" in options:
         raise ValueError("from_pretrained takes no quantization_config: pass format, such as 'nvfp4'")
+    if recipe := [key for key in ("calibration", "fp4_activations") if key in options]:
+        raise TypeError(
+            f"from_pretrained takes no {recipe[0]}: load the model without format, and pass both to "
+            "moelab.quantize_experts"
+        )
+    with_info = options.pop("output_loading_info", False)
     hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
     dtype = options.pop("dtype", options.pop("torch_dtype", None))
     config = copy.deepcopy(options.pop("config", name_or_path))
@@ -44,6 +52,8 @@ def from_pretrained(
         config, options = transformers.AutoConfig.from_pretrained(
             config, return_unused_kwargs=True, **hub, **options
         )
+    if type(config).__module__.startswith("transformers_modules."):  # the model's class would not match it
+        raise ValueError("from_pretrained runs only transformers' own models: leave trust_remote_code out")
 
     scheme = _pop_scheme(config, name_or_path, hub)
     if scheme:
@@ -55,9 +65,16 @@ def from_pretrained(
             raise ValueError(f"packed experts cannot be loaded with {given[0]}")
         config.quantization_config = {"quant_method": NAME, "format": format}
     kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
-    loaded = kind.from_pretrained(name_or_path, config=config, dtype=dtype, **hub, **options)
-    accelerate(loaded[0] if options.get("output_loading_info") else loaded)
-    return loaded
+    model, info = kind.from_pretrained(
+        name_or_path, config=config, dtype=dtype, output_loading_info=True, **hub, **options
+    )
+    if not scheme and (scales := [key for key in info["unexpected_keys"] if re.search(SCALES_KEY, key)]):
+        raise ValueError(
+            f"{name_or_path} is packed, since it holds {min(scales)}, but the config has no "
+            "quantization_config: use the config.json that was saved with the weights"
+        )
+    accelerate(model)
+    return (model, info) if with_info else model
 
 
 def _pop_scheme(config: Any, name_or_path: Any, hub: dict[str, Any]) -> dict[str, Any] | None:

@@ -46,12 +46,25 @@ def extend_save_pretrained() -> None:
         finally:
             for key in added:
                 del vars(model.config)[key]
-        if "quant_algo" in scheme and call.arguments.get("is_main_process", True):
-            own = {"quant_algo": scheme["quant_algo"], "kv_cache_quant_algo": None, "group_size": 16}
-            text = json.dumps({"quantization": own | {"exclude_modules": scheme["ignore"]}}, indent=2)
-            Path(call.arguments["save_directory"], "hf_quant_config.json").write_text(text)
+        if call.arguments.get("is_main_process", True):
+            _finish(Path(call.arguments["save_directory"]), scheme, call.arguments.get("variant"))
 
     PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _finish(folder: Path, scheme: dict[str, Any], variant: str | None) -> None:
+    """Write Model Optimizer's own file, and remove what an earlier save left that would be read instead."""
+    if variant is None:  # transformers removes old shards, but neither an old single file nor an old index
+        sharded = any(folder.glob("model-?????-of-?????.safetensors"))
+        (folder / ("model.safetensors" if sharded else "model.safetensors.index.json")).unlink(
+            missing_ok=True
+        )
+    path = folder / "hf_quant_config.json"
+    if "quant_algo" in scheme:
+        own = {"quant_algo": scheme["quant_algo"], "kv_cache_quant_algo": None, "group_size": 16}
+        path.write_text(json.dumps({"quantization": own | {"exclude_modules": scheme["ignore"]}}, indent=2))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _refuse(reason: str) -> NoReturn:

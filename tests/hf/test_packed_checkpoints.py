@@ -285,6 +285,43 @@ def test_compressed_tensors_reads_our_mxfp8(tmp_path):
     assert torch.equal(got.float(), experts_of(model)[0].down_proj[1].dequantize())
 
 
+def test_a_save_replaces_the_one_before(tmp_path):
+    (plain := wide("mixtral", 32)).save_pretrained(tmp_path)
+    for format, size in [("nvfp4", "20KB"), ("fp8", "1GB"), ("mxfp8", "20KB")]:
+        (model := pack(plain, format)).save_pretrained(tmp_path, max_shard_size=size)
+        assert_same(moelab.from_pretrained(tmp_path), model)
+        assert (tmp_path / "hf_quant_config.json").exists() == (format == "nvfp4")
+        assert (tmp_path / "model.safetensors.index.json").exists() == (size == "20KB")
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("mixtral", "fp8"), ("qwen3_moe", "fp8_block"), ("gpt_oss", "mxfp4")]
+)
+def test_packed_weights_are_not_read_as_plain_ones(tmp_path, family, format):
+    (model := pack(wide(family), format)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="the config has no quantization_config"):
+        moelab.from_pretrained(tmp_path, config=model.config)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"the config has no quantization_config|not in the checkpoint"):
+        moelab.from_pretrained(tmp_path, format="nvfp4")
+
+
+def test_calibration_is_sent_to_quantize_experts(tmp_path):
+    with pytest.raises(TypeError, match=r"no calibration: .*quantize_experts"):
+        moelab.from_pretrained(tmp_path, format="fp8", calibration=IDS)
+
+
+def test_a_checkpoints_own_code_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    tiny("mixtral").save_pretrained(tmp_path)
+    assert moelab.from_pretrained(tmp_path, trust_remote_code=True).config.model_type == "mixtral"
+    rewrite(tmp_path, auto_map={"AutoConfig": "own.Own"})
+    (tmp_path / "own.py").write_text("import transformers\nclass Own(transformers.PreTrainedConfig): ...")
+    with pytest.raises(ValueError, match="leave trust_remote_code out"):
+        moelab.from_pretrained(tmp_path, trust_remote_code=True)
+
+
 def test_a_scheme_only_in_hf_quant_config(tmp_path):
     (model := pack(tiny("mixtral"), "nvfp4")).save_pretrained(tmp_path)
     rewrite(tmp_path, quantization_config=None)
