@@ -103,7 +103,8 @@ def compare(model: nn.Module, other: nn.Module | Intervention | Replay, batches:
             del a, b
     if player:
         player.warn()
-    result = Comparison(*(torch.cat(column) for column in zip(*parts, strict=True)))
+    columns: list[Any] = [torch.cat(column) for column in zip(*parts, strict=True)]
+    result = Comparison(*columns)
     if any(each is None for each in flips):
         return result
     real, predicting = (torch.cat(column) for column in zip(*flips, strict=True))

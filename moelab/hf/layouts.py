@@ -39,8 +39,11 @@ def check_scheme(scheme: Mapping[str, Any]) -> None:
     elif method == "modelopt":
         allowed = {"quant_algo": ["NVFP4", "W4A16_NVFP4", "FP8"], "group_size": [None, 16]}
     elif method == "compressed-tensors":
-        allowed = {"quantization_status": ["compressed"], "transform_config": [None, {}]}
-        allowed["sparsity_config"] = [None, {}]
+        allowed = {
+            "quantization_status": ["compressed"],
+            "transform_config": [None, {}],
+            "sparsity_config": [None, {}],
+        }
     elif method != "mxfp4":
         raise ValueError(
             f"cannot load quant_method {method!r}: moelab reads fp8, mxfp4, modelopt and compressed-tensors"

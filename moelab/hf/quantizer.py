@@ -209,10 +209,10 @@ class _Read(_Pack):
         counts = {len(found) for own in stored for found in own.values() or [[]]}
         if len(counts) > 1 or (apart and counts != {len(whole)}):
             raise ValueError(f"some of its tensors are missing: there are {sorted(counts)} of each kind")
+        count = 1 if meta else min(counts)
         matrices = [
             [layouts.read_matrix({end: own[end][e] for end in own}, input_scale) for e in range(count)]
             for own in stored
-            for count in [1 if meta else min(counts)]
         ]
         if module is None or not any(isinstance(own[0], Quantized) for own in matrices):
             return dict(zip(self.patterns, matrices, strict=True))

@@ -78,6 +78,8 @@ def _publish(
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
+    if getattr(model.config, "quantization_config", None):
+        _refuse("a model that another quantiser has packed too")
     blocks, first = find_blocks(model), next(iter(packed.values()))
     recipes = {(w.format, w.input_format, w.input_scale is None, _by_row(w)) for w in packed.values()}
     if len(recipes) > 1 or len(packed) != 2 * sum(block.config is not None for block in blocks):
@@ -104,9 +106,8 @@ def _publish(
         linears, experts = layouts.linear_names(own[0]) if own else [], model.get_submodule(path)
         if not own and w.format == "nvfp4" and experts.has_gate and not experts.is_transposed:
             linears = layouts.LINEARS[projection]
-            if name == min(
-                packed
-            ):  # transformers would ignore the experts and draw its own; this shape stops it
+            # Plain transformers would draw random experts. A tensor of the wrong shape makes it refuse.
+            if name == min(packed):
                 saved[name] = torch.empty(0, device="cpu")
         if not linears or experts.has_bias:
             _refuse(f"{model.config.model_type}'s experts in {w.format}")

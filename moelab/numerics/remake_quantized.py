@@ -36,11 +36,11 @@ def measure(
     build: Callable[[], Any], texts: Sequence[Tensor], calibration: Sequence[Tensor]
 ) -> dict[str, Tensor]:
     """The tensors of a `QuantizedRuns`. `build` gives a fresh model, and each text is token ids [1,T+1]."""
-    exact, rows = accelerate(build(), backend="reference"), []
+    exact, rows = accelerate(build(), backend="reference"), list[dict[str, Any]]()
     for run in tqdm(RUNS, unit="run"):
         gc.collect()  # one quantised model at a time
         model = accelerate(build(), backend="reference")
-        row: dict[str, Any] = _quantize(model, run, calibration)
+        row = _quantize(model, run, calibration)
         found = compare(exact, model, texts)
         row |= {"loss": found.loss_a, "loss_change": found.loss_b - found.loss_a}
         rows.append(row | {"kl": found.kl_by_token, "flips": found.flips_by_token})

@@ -87,11 +87,12 @@ def _take_the_mean(layer: ShardedMoE) -> None:
 @torch.no_grad()
 def _average(layer: ShardedMoE, group: Any) -> Tensor:
     """Average its parts' gradients in place, over its ranks' batches and their copies'. Gives their norm."""
-    if layer.expert_weights.quantized:
+    if not layer.parts:  # quantised, with no biases
         return torch.zeros((), device=layer.down.device)
     peers, parts, row = layer.peers, layer.parts, layer.row
     label = f"the gradients of {layer.label}, {describe_row(row)}"
-    grads, like = {name: p.grad for name, p in parts.items() if p.grad is not None}, parts["down"]
+    grads = {name: p.grad for name, p in parts.items() if p.grad is not None}
+    like = next(iter(parts.values()))
     me, wide = peers.held.start, torch.promote_types(like.dtype, torch.float32)
     with peers.before_roll_call():
         copies = _copies(group, peers)

@@ -36,7 +36,7 @@ def plot_roofline(
     if cost is not None and cost.flops:
         per_byte = cost.flops / 1e6 / bandwidth / np.array([cost.read_us + cost.reread_us, cost.read_us])
         speed = cost.flops / 1e6 / np.array([cost.worst_us, cost.best_us])
-        ax.plot(per_byte, speed, "D-", color=INK, lw=4, alpha=0.6, label="your batch (a model)")
+        ax.plot(per_byte, speed, "D-", color=INK, lw=4, alpha=0.6, zorder=3, label="your batch (a model)")
         intensity += list(per_byte)
     ridge = peak / bandwidth
     roof = np.array([min(*intensity, ridge) / 1.6, ridge, max(*intensity, ridge) * 1.6])
@@ -134,7 +134,8 @@ def plot_dense_vs_grouped(
     set_legend(ax, loc="below" if narrow(ax) else "lower right")
     first = cells[0]
     subject = f"{first['shape']}: {first['top_k']} of {first['experts']} experts a token"
-    set_title(ax, _with_source(ax, subject if format is None else f"{subject}, {format} weights", results))
+    subject += "" if format is None else f", {format} weights"
+    set_title(ax, _with_source(ax, subject, results, dtype=format is None))
     return ax
 
 

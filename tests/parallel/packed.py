@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moelab
-from moelab.parallel import data_parallel, shard
+from moelab.parallel import average_gradients, data_parallel, shard
 from tests.parallel.layers import VALID, assert_same
 from tests.quantized.oracles import pack
 
@@ -41,6 +41,13 @@ def train(rank):
         sharded, x = shard(layer, mode=mode, comm=comm), inputs_for(mode, [5, 2])[rank].requires_grad_()
         got, want = (torch.autograd.grad(own(x).square().sum(), x)[0] for own in (sharded, plain))
         assert_same(got, want, 1e-6)
+        pair, norms = (sharded, shard(plain, mode=mode, comm=comm)), []
+        for own in pair:
+            own(x).square().sum().backward()
+            own.gate_up.grad = own.down.grad = None
+            norms.append(average_gradients(own))
+        assert_same(*norms, 1e-6)
+        assert_same(*(own.gate_up_bias.grad for own in pair), 1e-6)
     with pytest.raises(RuntimeError, match="no gradients through quantised tokens"):
         shard(quantized_layer("fp8_block"))(x).sum().backward()
 
