@@ -58,7 +58,7 @@ class Run:
         return text.getvalue()
 
     def assert_cells_can_be_run_again(self, noisy=()):
-        """After Run All, from the last cell back to the second. Cells that hold a text in `noisy` may vary."""
+        """After Run All, from the last cell back to the second. Cells with a text in `noisy` may vary."""
         for source, before in reversed(list(zip(self.cells, self.outputs, strict=True))[1:]):
             assert self.execute(source) == before or any(text in source for text in noisy), source
 
