@@ -53,25 +53,25 @@ def report(answers: Answers, selection: dict[str, Any], size: int, layers: Seque
     """A page that opens at `selection`, of about `size` bytes at most, with cards and views for `layers`."""
     about, code = answers.about(), {"style": style("explorer.css"), "script": script("report.js")}
     packed: dict[str, str] = {}
-    room = size - sum(map(len, (_HTML, pack(about), *code.values()))) - 2000  # the notes need less
+    space = size - sum(map(len, (_HTML, pack(about), *code.values()))) - 2000  # the notes need less
 
     def add(question: tuple[Any, ...], limit: float, *extra: Any) -> bool:
-        """Pack an answer, unless that would leave less room than `limit`. `extra` is not in its key."""
-        nonlocal room
+        """Pack an answer, unless that would leave less space than `limit`. `extra` is not in its key."""
+        nonlocal space
         if (key := json.dumps(question)) not in packed:
-            if room <= limit:
+            if space <= limit:
                 return False
             value = pack(answers.answer(*question, *extra), 6 if size == MAX_BYTES else 1)
-            if room - (cost := len(value) + 2 * len(key) + 10) < limit:
+            if space - (cost := len(value) + 2 * len(key) + 10) < limit:
                 return False
-            packed[key], room = value, room - cost
+            packed[key], space = value, space - cost
         return True
 
     def add_all(what: str, questions: Iterable[tuple[Any, ...]], share: float) -> int:
-        """Until they have taken this share of the room. Returns how many fit."""
-        limit, todo = max(0, room * (1 - share)), list(questions)
-        with tqdm(todo, desc=f"Report: {what}", delay=2, leave=False) as bar:
-            return next((count for count, question in enumerate(bar) if not add(question, limit)), len(todo))
+        """Until they have taken this share of the space. Returns how many fit."""
+        limit, asked = max(0, space * (1 - share)), list(questions)
+        with tqdm(asked, desc=f"Report: {what}", delay=2, leave=False) as bar:
+            return next((count for count, question in enumerate(bar) if not add(question, limit)), len(asked))
 
     def pages(text: int) -> list[tuple[Any, ...]]:
         return [("page", text, number) for number in range(-(-len(answers.rows(text)) // PAGE))]

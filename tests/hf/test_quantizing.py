@@ -164,3 +164,14 @@ def test_calibration_leaves_padding_out(left):
         for name in ("gate_up_proj", "down_proj"):
             torch.testing.assert_close(getattr(ours, name).input_scale, getattr(theirs, name).input_scale)
     assert unmasked[0].gate_up_proj.input_scale > 1.2 * want[0].gate_up_proj.input_scale
+
+
+def test_a_state_dict_loads_into_a_model_packed_on_the_meta_device():
+    model = moelab.quantize_experts(moelab.accelerate(tiny("gpt_oss")), "nvfp4")
+    with torch.device("meta"):
+        empty = type(model)(model.config)
+    empty.model.rotary_emb = model.model.rotary_emb  # its tables are in no state_dict
+    moelab.quantize_experts(moelab.accelerate(empty), "nvfp4").eval()
+    empty.load_state_dict(model.state_dict(), assign=True)
+    ids = torch.tensor([[3, 4, 5]])
+    assert torch.equal(empty(ids).logits, model(ids).logits)
