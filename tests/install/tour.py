@@ -15,7 +15,8 @@ assert moelab.__file__.startswith(sys.prefix)
 for name in ("triton", "transformers", "matplotlib", "ipywidgets", "IPython", "pytest"):
     assert importlib.util.find_spec(name) is None, name
 for module in pkgutil.walk_packages(moelab.__path__, "moelab."):
-    if module.name.split(".")[1] not in ("kernels", "plots", "widgets"):
+    subclasses_transformers = module.name == "moelab.hf.quantizer"  # from_pretrained imports it
+    if module.name.split(".")[1] not in ("kernels", "plots", "widgets") and not subclasses_transformers:
         importlib.import_module(module.name)
 
 torch.manual_seed(0)
@@ -37,6 +38,8 @@ with torch.no_grad():
 trace = moelab.example_trace()
 trace.save("mine.safetensors")
 assert moelab.load_trace("mine.safetensors").counts().equal(trace.counts())
+moelab.save_report(trace.select(layers=[0]), "routing.html")
+assert str(moelab.example_importance())
 assert len(stats.entropy(trace).to_pandas()) == len(trace.layers)
 for name in stats.__all__:
     assert str(getattr(stats, name)(trace))
@@ -73,7 +76,8 @@ for call in (
     lambda: moelab.explore(trace),
 ):
     assert "'notebooks' extra: pip install jupyterlab matplotlib" in refusal(call)
-assert "'transformers' extra: pip install \"transformers>=" in refusal(lambda: moelab.accelerate(layer))
+for call in (lambda: moelab.accelerate(layer), lambda: moelab.from_pretrained("folder")):
+    assert "'transformers' extra: pip install \"transformers>=" in refusal(call)
 for call in (
     lambda: moelab.route(x, 2, backend="triton"),
     lambda: moelab.sample(logits, backend="triton"),
