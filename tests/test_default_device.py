@@ -102,6 +102,8 @@ def save_report(s):
 
 
 def from_pretrained(s):
+    if s.default == "meta":
+        pytest.skip("under this default, transformers itself reads no weights")
     s.model.save_pretrained(s.folder / "model")
     return moelab.from_pretrained(s.folder / "model", format="fp8", device_map=s.device)(s.ids).logits
 

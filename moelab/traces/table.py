@@ -42,7 +42,7 @@ class Table:
     def _repr_html_(self) -> str:
         """The classes keep a user's dollar signs from being read as maths."""
         frame = _frame(self._summary())
-        rows = "" if frame.empty else frame.to_html(border=0, **_PRINT)
+        rows = "" if frame.columns.empty else frame.to_html(border=0, **_PRINT)
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{html.escape(self._title())}</p>'
             f'<div style="white-space:nowrap">{rows}</div></div>'
