@@ -53,7 +53,7 @@ class Run:
                 value = last and eval(compile(ast.Expression(last.value), name, "eval"), self.scope)
             finally:
                 pyplot.close("all")
-            if value is not None and not source.rstrip().endswith(";"):
+            if value is not None:
                 print(getattr(value, "data", None) if hasattr(value, "_repr_markdown_") else repr(value))
         return text.getvalue()
 
