@@ -1,5 +1,6 @@
 """The explorer in Chromium: in JupyterLab, in an exported notebook, and from a file with no network."""
 
+import base64
 import subprocess
 import sys
 
@@ -111,7 +112,7 @@ def test_in_jupyterlab(lab):
     lab.page.set_viewport_size({"width": 1366, "height": 768})
     explorer = in_lab(lab, "import moelab\ntrace = moelab.example_trace()", "e = moelab.explore(trace); e")
     for panel in explorer.locator("section").all():
-        expect(panel).to_be_in_viewport(ratio=1)
+        expect(panel).to_be_in_viewport(ratio=0.99)  # scrolling is rounded to whole pixels
     use(explorer)
     assert lab.evaluate("e.token.value, e.layer.value, e.expert.value") == "(201, 6, 8)"
     lab.evaluate("e.layer.value, e.text.value = 3, 'code'")
@@ -135,6 +136,7 @@ def test_in_jupyterlab(lab):
 def test_an_exported_notebook_has_an_explorer(report, tmp_path):
     page, notebook = report(RoutingTrace.from_ids([[[0]]], 1)).page, read("01_start_here.ipynb")
     bundle, _ = moelab.explore(TRACE)._repr_mimebundle_()
+    bundle["image/png"] = base64.b64encode(bundle["image/png"]).decode()  # as a kernel sends it
     notebook.cells = [new_code_cell("", outputs=[nbformat.v4.new_output("display_data", bundle)])]
     nbformat.write(notebook, tmp_path / "a.ipynb")
     subprocess.run(
