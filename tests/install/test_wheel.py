@@ -15,7 +15,8 @@ def files_in(folder):
 def test_it_holds_the_package_the_notebooks_and_the_manual_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    manual = {f"moelab/manual/{name}" for name in files_in("notebooks") | files_in("docs")}
+    notebooks = {name for name in files_in("notebooks") if name.endswith(".ipynb")}  # not what they save
+    manual = {f"moelab/manual/{name}" for name in notebooks | files_in("docs")}
     assert names == files_in("moelab") | manual
 
 
