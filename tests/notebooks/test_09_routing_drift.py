@@ -26,11 +26,11 @@ def test_what_it_says_of_the_example(done):
 
 
 def test_what_it_says_of_replay(done):
-    wanted, moved = done["wanted"], done["moved"]
-    free, forced = ((done[name] - wanted).norm(dim=1) / wanted.norm(dim=1) for name in ("free", "forced"))
+    free, forced, moved = done["free"].kl_by_token, done["forced"].kl_by_token, done["moved"]
     assert forced[moved].mean() < min(free[moved].mean() / 10, 1.5 * forced[~moved].mean())
-    with moelab.replay(done["rounded"], done["second"].trace):
-        assert torch.equal(done["rounded"](done["x"]), done["free"])
+    expected = done["exact"](done["tokens"])
+    with moelab.replay(done["exact"], done["first"].trace):
+        assert torch.equal(done["exact"](done["tokens"]), expected)
 
 
 def test_cells_can_be_run_again(done):

@@ -6,6 +6,7 @@ import torch
 
 import moelab
 from moelab.bench.results import STORED
+from moelab.hf.example import MODEL
 from tests.notebooks.running import NOTEBOOKS, run
 
 FP8, FP4 = ("fp8", "fp8_block", "mxfp8"), ("nvfp4", "mxfp4")
@@ -128,13 +129,14 @@ def test_bad_settings_are_named(settings, says):
         run(12, **{"FORMATS": ["mxfp8"]} | settings)
 
 
-def test_the_recipe_for_a_transformers_model_runs(monkeypatch, capsys):
+def test_the_recipe_for_a_transformers_model_runs(tmp_path, monkeypatch, capsys):
     from tests.hf.models import byte_tokenizer, tiny_config, transformers
 
     model = transformers.AutoModelForCausalLM.from_config(tiny_config("granitemoe", vocab_size=256)).eval()
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model)
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: byte_tokenizer())
+    monkeypatch.chdir(tmp_path)
+    for part in (model, byte_tokenizer()):
+        part.save_pretrained(MODEL)  # a folder of the hub's name stands in for the download
     cells = json.loads(next(NOTEBOOKS.glob("12_*.ipynb")).read_text(encoding="utf-8"))["cells"]
     (source,) = re.findall(r"```python\n(.*?)```", "".join("".join(cell["source"]) for cell in cells), re.S)
     exec(source, {"torch": torch, "moelab": moelab})
-    assert 0 < abs(float(capsys.readouterr().out.split()[0])) < 0.1
+    assert 0 < float(re.search(r"the KL is (\S+)", capsys.readouterr().out)[1]) < 0.1
