@@ -1,4 +1,4 @@
-"""`moelab.testing` on torch's grouped GEMM and on Liger's fused MoE. `liger_kernel` must be importable.
+"""`moelab.testing` on torch's grouped GEMM and on Liger's fused MoE, which fetch_peers.py fetches.
 
 A kernel can kill its process's CUDA context, so the cases run in workers, and a new one takes up the rest.
 """
@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+import benchmarks.peers  # noqa: F401 (it puts Liger on the import path)
 from moelab.bench.contenders import torch_eager
 from moelab.testing import experts_cases
 
@@ -52,7 +53,8 @@ def work(args: argparse.Namespace) -> None:
 def supervise(args: argparse.Namespace, peer: str, names: list[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     while left := [name for name in names if name not in found]:
-        command = [sys.executable, __file__, "--device", args.device, "--dtype", args.dtype, "--worker", peer]
+        command = [sys.executable, "-m", "benchmarks.check_peers", "--worker", peer]
+        command += ["--device", args.device, "--dtype", args.dtype]
         try:
             done = subprocess.run([*command, "--cases", *left], capture_output=True, timeout=args.timeout)
             out = done.stdout

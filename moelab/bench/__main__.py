@@ -15,12 +15,12 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from moelab.bench import logits, problems, racing, results, samplers, tables, timing
+from moelab.bench.contenders import OWN, load_peers
 from moelab.bench.options import DTYPES, Suite, make_suites
 from moelab.bench.tables import Results
 from moelab.parallel.processes import Processes
 from moelab.quantized.formats import FORMATS
 
-OWN = (tables.OURS, *tables.VARIANTS, "grouped", "dense", *FORMATS)
 TIMEOUT = 120  # seconds that a process waits for the others
 PEER_OPTIONS = {
     "--peer": "also run function(x, gate_up, down, ids, weights), or in sampling and tail function(logits, "
@@ -123,6 +123,9 @@ def _measure(suites: dict[str, Suite], setting: racing.Setting, args: argparse.N
     sampled = suites.keys() & {"eager", *tables.SAMPLER_SUITES}
     if sampled and (version := samplers.flashinfer_version(setting.device)):
         run["versions"]["flashinfer"] = version
+    for specs in (args.peer, args.sampler_peer, args.memory_peer):
+        for peer in load_peers(specs, "--peer").values():
+            run["versions"] |= getattr(peer, "versions", {})
     print(tables.heading(run), flush=True)
 
     total, done = sum(suite.cells for suite in suites.values()), 0

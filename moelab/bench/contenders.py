@@ -11,11 +11,15 @@ from torch import Tensor
 
 from moelab._compat import grouped_mm
 from moelab.bench.problems import Problem
+from moelab.bench.tables import OURS, VARIANTS
 from moelab.experts import run_experts
+from moelab.quantized.formats import FORMATS
 from moelab.routing import Routing
 
 Contender = Callable[..., Any]
 Run = Callable[[], Tensor]
+
+OWN = (OURS, *VARIANTS, "grouped", "dense", *FORMATS)  # the names under which moelab itself takes part
 
 
 def ours(backend: str) -> Contender:
@@ -50,7 +54,21 @@ def _compile(sizes: object) -> Contender:
 
 
 def load_peers(specs: list[str], option: str) -> dict[str, Contender]:
-    return {spec: _load_peer(spec, option) for spec in specs}
+    """Each "module:function" by its name. These attributes of a function are optional:
+
+    label: its name in tables, plots and files, in place of the spec.
+    versions: {project: version}, which the run records.
+    format: what the `quantized` suite packs its matrices in, by default "fp8_block".
+    joint: true of a sampler that measures top-p on the whole row, and not on what top-k keeps.
+    """
+    peers: dict[str, Contender] = {}
+    for spec in dict.fromkeys(specs):
+        peer = _load_peer(spec, option)
+        name = str(getattr(peer, "label", spec))
+        if name in peers or name in (*OWN, "torch", "torch-eager"):
+            raise ValueError(f"{option} {spec} has the label {name!r}, which another contender has")
+        peers[name] = peer
+    return peers
 
 
 def _load_peer(spec: str, option: str) -> Contender:

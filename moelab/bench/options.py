@@ -39,7 +39,7 @@ GPU_GRIDS = {
     "experts": (["qwen3-30b", "olmoe", "mixtral", "dsv3-tp8"], [1, 32, 512, 8192]),
     "dense": (["dsv3-tp8", "granite"], [2**power for power in range(10)]),
     "model": (["granite"], [1, 8192]),
-    "training": (["qwen3-30b", "olmoe", "mixtral"], [8192]),
+    "training": (["qwen3-30b", "olmoe", "mixtral", "dsv3-tp8"], [8192]),
     "all_to_all": (["dsv3-tp8"], [1, 128, 2048]),
 }
 GPU_GRIDS |= {"quantized": GPU_GRIDS["experts"], "quantized_dense": GPU_GRIDS["dense"]}
@@ -158,15 +158,16 @@ def _experts(
             check_width(format, size, f"shape {shape.name}, whose {letter} is a matrix's width,")
     if name == "quantized_dense":
         return _over(quantized.dense_suite, shapes, tokens, formats)
-    if peers and quantized.PEER_FORMAT not in formats:
-        raise ValueError(f"--peer gets {quantized.PEER_FORMAT} matrices, so --formats must include that")
+    for label, peer in peers.items():
+        if (format := quantized.peer_format(peer)) not in formats:
+            raise ValueError(f"--peer {label} gets {format} matrices, so --formats must include that")
     return _over(quantized.suite, shapes, tokens, args.routing, formats=formats, peers=peers)
 
 
 def _choose_samplers(
     args: argparse.Namespace, device: torch.device, peers: Mapping[str, Contender]
 ) -> dict[str, dict[str, Contender]]:
-    """The contenders of each suite for samplers that will run."""
+    """The contenders of each suite for samplers that will run. A peer replaces one that has its label."""
     own = {"sampling": samplers.timed, "tail": samplers.counted}
     entrants = {suite: {**own[suite](device), **peers} for suite in args.suite if suite in own}
     for name in args.only or ():

@@ -13,8 +13,9 @@ from moelab.experts import run_experts
 from moelab.quantized import Quantized, quantize
 from moelab.routing import Routing
 
-PEER_FORMAT = "fp8_block"
-PEER_TOLERANCE = 2.5e-2  # a peer that rounds to bf16 before it quantises gets some other codes
+# A peer that rounds to bf16 before it quantises gets some other codes: on one token, up to 3e-2. Leaving the
+# tokens unquantised gives 4.3e-2.
+PEER_TOLERANCE = 3.5e-2
 AMAX = (6.0, 24.0)  # the static scales of "fp8", for normal tokens and their activations
 
 
@@ -26,19 +27,34 @@ def suite(
     formats: Sequence[str],
     peers: Mapping[str, Contender],
 ) -> Iterator[Cell]:
-    """Each format and each peer gets a "speedup" over the unquantised experts."""
+    """Each format and each peer gets a "speedup" over the unquantised experts.
+
+    A cell's "peers" has, for each format that has any, the fastest one and moelab's speed-up over it.
+    """
     packed, ours = _Packed(), contenders.ours("auto")
+    rivals = {format: [name for name in peers if peer_format(peers[name]) == format] for format in formats}
     for cell, problem in racing.grid(setting, shapes, tokens, routings):
         exact = problems.exact_output(problem)
         entrants = {OURS: Entry(ours, problem, exact, racing.TOLERANCE[setting.dtype])}
         entrants |= {format: packed.entry(ours, problem, format) for format in formats}
         for name, peer in peers.items():
-            entrants[name] = entrants[PEER_FORMAT]._replace(contender=peer, tolerance=PEER_TOLERANCE)
+            own = entrants[peer_format(peer)]
+            tolerance = PEER_TOLERANCE if own.problem.down.input_format else own.tolerance
+            entrants[name] = own._replace(contender=peer, tolerance=tolerance)
         entries = racing.race_each(entrants, setting.rounds)
         for name, entry in entries.items():
             if name != OURS and "us" in entry and "us" in entries[OURS]:
                 entry["speedup"] = entries[OURS]["us"] / entry["us"]
-        yield cell | {"contenders": entries}
+        against = {
+            format: racing.speedup({name: entries[name] for name in (format, *names)}, format)
+            for format, names in rivals.items()
+            if names
+        }
+        yield cell | {"contenders": entries, "peers": against}
+
+
+def peer_format(peer: Contender) -> str:
+    return getattr(peer, "format", "fp8_block")
 
 
 def dense_suite(

@@ -77,12 +77,17 @@ def race(
                 entry["offered"] = False
                 continue
             held.append(runs)
+            least = lowest
+            if getattr(entrants[name], "joint", False) and chosen.top_k and chosen.top_p < 1:
+                entry["joint"] = True  # a token must pass each filter alone
+                least = lowest_allowed(logits, chosen.top_k, 1.0)
+                least = least.maximum(lowest_allowed(logits, 0, chosen.top_p))
             if device.type == "cuda" and clock is None:
                 entry["graph"] = not timing.waits_for_host(runs[0])
                 if entry["graph"]:
                     pool = torch.cuda.graph_pool_handle()  # the seeds' graphs share their scratch memory
                     runs = [timing.capture(run, pool) for run in runs]
-            if wrong := sum(count_forbidden(run(), logits, lowest) for run in runs):
+            if wrong := sum(count_forbidden(run(), logits, least) for run in runs):
                 entry["failure"] = f"wrong: {wrong} of {len(runs) * len(logits)} ids are not allowed tokens"
             timed[name] = iter(runs)
     turn = clock or (lambda run: timing.device_time(run, device, TURN_MS))

@@ -113,6 +113,9 @@ def _rows(cell: Cell, suite: str) -> list[Row]:
     if suite == "tail":
         row |= {"expected": f"{cell['expected']:.2f}", "+-": f"{cell['deviation']:.1f}"}
     row |= {name: _outcome(entry) for name, entry in entries.items()}
+    for format, against in cell.get("peers", {}).items():
+        peer = against["fastest_peer"]
+        row[f"{format} over its fastest peer"] = _times(against["speedup"]) + f" ({peer})" * bool(peer)
     if suite == "placement":
         row |= {"excess cut": f"{cell['excess_cut']:.1%}", "seconds": f"{entries[OURS]['seconds']:.2f}"}
     if suite not in ("tail", "placement", "quantized"):
@@ -156,6 +159,8 @@ def _notes(cell: Cell) -> Iterator[str]:
             yield f"{name} cannot run: {entry['reason']}"
         elif entry.get("graph") is False:
             yield f"{name} waits for the host, so it was timed without a graph"
+        elif entry.get("joint"):
+            yield f"{name} measures top-p on the whole row, so it may keep more tokens"
         elif entry.get("invalid"):
             yield f"{name}: {entry['invalid']} ids were outside the vocabulary"
         elif "difference" in entry:

@@ -95,7 +95,7 @@ def plot_speedups(results: Results, *, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="tokens", ylabel="peer's time / moelab's")
     _name_groups(ax, groups)
     set_legend(ax, title="routing: geometric mean")
-    peers = [name for name in cells[0]["contenders"] if name != OURS]
+    peers = list(dict.fromkeys(_short(name) for name in cells[0]["contenders"] if name != OURS))
     set_title(
         ax,
         _with_source(
@@ -161,7 +161,7 @@ def plot_sampling_times(
     for index, (name, (marker, color)) in enumerate(marks.items()):
         if np.isfinite(times := _times(cells, name)).any():
             aside = 0.5 * (index - (len(marks) - 1) / 2) / len(marks)  # so that equal times both show
-            ax.plot(x + aside, times, marker, color=color, ms=6, label=name)
+            ax.plot(x + aside, times, marker, color=color, ms=6, label=_short(name, marks))
     floors = [cell["floor_us"] for cell in cells]
     ax.hlines(
         floors,
@@ -197,6 +197,15 @@ def plot_sampling_times(
     more = "; speed-up over the fastest peer" if each > 0.15 else ""
     set_title(ax, _with_source(ax, subject, results, more, dtype=False))
     return ax
+
+
+def _short(name: str, others: Iterable[str] = ()) -> str:
+    """A peer with no label is "package.module:function". Show its module, and the function if need be."""
+    module, colon, function = name.partition(":")
+    if not colon:
+        return name
+    shared = any(other != name and other.startswith(f"{module}:") for other in others)
+    return module.rpartition(".")[2] + f" {function}" * shared
 
 
 def _filter_name(cell: Cell) -> str:

@@ -18,6 +18,39 @@ def unquantised(x, gate_up, down, ids, weights):
     return same(x, gate_up.dequantize(x.dtype), down.dequantize(x.dtype), ids, weights)
 
 
+def fp4(x, gate_up, down, ids, weights):
+    assert gate_up.format == down.format == "mxfp4"
+    return unquantised(x, gate_up, down, ids, weights)
+
+
+def fp4_slightly_off(*problem):
+    return 1.02 * fp4(*problem)
+
+
+fp4.format = fp4_slightly_off.format = "mxfp4"
+fp4.label, fp4.versions = "theirs", {"their-kernels": "1.2"}
+
+
+def test_a_peer_names_its_format_and_is_compared_within_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "REPEAT_MS", 1)
+    options = [f"--peer={__name__}:{name}" for name in ("same", "fp4", "fp4_slightly_off")]
+    assert main(["--suite", "quantized", *SMALL, *options, "--out", str(tmp_path / "run.json")]) == 0
+    run = load_results(tmp_path / "run.json")
+    entries, peers = run["quantized"][0]["contenders"], run["quantized"][0]["peers"]
+    ratio = entries["theirs"]["us"] / entries["mxfp4"]["us"]
+    assert peers.keys() == {"mxfp4", "fp8_block"} and peers["fp8_block"]["fastest_peer"].endswith(":same")
+    assert peers["mxfp4"] == {"fastest_peer": "theirs", "speedup": ratio}
+    assert entries[f"{__name__}:fp4_slightly_off"]["failure"].startswith("wrong")
+    assert f"{ratio:.2f}x (theirs)" in capsys.readouterr().out and run["versions"]["their-kernels"] == "1.2"
+
+
+def test_a_label_cannot_take_a_contenders_place(monkeypatch, capsys):
+    monkeypatch.setattr(fp4, "label", "mxfp4")
+    with pytest.raises(SystemExit):
+        main(["--suite", "quantized", "--peer", f"{__name__}:fp4"])
+    assert "which another contender has" in capsys.readouterr().err
+
+
 def test_formats_and_peers_are_checked_and_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "REPEAT_MS", 1)
     peers = [f"{__name__}:{name}" for name in ("same", "unquantised")]

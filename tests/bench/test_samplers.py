@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import moelab
-from moelab.bench import samplers
-from moelab.bench.logits import FILTERS
+from moelab.bench import samplers, sampling
+from moelab.bench.logits import FILTERS, Filter
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,18 @@ def test_the_contenders_draw_from_the_same_distribution(sampler, settings, devic
     want = moelab.sampling_probs(row, **named, backend="reference")[0]
     got = sampler(row.repeat(10_000, 1), *settings, 3).bincount(minlength=6) / 10_000
     assert ((got - want).abs() <= 4.5 * (want * (1 - want) / 10_000).sqrt()).all()
+
+
+@pytest.mark.parametrize(("token", "joint", "right"), [(1, False, False), (1, True, True), (2, True, False)])
+def test_a_joint_sampler_is_held_to_each_filter_alone(token, joint, right):
+    """Token 0 has 0.4 of the row, and 0.57 of the top two."""
+
+    def sampler(*unused):
+        return torch.tensor([token])
+
+    sampler.joint, logits = joint, 0.8 * torch.tensor([[0.4, 0.3, 0.2, 0.1]]).log()
+    entry = sampling.race({"peer": sampler}, logits, Filter(2, 0.5), [3], lambda run: 1.0)["peer"]
+    assert ("us" in entry) == right and entry.get("joint", False) == joint
 
 
 def test_flashinfer_is_called_with_the_filters_and_a_fixed_seed(monkeypatch):

@@ -92,6 +92,13 @@ def test_speedups(run, ax):
     np.testing.assert_allclose(line(ax, "uniform: 2.00x"), [2, np.nan, 2])
 
 
+def test_speedups_name_the_peers_briefly(run, ax):
+    run["experts"][0]["contenders"] |= {"a.b.mine:default": {}, "a.b.mine:wide": {}}
+    plots.plot_speedups(run, ax=ax)
+    title = "".join(ax.get_title(side) for side in ("left", "center"))
+    assert title.count("mine") == 1 and "a.b" not in title and "wide" not in title
+
+
 def test_dense_floor_reads_every_expert_and_multiplies_by_all(run, ax):
     plots.plot_dense_vs_grouped(run, ax=ax)
     np.testing.assert_allclose(line(ax, "dense, measured"), [20, 80, 2000])
