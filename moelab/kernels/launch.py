@@ -85,14 +85,15 @@ class Tma:
 
     def __init__(self, make: Callable[..., TensorDescriptor], *args: Any) -> None:
         self.make, self.args = make, args
-        self.last: tuple[Any, dict[str, Any]] = None, {}
+        self.last: tuple[Any, Any, dict[str, Any]] = None, None, {}
 
     def __call__(self, tensor: Tensor) -> TensorDescriptor:
-        shape, fields = self.last
+        shape, kind, fields = self.last
         if tensor.shape != shape:
-            fields = vars(self.make(tensor, *self.args)) | {"base": None}
-            self.last = tensor.shape, fields
-        descriptor = TensorDescriptor.__new__(TensorDescriptor)
+            made = self.make(tensor, *self.args)
+            kind, fields = type(made), vars(made) | {"base": None}
+            self.last = tensor.shape, kind, fields
+        descriptor = kind.__new__(kind)
         descriptor.__dict__ = {**fields, "base": tensor}
         return descriptor
 
@@ -116,3 +117,11 @@ def pdl_wait(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_l2(pointers: tl.tensor) -> None:
+    """Start to fetch the 64 bytes around each address. The interpreter cannot run this."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
+    )

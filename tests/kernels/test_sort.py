@@ -29,6 +29,6 @@ def test_the_kernel_equals_its_twin(device, T, K, E, height):
     assert torch.equal(order[rows].long(), right_order)
     assert torch.equal(position.flatten()[right_order].long(), rows)
     assert tiles[0] == len(right_tiles)
-    expert, first, begin, end = tiles[1:].view(-1, 4)[: len(right_tiles)].long().T
+    expert, first, begin, end = tiles[2:].view(-1, 4)[: len(right_tiles)].long().T
     start = begin + (rows[: len(right_tiles)] - first) * height
     assert torch.equal(torch.stack([expert, start, end.minimum(start + height)], dim=1), right_tiles)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moelab._compat import interpreting
 from moelab.kernels.device import properties
 from moelab.kernels.experts import tiles
 from moelab.kernels.experts.down_backward import down_backward
@@ -20,6 +21,7 @@ from moelab.kernels.experts.forward import (
     shape_of,
     sort_by_expert,
 )
+from moelab.kernels.experts.hopper.weight_grad import weight_grad as hopper_weight_grad
 from moelab.kernels.experts.permute import permute
 from moelab.kernels.experts.projection import Layout, Projection
 from moelab.kernels.experts.reductions import bias_grad, topk_weights_grad
@@ -61,28 +63,37 @@ def backward(
         saved = x.new_empty(ids.numel(), weights.gate_up.shape[1])
         up.grouped(x, order, row_tiles, weights.gate_up, weights.gate_up_bias, saved)
 
-    # The gradients of `down` and its bias sum over rows. Gathering those costs more than a sorted copy.
-    gather = not (for_down or for_down_bias)
-    rows = grad if gather else permute(grad, ids, position, E)
+    # Only Hopper's kernels gather the rows that they sum over. For the others, a sorted copy costs less.
+    gathers = tiling.weight_grad.specialized and not interpreting()
+
+    def matrix_grad(tokens: Tensor, copy: Tensor | None, rows: Tensor, out: Tensor) -> None:
+        if gathers:
+            hopper_weight_grad(tokens, rows, order, row_tiles, bounds, out)
+        else:
+            copy = permute(tokens, ids, position, E) if copy is None else copy
+            weight_grad(copy, rows, bounds, tiling.weight_grad, out)
+
+    copy = permute(grad, ids, position, E) if for_down and not gathers else None
+    rows = grad if copy is None or through_down.tile.specialized else copy
     d_pre, weighted_h, dots, sorted_weights = down_backward(
         through_down, rows, order, row_tiles, saved, routing.weights, weights,
-        gather=gather, for_pre_activations=for_x or for_gate_up or for_gate_up_bias,
+        gather=rows is grad, for_pre_activations=for_x or for_gate_up or for_gate_up_bias,
     )  # fmt: skip
     if for_topk_weights:
         d_topk_weights = topk_weights_grad(dots, position, routing, grad, weights.down_bias, E)
     if for_down:
-        d_down = weight_grad(rows, weighted_h, bounds, tiling.weight_grad, empty_gradient(weights.down))
+        matrix_grad(grad, copy, weighted_h, d_down := empty_gradient(weights.down))
     if for_down_bias:
-        d_down_bias = bias_grad(rows, bounds, sorted_weights)
-    del rows, weighted_h, dots, saved
+        copy = permute(grad, ids, position, E) if copy is None else copy
+        d_down_bias = bias_grad(copy, bounds, sorted_weights)
+    del rows, copy, weighted_h, dots, saved
 
     if for_x:
         rows = through_up.grouped(d_pre, None, row_tiles, weights.gate_up, None)
         dx = combine(rows, position, ids, None, E, x.new_empty(x.shape))
         del rows
     if for_gate_up:
-        rows = permute(x, ids, position, E)
-        d_gate_up = weight_grad(d_pre, rows, bounds, tiling.weight_grad, empty_gradient(weights.gate_up))
+        matrix_grad(x, None, d_pre, (d_gate_up := empty_gradient(weights.gate_up)).mT)
     if for_gate_up_bias:
         d_gate_up_bias = bias_grad(d_pre, bounds, None)
     return [g for g in (dx, d_topk_weights, d_gate_up, d_down, d_gate_up_bias, d_down_bias) if g is not None]

@@ -21,6 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moelab.kernels.experts.activation import activate, derivatives
 from moelab.kernels.experts.blocks import store_rows
 from moelab.kernels.experts.grouped import find_tile, matmul
+from moelab.kernels.experts.hopper import down_backward as hopper
 from moelab.kernels.experts.projection import Projection
 from moelab.kernels.launch import Launcher, Tma, cached, has_tma, pdl_wait
 from moelab.weights import ExpertWeights
@@ -121,8 +122,11 @@ def down_backward(
     d_pre = saved.new_empty(saved.shape) if for_pre_activations else None
     dots = saved.new_empty(pairs, projection.n_blocks, dtype=torch.float32)
     results = d_pre, weighted_h, dots, dots.new_empty(pairs)
-    launch = _bind(projection, gather, weights.activation, weights.interleaved)
     operands = grad, order, tiles, w, matrices, saved, topk_weights
+    if projection.tile.specialized:
+        hopper.launch(projection, weights.activation, weights.interleaved, *operands, *results)
+        return results
+    launch = _bind(projection, gather, weights.activation, weights.interleaved)
     launch(tiles.shape[0] // 4 * projection.n_blocks, *operands, *results, grad.stride(0))
     return results
 

@@ -9,7 +9,6 @@ from moelab.kernels.device import properties
 from moelab.kernels.experts import tiles
 from moelab.kernels.experts.combine import bind_combine
 from moelab.kernels.experts.matvec import bind_matvec
-from moelab.kernels.experts.permute import permute
 from moelab.kernels.experts.projection import Layout, Projection
 from moelab.kernels.experts.sort import MAX_SPANS, bind_sort
 from moelab.kernels.launch import cached
@@ -78,10 +77,7 @@ def run_projections(
         y = down.unsorted(h, ids, None, *second)
     else:
         order, position, row_tiles = sort_by_expert(ids, up.E, tiling.up.block_m)
-        if tiling.permute:
-            h = up.grouped(permute(x, ids, position, up.E), None, row_tiles, *first, saved)
-        else:
-            h = up.grouped(x, order, row_tiles, *first, saved)
+        h = up.grouped(x, order, row_tiles, *first, saved)
         y = down.grouped(h, None, row_tiles, *second)
     del h  # before the result is allocated, which can then reuse its memory
     out = y.new_empty(ids.shape[0], down.N, dtype=down.dtype) if out is None else out
@@ -98,7 +94,7 @@ def sort_by_expert(
     spans, most_tiles = 1 + (pairs - 1) // span, min(pairs, (pairs + num_experts * (block_m - 1)) // block_m)
     count, place, groups, bins = bind_sort(ids.device, num_experts, block_m, chunk)
     order = ids.new_empty(pairs, dtype=torch.int32)
-    position, row_tiles, counts = order.new_empty(pairs), order.new_empty(1 + 4 * most_tiles), None
+    position, row_tiles, counts = order.new_empty(pairs), order.new_empty(2 + 4 * most_tiles), None
     if spans > 1:
         counts = order.new_empty(groups, spans, bins)
         count((spans, groups), ids, counts, pairs, span)

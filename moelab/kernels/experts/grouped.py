@@ -5,15 +5,14 @@ multiplies one of those tiles by BLOCK_N rows of that expert's matrix. The up pr
 as it loads them, and applies the activation before it stores.
 
 From the top: the kernel, how it finds a tile, what it does with one, and the loop over D. `projection.py`
-launches it, and defines `CONFIG` and `matrices`.
+launches it, and defines `CONFIG` and `matrices`. On Hopper, the largest batches go to `hopper/gemm.py`.
 """
 
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import to_ragged_indices
 
 from moelab.kernels.experts.activation import apply_activation, split_gate
-from moelab.kernels.experts.blocks import accumulate, split_columns, store_rows, weight_rows, wgmma_wait
+from moelab.kernels.experts.blocks import accumulate, store_rows, weight_rows, wgmma_wait
 from moelab.kernels.experts.prefetch import prefetch
 from moelab.kernels.launch import pdl_wait
 
@@ -26,7 +25,7 @@ def grouped_gemm(
     tiles: tl.tensor,  # the sort's table of row tiles
     w: tl.tensor,  # the experts' matrices: a pointer or a descriptor
     matrices: tl.tuple,  # their sizes, strides and bias
-    out: tl.tensor,  # [pairs,N] in expert order: a pointer or a descriptor
+    out: tl.tensor,  # [pairs,N] in expert order
     saved: tl.tensor,  # for the backward: pre-activations [pairs,2N], gates first ([pairs,N] if ungated)
     prefetched: tl.tensor,  # w as a pointer, to pull its start into L2 while the sort runs, or None
     a_stride: tl.tensor,
@@ -35,8 +34,6 @@ def grouped_gemm(
     n_blocks: tl.tensor,  # blocks of columns
     group_m: tl.tensor,  # see `find_tile`
     prefetchers: tl.tensor,  # how many programs prefetch
-    PERSISTENT: tl.constexpr,
-    STORES: tl.constexpr,  # the parts in which a tile's result is stored
     BLOCK_M: tl.constexpr,
     CONFIG: tl.constexpr,
     PDL: tl.constexpr,
@@ -44,19 +41,13 @@ def grouped_gemm(
     if prefetched is not None:
         prefetch(prefetched, matrices, n_blocks, prefetchers, CONFIG)
     pdl_wait(PDL)
-    jobs = tl.load(tiles) * n_blocks
-    if PERSISTENT:  # one program for each SM. In a flattened loop, the next tile's loads overlap the stores.
-        for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=True):
-            tile = find_tile(tiles, job, n_blocks, group_m, BLOCK_M)
-            _compute_tile(a, a_stride, order, K, w, matrices, out, saved, tile, STORES, BLOCK_M, CONFIG)
-    elif tl.program_id(0) < jobs:  # the grid is sized for the worst routing
+    if tl.program_id(0) < tl.load(tiles) * n_blocks:  # the grid is sized for the worst routing
         tile = find_tile(tiles, tl.program_id(0), n_blocks, group_m, BLOCK_M)
         _, start, stop, _ = tile
         if a_half is not None and stop - start <= BLOCK_M // 2:
-            HALF: tl.constexpr = BLOCK_M // 2
-            _compute_tile(a_half, a_stride, order, K, w, matrices, out, saved, tile, STORES, HALF, CONFIG)
+            _compute_tile(a_half, a_stride, order, K, w, matrices, out, saved, tile, BLOCK_M // 2, CONFIG)
         else:
-            _compute_tile(a, a_stride, order, K, w, matrices, out, saved, tile, STORES, BLOCK_M, CONFIG)
+            _compute_tile(a, a_stride, order, K, w, matrices, out, saved, tile, BLOCK_M, CONFIG)
 
 
 @triton.jit
@@ -69,7 +60,7 @@ def find_tile(
     that they share its weights through L2.
     """
     row_tile = job // n_blocks
-    entry = tiles + 1 + 4 * row_tile  # the table has a count, then four numbers for each row tile
+    entry = tiles + 2 + 4 * row_tile  # the table has two counts, then four numbers for each row tile
     expert, first_tile = tl.load(entry), tl.load(entry + 1)
     begin, end = tl.load(entry + 2), tl.load(entry + 3)  # all of the expert's rows
 
@@ -96,7 +87,6 @@ def _compute_tile(
     out: tl.tensor,
     saved: tl.tensor,
     tile: tl.tuple,
-    STORES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -106,22 +96,14 @@ def _compute_tile(
     a_rows = rows if order is None else tl.load(order + rows, mask, 0) // K  # pair -> token
     acc = matmul(a, a_stride, a_rows, mask, w, matrices, expert, pid_n, CONFIG, start)
 
-    # A persistent program has shared memory for only a part of its result, so it stores STORES parts in turn.
     gate, up = split_gate(acc, CONFIG)
-    gates, ups, N = split_columns(gate, STORES), split_columns(up, STORES), matrices.N
-    for i in tl.static_range(STORES):
-        column = pid_n * CONFIG.BLOCK_OUT + i * (CONFIG.BLOCK_OUT // STORES)
-        if saved is not None:
-            stride = N * (CONFIG.BLOCK_N // CONFIG.BLOCK_OUT)
-            store_rows(saved, rows, mask, column, N, gates[i], stride)
-            if CONFIG.gate != "":
-                store_rows(saved + N, rows, mask, column, N, ups[i], stride)
-        result = apply_activation(gates[i], ups[i], CONFIG)
-        if isinstance(out, tl.tensor_descriptor):  # with ragged indices, TMA drops the rows past `stop`
-            outer, inner, row = to_ragged_indices(start, stop - start, 0)
-            out.store([outer, inner, row, column], result.to(out.dtype).reshape(out.block_shape))
-        else:
-            store_rows(out, rows, mask, column, N, result)
+    column, N = pid_n * CONFIG.BLOCK_OUT, matrices.N
+    if saved is not None:
+        stride = N * (CONFIG.BLOCK_N // CONFIG.BLOCK_OUT)
+        store_rows(saved, rows, mask, column, N, gate, stride)
+        if CONFIG.gate != "":
+            store_rows(saved + N, rows, mask, column, N, up, stride)
+    store_rows(out, rows, mask, column, N, apply_activation(gate, up, CONFIG))
 
 
 @triton.jit

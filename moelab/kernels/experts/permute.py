@@ -1,6 +1,6 @@
 """Copy the tokens into expert order, so that a GEMM can read them through TMA.
 
-That pays for the matrices' gradients, and for the widest experts. Every other GEMM gathers as it loads.
+That pays for the matrices' gradients, unless `hopper/` computes them. Every other GEMM gathers as it loads.
 """
 
 import triton

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from moelab.kernels.experts.blocks import weight_rows
+from moelab.kernels.launch import prefetch_l2
 
 BYTES = tl.constexpr(1 << 16)  # for each program: about as much as arrives before the sort ends
 
@@ -23,4 +24,4 @@ def prefetch(
             w + expert * matrices.expert_stride + tl.where(mask, rows, 0).to(tl.int64) * matrices.row_stride
         )
         lines = starts.to(tl.int64)[:, None] + 64 * tl.arange(0, BYTES // CONFIG.BLOCK_N // 64)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+        prefetch_l2(lines)

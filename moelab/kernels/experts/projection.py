@@ -8,13 +8,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moelab._compat import interpreting
 from moelab.kernels.device import cdiv, next_power_of_2, properties
 from moelab.kernels.experts import grouped, prefetch
 from moelab.kernels.experts.blocks import store_rows
 from moelab.kernels.experts.dense import dense_down, dense_up
+from moelab.kernels.experts.hopper import gemm as hopper_gemm
+from moelab.kernels.experts.hopper.buffers import swizzled
 from moelab.kernels.experts.tiles import Tile
 from moelab.kernels.experts.unsorted import unsorted_gemm
 from moelab.kernels.launch import Launcher, Tma, has_pdl, has_tma
@@ -104,6 +106,8 @@ class Projection:
         self.w, self.tile, self.top_k, self.dtype, self.sms = w, tile, top_k, dtype, properties(w.device).sms
         blocks = tile.block_n, tile.block_n // sides, tile.block_k
         w_load, self.w_descriptor = self.describe(gate, *blocks)
+        if tile.specialized and (w_load == "pointers" or interpreting()):  # the plain kernel takes the tile
+            self.tile = tile = tile._replace(specialized=False, pdl=False)
         even, fp32 = self.D % tile.block_k == 0, w.dtype == torch.float32
         self.config = Config(*blocks, even, activation, gate, w_load, tile.swap_ab, fp32)
         self.a_block_k, self.a_row_bytes = tile.block_k, self.D * w.dtype.itemsize
@@ -111,6 +115,7 @@ class Projection:
         early = bool(activation) and tile.pdl and has_pdl(w.device)
         self.prefetchers = min(2 * self.sms, self.E * self.n_blocks) if early and long_rows else None
         self._grouped = functools.cache(self._bind_grouped)
+        self.specialized_gemm: Any = hopper_gemm.launch
         self._unsorted = functools.cache(lambda: self.bind(unsorted_gemm))
         self._dense = functools.cache(lambda: self.bind(dense_up if activation else dense_down))
 
@@ -125,9 +130,11 @@ class Projection:
     ) -> Any:
         """The sorted path. `a` is x if `order` is given, and otherwise contiguous sorted rows."""
         a, w, matrices, out, result = self.operands(a, w, bias, None if order is None else order.shape[0])
-        launch, tile = self._grouped(order is None, saved is not None), self.tile
-        programs = self.sms if tile.persistent else tiles.shape[0] // 4 * self.n_blocks
-        a_half, prefetched = a if tile.half else None, w if self.prefetchers else None
+        if self.tile.specialized:
+            self.specialized_gemm(self, a, order, tiles, w, matrices, out, saved)
+            return result
+        launch, programs = self._grouped(order is None), tiles.shape[0] // 4 * self.n_blocks
+        a_half, prefetched = a if self.tile.half else None, w if self.prefetchers else None
         launch(programs, a, a_half, order, tiles, w, matrices, out, saved, prefetched, a.stride(0))
         return result
 
@@ -162,32 +169,27 @@ class Projection:
         return a, w, Matrices(self.N, self.D, *self.w.strides, bias), out, out  # type: ignore[call-arg,arg-type]
 
     def bind(self, kernel: Any, tma: dict[str, Tma] | None = None, **more: Any) -> Launcher:
-        """Fix those of this projection's constants that `kernel` has as parameters."""
-        tile = self.tile
+        """Fix `more`, and those of this projection's constants that `kernel` has as parameters."""
+        tile, describe = self.tile, swizzled if self.tile.specialized else Tma
         known = dict(
             self.functions, K=self.top_k, BLOCK_TOPK=next_power_of_2(self.top_k), E=self.E,
             n_blocks=self.n_blocks, group_m=tile.group_m, prefetchers=self.prefetchers,
-            PERSISTENT=tile.persistent, BLOCK_M=tile.block_m, CONFIG=self.config, **more,
+            BLOCK_M=tile.block_m, CONFIG=self.config,
         )  # fmt: skip
         fixed = {key: value for key, value in known.items() if key in kernel.arg_names}
-        options = dict(num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=tile.maxnreg)
-        tma = (tma or {}) | ({"w": Tma(TensorDescriptor, *self.w_descriptor)} if self.w_descriptor else {})
-        return Launcher(kernel, self.w.device, tile.pdl, tma, **fixed, **options)
+        fixed |= dict(num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=tile.maxnreg) | more
+        tma = (tma or {}) | (
+            {"w": describe(TensorDescriptor, *self.w_descriptor)} if self.w_descriptor else {}
+        )
+        return Launcher(kernel, self.w.device, tile.pdl, tma, **fixed)
 
-    def _bind_grouped(self, sorted_input: bool, saving: bool) -> Launcher:
-        tile, config, device, stores, tma = self.tile, self.config, self.w.device, 1, {}
-        if tile.persistent and saving:  # with three results, narrow stores were measured to be faster
-            stores = config.BLOCK_OUT // 32
-        elif tile.persistent and config.BLOCK_OUT > 128 and (config.activation or tile.num_stages > 3):
-            stores = 2  # a whole tile's store buffer would not fit beside the stages
-        assert stores == 1 or "STORES" in self.grouped_gemm.arg_names
-        if sorted_input and has_tma(device, self.a_row_bytes):
+    def _bind_grouped(self, sorted_input: bool) -> Launcher:
+        tile, tma = self.tile, {}
+        if sorted_input and has_tma(self.w.device, self.a_row_bytes):
             tma["a"] = Tma(TensorDescriptor.from_tensor, [tile.block_m, self.a_block_k])
             if tile.half:
                 tma["a_half"] = Tma(TensorDescriptor.from_tensor, [tile.block_m // 2, self.a_block_k])
-        if tile.persistent and not config.activation and has_tma(device, self.N * self.dtype.itemsize):
-            tma["out"] = Tma(create_ragged_descriptor, [tile.block_m, tile.block_n // stores])
-        return self.bind(self.grouped_gemm, tma, STORES=stores)
+        return self.bind(self.grouped_gemm, tma)
 
     def describe(self, gate: str, block_n: int, block_out: int, block_k: int) -> tuple[str, Any]:
         """How the matrices are loaded, and their descriptor's shape, strides and block if they have one."""
@@ -198,6 +200,9 @@ class Projection:
             if strides[0] == rows * strides[1]:
                 halves = [rows // 2 * strides[1], strides[1], 1]
                 return "tma", ([2 * E, rows // 2, D], halves, [block_n // block_out, block_out, block_k])
-        elif gate != "first" and self.w.dtype.itemsize > 1 and self.w.mT.has_tma:
-            return "tma_transposed", ([E, D, rows], self.w.mT.strides, [1, block_k, block_n])
+        elif self.w.dtype.itemsize > 1 and self.w.mT.has_tma:
+            if gate != "first":
+                return "tma_transposed", ([E, D, rows], self.w.mT.strides, [1, block_k, block_n])
+            if self.tile.specialized and not interpreting():  # it loads the gate and the up apart
+                return "tma_transposed", ([E, D, rows], self.w.mT.strides, [1, block_k, block_out])
         return "pointers", None

@@ -4,8 +4,9 @@ A pair is named by its flat index t * K + k. With ids [[2, 0], [2, 1]] and tiles
 
     order     [1, 3, 0, 2]        the pairs by expert; those with no expert are left out
     position  [[2, 0], [3, 1]]    each pair's place in `order`
-    tiles     [4, (0,0,0,1), (1,1,1,2), (2,2,2,4), (2,2,2,4)]
-              their number, then for each: its expert, that expert's first tile, and its range in `order`
+    tiles     [4, 0, (0,0,0,1), (1,1,1,2), (2,2,2,4), (2,2,2,4)]
+              their number and a counter for persistent GEMMs; then for each tile its expert,
+              that expert's first tile, and that expert's range in `order`
     bounds    [0, 1, 2, 4]        where each expert's range starts, and where the last one ends
 
 Each program owns a span of the pairs. One launch counts each span's experts; the next adds up the counts
@@ -79,7 +80,7 @@ def place_pairs(
     counts: tl.tensor,  # as in `count_experts`, or None when one chunk holds every pair
     order: tl.tensor,  # [pairs]
     position: tl.tensor,  # [pairs]
-    tiles: tl.tensor,  # [1 + 4 * tiles]
+    tiles: tl.tensor,  # [2 + 4 * tiles]
     bounds: tl.tensor,  # [E+1] or None
     pairs: tl.tensor,
     span: tl.tensor,
@@ -114,7 +115,7 @@ def place_pairs(
             tl.store(position + base + lane, row, mask)
             # The pair in a tile's first row describes that tile.
             leads = mask & (rank % block_m == 0)
-            entry = tiles + 1 + 4 * (lead + rank // block_m)
+            entry = tiles + 2 + 4 * (lead + rank // block_m)
             tl.store(entry, first + slot, leads)
             tl.store(entry + 1, lead, leads)
             tl.store(entry + 2, begin, leads)
@@ -125,6 +126,7 @@ def place_pairs(
         tiles_so_far += tl.sum(tile_count)
     if me == 0:
         tl.store(tiles, tiles_so_far)
+        tl.store(tiles + 1, 0)
         if bounds is not None:
             tl.store(bounds + E, rows_so_far)
 

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     num_stages: int
     group_m: int = 1  # up to this many of an expert's row tiles run side by side, sharing weights through L2
     half: bool = False  # an expert's last tile is half as high if its rows fit
-    persistent: bool = False  # one program for each SM loops over the tiles
+    specialized: bool = False  # on Hopper, a warp-specialised kernel takes it if TMA can read the matrices
     pdl: bool = True  # it may start while the previous kernel finishes
     swap_ab: bool = False  # the weights are the left operand, since Hopper's wgmma needs 64 rows there
     maxnreg: int | None = None  # a thread's registers, capped so that two programs fit on an SM
@@ -42,7 +42,6 @@ class Tiling(NamedTuple):
     up: Tile
     down: Tile
     splits: int = 1  # dense only: the parts into which the sum over experts is cut
-    permute: bool = False  # sorted only: copy x into expert order first, and do not gather it in the load
 
 
 class BackwardTiling(NamedTuple):
@@ -77,10 +76,7 @@ def sorted_tiling(shape: Shape, device: Device, batch_invariant: bool = False) -
         return Tiling("sorted", tile, tile)
     up = fit(_sorted(shape, device, 2 * shape.width, shape.hidden), shape, device)
     down = fit(_sorted(shape, device, shape.hidden, shape.width), shape, device)
-    if down.persistent and shape.width < 512:  # bound by its stores: trade a stage for a larger store buffer
-        down = down._replace(num_stages=3)
-    permute = up.persistent and shape.width >= 8192 and shape.tokens * shape.top_k > 600 * shape.experts
-    return Tiling("sorted", up, down, permute=permute)
+    return Tiling("sorted", up, down)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,8 +87,8 @@ def backward_tiling(shape: Shape, device: Device, batch_invariant: bool = False)
         through_up = fit(_sorted(shape, device, shape.hidden, 2 * shape.width), shape, device)
     weights = Tile(128, 128, 64, 8, 3, group_m=32)
     if _wide(shape, device) and shape.experts * shape.hidden * shape.width >= 128 * 256 * device.sms:
-        weights = Tile(128, 256, 64, 8, 4, group_m=32, persistent=True, pdl=False)
-    through_down = through_down._replace(half=False, persistent=False)
+        weights = Tile(128, 256, 64, 8, 4, group_m=32, specialized=True)
+    through_down = through_down._replace(half=False)
     return BackwardTiling(up, through_down, through_up, fit(weights, shape, device))
 
 
@@ -130,12 +126,12 @@ def _sorted(shape: Shape, device: Device, N: int, D: int) -> Tile:
         return _memory_bound(64, D)._replace(group_m=group_m)
     wide = _wide(shape, device)
     waves = (pairs // 128 + shape.experts // 2) * cdiv(N, 256) / device.sms  # of 128 x 256 tiles
-    # PDL saves the wide tile a microsecond or two, and can cost it a hundred.
-    if wide and per_expert > 160 and waves >= 1.5:
-        return Tile(128, 256, 64, 8, 4, group_m, persistent=True, pdl=False)
+    # While the widest experts wait on their weights, their few long tiles do better in the plain kernel.
+    if wide and per_expert > (160 if shape.width >= 8192 else 80) and waves >= 1.4:
+        return Tile(128, 256, 64, 8, 4, group_m, half=True, specialized=True)
     if wide and per_expert > 100 and D >= 8192 and 1 <= waves < 2:  # wide tiles would leave SMs idle for long
         return Tile(128, 128, 128, 8, 3, group_m, half=True)
-    if wide and per_expert > 100 and D > 1024 and waves >= 1:
+    if wide and per_expert > 100 and D > 1024 and waves >= 1:  # PDL can cost this tile a hundred microseconds
         return Tile(128, 256, 64, 8, 4, group_m, half=True, pdl=False)
     if waves < 0.4:  # a small layer needs narrow tiles to fill the GPU
         return Tile(128, 64, 64, 4, 4, group_m, half=True)

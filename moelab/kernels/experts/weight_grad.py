@@ -2,7 +2,6 @@
 
 A program owns one tile of one expert's matrix and sums over all of that expert's rows, so nothing is atomic.
 Rows past the expert's last are read as zeros on both sides: they belong to another expert, or to nobody.
-An expert with no rows takes one step of zeros, which writes its zero gradient.
 """
 
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moelab.kernels.device import cdiv, properties
-from moelab.kernels.experts.blocks import accumulate, split_columns, store_rows
+from moelab.kernels.device import cdiv
+from moelab.kernels.experts.blocks import accumulate, store_rows
 from moelab.kernels.experts.tiles import Tile
 from moelab.kernels.launch import Launcher, Tma, cached, has_tma, pdl_wait
 
@@ -39,46 +38,39 @@ def _load(
     return block
 
 
-@triton.jit(do_not_specialize=["E"])
+@triton.jit
 def _weight_grad(
     left: tl.tensor,  # [pairs,M] in expert order
     right: tl.tensor,  # [pairs,N]
     bounds: tl.tensor,  # [E+1]
     out: tl.tensor,  # [E,M,N], as pointer or descriptor
-    E: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
     GROUP_M: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PERSISTENT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     pdl_wait(PDL)
     M_BLOCKS: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
     N_BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    for job in tl.range(tl.program_id(0), E * M_BLOCKS * N_BLOCKS, tl.num_programs(0), flatten=PERSISTENT):
-        # GROUP_M row tiles run side by side, so their operand stays in L2 while the other streams by.
-        expert, n = job // (M_BLOCKS * N_BLOCKS), job // GROUP_M % N_BLOCKS * BLOCK_N
-        m = (job // (GROUP_M * N_BLOCKS) * GROUP_M + job % GROUP_M) % M_BLOCKS * BLOCK_M
-        start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
-        steps = tl.maximum(tl.cdiv(stop - start, BLOCK_K), 1)
-        tl.assume(steps > 0)
-        acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        error = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        for step in range(steps):
-            a = _load(left, start, stop, step * BLOCK_K, m, M, BLOCK_K, BLOCK_M)
-            b = _load(right, start, stop, step * BLOCK_K, n, N, BLOCK_K, BLOCK_N)
-            acc, error = accumulate(a.T, b, acc, error)
-        parts = split_columns(acc, 2)  # a whole tile's store buffer would not fit beside the stages
-        for i in tl.static_range(2):
-            column = n + i * (BLOCK_N // 2)
-            if isinstance(out, tl.tensor_descriptor):
-                out.store([expert, m, column], parts[i].to(out.dtype).reshape(out.block_shape))
-            else:
-                rows = m + tl.arange(0, BLOCK_M)
-                store_rows(out + tl.cast(expert, tl.int64) * M * N, rows, rows < M, column, N, parts[i])
+    # GROUP_M row tiles run side by side, so their operand stays in L2 while the other streams by.
+    job = tl.program_id(0)
+    expert, n = job // (M_BLOCKS * N_BLOCKS), job // GROUP_M % N_BLOCKS * BLOCK_N
+    m = (job // (GROUP_M * N_BLOCKS) * GROUP_M + job % GROUP_M) % M_BLOCKS * BLOCK_M
+    start, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    error = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for base in range(0, stop - start, BLOCK_K):
+        a = _load(left, start, stop, base, m, M, BLOCK_K, BLOCK_M)
+        b = _load(right, start, stop, base, n, N, BLOCK_K, BLOCK_N)
+        acc, error = accumulate(a.T, b, acc, error)
+    if isinstance(out, tl.tensor_descriptor):
+        out.store([expert, m, n], acc.to(out.dtype).reshape(out.block_shape))
+    else:
+        rows = m + tl.arange(0, BLOCK_M)
+        store_rows(out + expert.to(tl.int64) * M * N, rows, rows < M, n, N, acc)
 
 
 def weight_grad(left: Tensor, right: Tensor, bounds: Tensor, tile: Tile, out: Tensor) -> Tensor:
@@ -99,12 +91,12 @@ def _bind(
         tma = {
             "left": Tma(create_ragged_descriptor, [tile.block_k, tile.block_m]),
             "right": Tma(create_ragged_descriptor, [tile.block_k, tile.block_n]),
-            "out": Tma(TensorDescriptor.from_tensor, [1, tile.block_m, tile.block_n // 2]),
+            "out": Tma(TensorDescriptor.from_tensor, [1, tile.block_m, tile.block_n]),
         }
     launcher = Launcher(
-        _weight_grad, device, tile.pdl, tma, E=E, M=M, N=N, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
+        _weight_grad, device, tile.pdl, tma, M=M, N=N, BLOCK_M=tile.block_m, BLOCK_N=tile.block_n,
         BLOCK_K=tile.block_k,
         GROUP_M=max(size for size in range(1, tile.group_m + 1) if m_blocks % size == 0),
-        PERSISTENT=tile.persistent, num_warps=tile.num_warps, num_stages=tile.num_stages,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
-    return launcher, properties(device).sms if tile.persistent else E * m_blocks * cdiv(N, tile.block_n)
+    return launcher, E * m_blocks * cdiv(N, tile.block_n)

@@ -12,7 +12,7 @@ from moelab.kernels.experts.forward import layout_of, packed, run_projections, s
 from moelab.kernels.experts.projection import Config, Layout, Projection
 from moelab.kernels.experts.tiles import Tile, Tiling
 from moelab.kernels.launch import cached
-from moelab.kernels.quantized import gemm
+from moelab.kernels.quantized import gemm, hopper_fp8, hopper_unpack
 from moelab.kernels.quantized.codes import SCALE_KINDS, as_bytes, has_fp8
 from moelab.kernels.quantized.tiles import LOOPS, quantized_tiling
 from moelab.kernels.quantized.tokens import encode_rows, widen_rows
@@ -49,6 +49,7 @@ class QuantizedConfig(Config):
 
 class QuantizedMatrices(NamedTuple):
     N: int
+    D: int
     expert_stride: int
     row_stride: int
     bias: Tensor | None
@@ -87,7 +88,8 @@ class QuantizedProjection(Projection):
         swap_ab, pieces, fp32 = fp8 and tile.block_m < 64, 1, False
         if fp8:
             pieces = 2 if tile.block_n > 128 or tile.maxnreg or (base.gate == "first" and not swap_ab) else 1
-            w_load, self.w_descriptor = self.describe(base.gate, tile.block_n // pieces, base.BLOCK_OUT, 128)
+            loaded = tile.block_n if tile.specialized else tile.block_n // pieces
+            w_load, self.w_descriptor = self.describe(base.gate, loaded, base.BLOCK_OUT, 128)
             native, self.a_block_k, self.a_row_bytes = has_fp8(device), 128, self.D
         else:
             w_load, self.w_descriptor, self.a_row_bytes = "pointers", None, 16  # the input is padded
@@ -95,6 +97,7 @@ class QuantizedProjection(Projection):
                 interpreting() if w.input_format else x == torch.float32
             )  # as `widen_rows` leaves the input
             native = not fp32 and not interpreting()
+        self.specialized_gemm = hopper_fp8.launch if fp8 else hopper_unpack.launch
         shared: dict[str, Any] = asdict(base) | {"EVEN_K": self.D % tile.block_k == 0, "w_load": w_load}
         shared |= {"swap_ab": swap_ab, "fp32": fp32}
         self.config: Any = QuantizedConfig(
@@ -124,8 +127,8 @@ class QuantizedProjection(Projection):
             else None
         )
         matrices = QuantizedMatrices(
-            self.N, self.w.strides[0], self.w.strides[1], bias, as_bytes(w.scales), w.global_scale, a.scales,
-            w.input_scale if self.recipe.input_format else None,
+            self.N, self.D, self.w.strides[0], self.w.strides[1], bias, as_bytes(w.scales), w.global_scale,
+            a.scales, w.input_scale if self.recipe.input_format else None,
             a.next_scale if config.out_format == "fp8" else scales,
         )  # fmt: skip
         values = w.values if config.loop == "fp8" and config.native else as_bytes(w.values)
@@ -149,8 +152,9 @@ def forward(
         ).zero_()
     x, routing, weights = packed(x, routing, weights)
     gate_up, down = _recipe_of(weights.gate_up), _recipe_of(weights.down)
+    formats, tma = (gate_up.format, down.format), gate_up.values.has_tma and down.values.has_tma
     tiling = quantized_tiling(
-        shape, (gate_up.format, down.format), properties(x.device), batch_invariant, dense
+        shape, formats, properties(x.device), batch_invariant, dense, tma and not interpreting()
     )
     first, second = _bind(
         tiling, gate_up, down, shape.top_k, weights.dtype, weights.activation, weights.interleaved
@@ -187,8 +191,11 @@ def _bind(
     # Activations that will be quantised are not rounded first. If it can, the up projection prepares them.
     h, tile = (torch.float32 if down.input_format else dtype, ""), tiling.up
     width, sides = down.values.shape[2] * 2, 1 if activation == "relu2" else 2
-    if down.format and not down.input_format and tile.block_m <= 32 and width % 256 == 0:
-        h = dtype, "permuted"  # FP4 weights alone. The scattered stores pay only in a small tile.
+    cheap = (
+        tile.specialized or tile.block_m <= 32
+    )  # in other tiles, the scattered stores cost more than they save
+    if down.format and not down.input_format and cheap and width % tiling.down.block_k == 0:
+        h = dtype, "permuted"  # for FP4 weights alone
     elif LOOPS.get(gate_up.format) == LOOPS.get(down.format) == "fp8" and tile.block_n == 128 * sides:
         h = down.values.dtype if has_fp8(down.values.device) else torch.uint8, str(down.input_format)
     return bind(gate_up, tile, h, activation, interleaved), bind(down, tiling.down, (dtype, ""))

@@ -40,13 +40,13 @@ def matmul(
         a += rows.to(tl.int64)[:, None] * CONFIG.D + d
     acc = tl.zeros([PIECE, BLOCK_M] if SWAP_AB else [BLOCK_M, PIECE], tl.float32)
     second = acc
-    ahead = _load_scales(matrices, tile, rows, mask, 0, CONFIG)
+    ahead = load_scales(matrices, tile, rows, mask, 0, CONFIG)
     for outer in range((BLOCKS + UNROLL - 1) // UNROLL):
         for inner in tl.static_range(UNROLL):
             step = outer * UNROLL + inner
             k_mask = tl.full([1, BLOCK], True, tl.int1) if CONFIG.EVEN_K else step * BLOCK + d < CONFIG.D
             scale, other = ahead[0] * ahead[1], ahead[0] * ahead[2]
-            ahead = _load_scales(matrices, tile, rows, mask, tl.minimum(step + 1, BLOCKS - 1), CONFIG)
+            ahead = load_scales(matrices, tile, rows, mask, tl.minimum(step + 1, BLOCKS - 1), CONFIG)
             if isinstance(a, tl.tensor_descriptor):
                 tokens = a.load([start, step * BLOCK])
             else:
@@ -71,14 +71,17 @@ def _add_product(
     if not CONFIG.native:
         tokens, weights = from_code(tokens, 8).to(tl.float16), from_code(weights, 8).to(tl.float16)
     product = dot(weights, tokens.T) if CONFIG.swap_ab else dot(tokens, weights.T)
-    if CONFIG.native and CONFIG.pieces == 2:  # in asm, or the compiler delays it until both products are live
-        operands = [product, scale, acc]
-        acc = tl.inline_asm_elementwise(
-            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, False, 1
-        )
-    else:
-        acc += product * scale
-    return acc
+    return (
+        multiply_add(product, scale, acc) if CONFIG.native and CONFIG.pieces == 2 else acc + product * scale
+    )
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """In asm, or the compiler delays it until both pieces' products are live."""
+    return tl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], tl.float32, False, 1
+    )
 
 
 @triton.jit
@@ -108,7 +111,7 @@ def _weights(
 
 
 @triton.jit
-def _load_scales(
+def load_scales(
     matrices: tl.tuple,
     tile: tl.tuple,
     rows: tl.tensor,
@@ -134,7 +137,7 @@ def _block_scale(
     """The weights' scales for one step of piece INDEX: a number, if the piece lies in one block."""
     PIECE: tl.constexpr = CONFIG.BLOCK_N // CONFIG.pieces
     if matrices.block_scales is None:
-        scale = tl.full([], 1.0, tl.float32)
+        scale = 1.0
     elif CONFIG.uniform and (CONFIG.pieces == 2 or CONFIG.gate != "first"):
         scale = _scales_of(INDEX * PIECE, matrices, tile, step, CONFIG)
     else:

@@ -5,7 +5,6 @@ It follows `experts/grouped.py`, with the inner loops of `fp8.py` and `unpack.py
 
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import to_ragged_indices
 
 from moelab.kernels.experts.activation import activated
 from moelab.kernels.experts.blocks import store_rows, weight_rows
@@ -32,7 +31,6 @@ def quantized_gemm(
     n_blocks: tl.tensor,
     group_m: tl.tensor,
     prefetchers: tl.tensor,
-    PERSISTENT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     CONFIG: tl.constexpr,
     PDL: tl.constexpr,
@@ -40,12 +38,7 @@ def quantized_gemm(
     if prefetched is not None:
         prefetch(prefetched, matrices, n_blocks, prefetchers, CONFIG)
     pdl_wait(PDL)
-    jobs = tl.load(tiles) * n_blocks
-    if PERSISTENT:
-        for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), flatten=True):
-            tile = find_tile(tiles, job, n_blocks, group_m, BLOCK_M)
-            _compute_tile(a, a_stride, order, K, w, matrices, out, tile, BLOCK_M, CONFIG)
-    elif tl.program_id(0) < jobs:
+    if tl.program_id(0) < tl.load(tiles) * n_blocks:
         tile = find_tile(tiles, tl.program_id(0), n_blocks, group_m, BLOCK_M)
         _, start, stop, _ = tile
         if a_half is not None and stop - start <= BLOCK_M // 2:
@@ -71,14 +64,7 @@ def _compute_tile(
     rows = start + tl.arange(0, BLOCK_M)
     a_rows = rows if order is None else tl.load(order + rows, rows < stop, 0) // K
     acc = matmul(a, a_stride, a_rows, rows < stop, w, matrices, expert, pid_n, CONFIG, start)
-    result = activated(acc, CONFIG)
-    if isinstance(out, tl.tensor_descriptor):
-        outer, inner, row = to_ragged_indices(start, stop - start, 0)
-        out.store(
-            [outer, inner, row, pid_n * CONFIG.BLOCK_OUT], result.to(out.dtype).reshape(out.block_shape)
-        )
-    else:
-        store(out, rows, rows < stop, pid_n, matrices, result, CONFIG)
+    store(out, rows, rows < stop, pid_n, matrices, activated(acc, CONFIG), CONFIG)
 
 
 @triton.jit
@@ -94,25 +80,37 @@ def matmul(
     CONFIG: tl.constexpr,
     start: tl.tensor = None,
 ) -> tl.tensor:
-    BLOCK_N: tl.constexpr = CONFIG.BLOCK_N
-    w_rows, w_mask, height = weight_rows(tl.arange(0, BLOCK_N), pid_n, matrices.N, CONFIG)
     if CONFIG.loop == "fp8":
         acc = fp8.matmul(a, rows, mask, w, matrices, expert, pid_n, CONFIG, start)
     else:
         acc = unpack.matmul(a, a_stride, rows, mask, w, matrices, expert, pid_n, CONFIG, start)
+    return scale_and_bias(acc, tl.arange(0, CONFIG.BLOCK_N)[None, :], matrices, expert, pid_n, CONFIG)
+
+
+@triton.jit
+def scale_and_bias(
+    acc: tl.tensor,
+    columns: tl.tensor,  # as `weight_rows` takes them, along either axis of `acc`
+    matrices: tl.tuple,
+    expert: tl.tensor,
+    pid_n: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """Apply what the inner loops leave out."""
+    w_rows, w_mask, height = weight_rows(columns, pid_n, matrices.N, CONFIG)
+    if CONFIG.native and CONFIG.scale_kind == "e4m3":  # see `unpack._scaled`
+        acc *= 256.0
     if CONFIG.global_scales > 0:
         index = expert
         if CONFIG.global_scales > 1:  # each covers an equal run of the matrix's rows
-            index = expert * CONFIG.global_scales + tl.where(w_mask, w_rows, 0) // (
-                height // CONFIG.global_scales
-            )
+            run = height // CONFIG.global_scales
+            index = expert * CONFIG.global_scales + tl.where(w_mask, w_rows, 0) // run
         scale = tl.load(matrices.global_scales + index)
         if CONFIG.loop == "unpack" and matrices.a_global_scale is not None:  # the FP8 loop has applied it
             scale *= tl.load(matrices.a_global_scale)
         acc *= scale
     if matrices.bias is not None:
-        bias = tl.load(matrices.bias + expert.to(tl.int64) * height + w_rows, w_mask, 0.0)
-        acc += bias.to(tl.float32)[None, :]
+        acc += tl.load(matrices.bias + expert.to(tl.int64) * height + w_rows, w_mask, 0.0).to(tl.float32)
     return acc
 
 
@@ -133,12 +131,26 @@ def store(
         store_rows(out, rows, mask, first, N, result)
     elif CONFIG.out_format == "permuted":
         tl.store(out + rows.to(tl.int64)[:, None] * N + unpack.place_in_sum(columns), result, mask[:, None])
-    else:  # the tile is one FP8 block wide
-        KIND: tl.constexpr = "" if CONFIG.out_format == "fp8" else "fp32"
-        NATIVE: tl.constexpr = CONFIG.native
-        codes, scales = encode_blocks(
-            tl.where(columns < N, result, 0.0), matrices.out_scales, 8, KIND, NATIVE
-        )
+    else:
+        codes = encode_result(result, rows, mask, columns, pid_n, matrices, CONFIG)
         store_rows(out, rows, mask, first, N, codes.to(out.dtype.element_ty, bitcast=True))
-        if KIND != "":
-            tl.store(matrices.out_scales + rows.to(tl.int64) * tl.cdiv(N, 128) + first // 128, scales, mask)
+
+
+@triton.jit
+def encode_result(
+    result: tl.tensor,  # one FP8 block wide
+    rows: tl.tensor,
+    mask: tl.tensor,
+    columns: tl.tensor,
+    pid_n: tl.tensor,
+    matrices: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """The result's FP8 codes. Its block scales, if it has any, are stored."""
+    KIND: tl.constexpr = "" if CONFIG.out_format == "fp8" else "fp32"
+    NATIVE: tl.constexpr = CONFIG.native
+    result = tl.where(columns < matrices.N, result, 0.0)
+    codes, scales = encode_blocks(result, matrices.out_scales, 8, KIND, NATIVE)
+    if KIND != "":
+        tl.store(matrices.out_scales + rows.to(tl.int64) * tl.cdiv(matrices.N, 128) + pid_n, scales, mask)
+    return codes

@@ -1,6 +1,7 @@
 """How the kernels cut up their work for quantised matrices. As for plain ones, nothing is autotuned."""
 
 import functools
+import math
 
 from moelab.kernels.device import Device, cdiv, next_power_of_2
 from moelab.kernels.experts.tiles import Shape, Tile, Tiling, fit, group_size
@@ -11,7 +12,7 @@ LOOPS = {"fp8": "fp8", "fp8_block": "fp8", "mxfp8": "unpack", "nvfp4": "unpack",
 
 @functools.lru_cache(maxsize=1024)
 def quantized_tiling(
-    shape: Shape, formats: tuple[str, str], device: Device, batch_invariant: bool, dense: bool
+    shape: Shape, formats: tuple[str, str], device: Device, batch_invariant: bool, dense: bool, tma: bool
 ) -> Tiling:
     """`formats` are those of the two projections, with "" for a plain one. They share their BLOCK_M."""
     if batch_invariant:  # one path and one tile, so one order of summation
@@ -28,6 +29,8 @@ def quantized_tiling(
     else:
         path = "sorted"
         block_m = 16 if per_expert <= 12 else 32 if per_expert <= 24 else 64 if per_expert <= 200 else 256
+    if path == "sorted" and tma and not batch_invariant and (tiling := _specialized(shape, formats, device)):
+        return tiling
     if shape.itemsize == 4 and not fp8:
         block_m = min(block_m, 32)
     elif device.capability != 90 or loops[0] != loops[1]:
@@ -56,6 +59,32 @@ def quantized_tiling(
     return Tiling(path, found[0], found[1], splits)
 
 
+def _specialized(shape: Shape, formats: tuple[str, str], device: Device) -> Tiling | None:
+    """For Hopper's warp-specialised kernels, if they can run and their wide tiles fill the GPU."""
+    pairs, loops = shape.tokens * shape.top_k, {LOOPS.get(format) for format in formats}
+    per_expert = pairs / shape.experts
+    if shape.itemsize == 2 and loops == {"unpack"}:
+        block_m, itemsize = 16 if per_expert <= 10 else 64 if per_expert <= 40 else 128, 2
+    elif shape.itemsize == 2 and loops == {"fp8"} and per_expert > 56 and shape.width % 128 == 0:
+        block_m, itemsize = 128, 1
+    else:
+        return None
+    chosen = shape.experts * (1 - math.exp(-per_expert))  # under even routing
+    row_tiles, found = max(chosen, pairs / block_m + chosen / 2), []
+    for N, D, least in (
+        (2 * shape.width, shape.hidden, 4 if block_m == 16 else 1.4),
+        (shape.hidden, shape.width, 0.9),
+    ):
+        if (waves := row_tiles * cdiv(N, 256) / device.sms) < least:
+            return None
+        stages = 3 if block_m == 128 and "mxfp8" in formats else 4
+        # Unpacking for few tokens waits on its own arithmetic, which a second program on the SM hides.
+        maxnreg = 80 if block_m == 16 and waves >= 4 and "mxfp8" not in formats else None
+        group_m = group_size(block_m * D * itemsize)
+        found.append(Tile(block_m, 256, 128, 4, stages, group_m, specialized=True, maxnreg=maxnreg))
+    return Tiling("sorted", found[0], found[1])
+
+
 def _fp8(block_m: int, up: bool, shape: Shape, device: Device, is_sorted: bool) -> Tile:
     N, D = (2 * shape.width, shape.hidden) if up else (shape.hidden, shape.width)
     if block_m < 64:  # bound by reading the weights
@@ -71,8 +100,6 @@ def _fp8(block_m: int, up: bool, shape: Shape, device: Device, is_sorted: bool) 
         return Tile(128, 128, 128, 8, 3, half=True)
     if D > 1024 and waves >= 1 and shape.width % 128 == 0:
         return Tile(128, 256, 128, 8, 4, half=True, pdl=False)
-    if D < 512 and not up:  # bound by its stores
-        return Tile(128, 128, 128, 8, 4, persistent=True, pdl=False)
     return Tile(128, 128, 128, 8, 3, half=True, maxnreg=128)
 
 

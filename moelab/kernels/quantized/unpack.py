@@ -80,13 +80,12 @@ def matmul(
         )
         k_mask = (step * SCALES + scale < ALL_SCALES) | CONFIG.EVEN_K
         codes = tl.load(scales + step * SCALES, w_mask & k_mask, 0)
-        weights = _unpack(packed, codes, tokens.dtype, CONFIG)
+        pairs = to_pairs(packed, tokens.dtype, CONFIG)
+        weights = to_weights(pairs, codes.reshape(BLOCK_N, SCALES, 1), tokens.dtype, CONFIG)
         acc, error = accumulate(weights, tokens.T, acc, error)
         if CONFIG.wait:
             wgmma_wait()
 
-    if CONFIG.native and CONFIG.scale_kind == "e4m3":
-        acc *= 256.0
     if CONFIG.gate == "first":
         acc = acc.reshape(BLOCK_N // 16, 2, 8, BLOCK_M).permute(1, 0, 2, 3).reshape(BLOCK_N, BLOCK_M)
     elif CONFIG.gate == "interleaved":
@@ -95,37 +94,36 @@ def matmul(
 
 
 @triton.jit
-def _unpack(packed: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
-    """A step's words and block scales -> its weights, in the order of the sum.
+def to_pairs(words: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """A step's words -> [rows, blocks, block / 2] words that each hold two weights, unscaled.
 
     With nothing but arithmetic, joins and reshapes after the loads, the compiler has each thread load its own
     words. One `arange` would send the unpacked weights through shared memory.
     """
     BITS: tl.constexpr = CONFIG.bits
-    KIND: tl.constexpr = CONFIG.scale_kind
-    BLOCK_N: tl.constexpr = packed.shape[0]
-    SPANS: tl.constexpr = packed.shape[1] // 16
     NATIVE: tl.constexpr = CONFIG.native
-    pairs = tl.join(packed, packed >> 8)
+    pairs = tl.join(words, words >> 8)
     if BITS == 4:
         pairs = tl.join(_pair(pairs, 0, DTYPE, BITS, NATIVE), _pair(pairs, 4, DTYPE, BITS, NATIVE))
     else:
         pairs = _pair(pairs, 0, DTYPE, BITS, NATIVE)
-    pairs, codes = (
-        pairs.reshape(BLOCK_N, codes.shape[1], CONFIG.block // 2),
-        codes.reshape(BLOCK_N, codes.shape[1], 1),
-    )
-    if NATIVE:
+    return pairs.reshape(words.shape[0], CONFIG.BLOCK_K // CONFIG.block, CONFIG.block // 2)
+
+
+@triton.jit
+def to_weights(pairs: tl.tensor, codes: tl.tensor, DTYPE: tl.constexpr, CONFIG: tl.constexpr) -> tl.tensor:
+    """Those pairs and their blocks' scales [rows,blocks,1] -> the step's weights, in the order of the sum."""
+    BITS: tl.constexpr = CONFIG.bits
+    KIND: tl.constexpr = CONFIG.scale_kind
+    ROWS: tl.constexpr = pairs.shape[0]
+    if CONFIG.native:
         both = _scaled(pairs, codes.to(tl.uint32), DTYPE, BITS, KIND)
         both = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
     else:
         scale = from_scale(codes, KIND)
         both = tl.join(from_code(pairs & 255, BITS) * scale, from_code(pairs >> 16, BITS) * scale).to(DTYPE)
-    return (
-        both.reshape(BLOCK_N, SPANS, 4, 64 // BITS, 2)
-        .permute(0, 1, 3, 2, 4)
-        .reshape(BLOCK_N, SPANS * 512 // BITS)
-    )
+    both = both.reshape(ROWS, CONFIG.BLOCK_K * BITS // 512, 4, 64 // BITS, 2)
+    return both.permute(0, 1, 3, 2, 4).reshape(ROWS, CONFIG.BLOCK_K)
 
 
 @triton.jit
@@ -174,5 +172,5 @@ def _scaled(
 def _times(a: tl.tensor, b: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     """Multiply words that each hold two floats. sm_80 can do that in bf16 only with an addend."""
     ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if BF16 else "fma.rn.f16x2 $0, $1, $2, $3;"
-    operands = [a, tl.cast(b, tl.uint32), tl.full([], 0x8000 * BOTH, tl.uint32)]
+    operands = [a, tl.cast(b, tl.uint32), tl.cast(0x8000 * BOTH, tl.uint32)]
     return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.uint32, True, 1)

@@ -41,36 +41,41 @@ def split(low: tl.tensor, high: tl.tensor, steps: tl.tensor) -> tl.tensor:
 @triton.jit
 def bisect(
     values: tl.tensor,
-    weights: tl.tensor,
+    weights: tl.tensor,  # int32
     target: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    total: tl.tensor,  # of the weights
     slack: tl.tuple,
-    total: tl.tensor = None,
+    pole: tl.tensor,
 ) -> tl.tensor:
-    """A cut in [low, high), at or above which the int32 weights reach `target`; `low` if there is none.
+    """A cut in [low, high), at or above which the weights reach `target`; `low` if there is none.
 
     It is the highest, or one that overshoots by less than the slack there, `unit * 2**((cut - top) * scale)`.
-    With a token's own weight as the slack, the two keep the same tokens. Give the weights' `total` if they
-    are spread about evenly: the first steps then interpolate, which needs far fewer.
+    With a token's own weight as the slack, the two keep the same tokens.
+
+    The first steps interpolate, which halves their number. They take log |weight - pole| to be linear in
+    the cut, as it is under Zipf's law with the pole at no tokens, or at all the mass.
     """
     top, scale, unit = slack
-    steps = 0
-    middle = split(low, high, steps)
-    if total is not None:
-        at_low, at_high, even = total - target, -target.to(tl.float32), total > 0
+    at_low, at_high, steps, stalls = tl.cast(total, tl.int32), 0, 0, 0
+    middle, leeway = split(low, high, steps), unit * tl.exp2((low - top) * scale)
     while middle > low:
-        if total is not None and even:
-            aim = low + (high - low) * (at_low - 0.5 * unit * tl.exp2((low - top) * scale)) / (
-                at_low - at_high
-            )
+        if (steps < 6) & (stalls < 2):  # steps that change no weight are a sign of ties
+            # A float's rank is close to its logarithm, and much quicker.
+            first, last = _rank(tl.abs(at_low - pole)), _rank(tl.abs(at_high - pole))
+            goal = _rank(tl.abs(target + 0.5 * (leeway - 1) - pole))
+            aim = low + (high - low) * (first - goal) / (first - last)
             middle = tl.where((low < aim) & (aim < high), aim, middle)
-        excess = tl.sum(tl.where(values >= middle, weights, 0)) - target
-        low = tl.where(excess >= 0, middle, low)
-        high = tl.where(excess + 1 > unit * tl.exp2((middle - top) * scale), high, middle)
-        if total is not None:
-            even &= (steps < 6) & (excess != at_low) & (excess != at_high)  # no change is a sign of ties
-            at_low, at_high = tl.where(excess >= 0, excess, at_low), tl.where(excess >= 0, at_high, excess)
+        weight, leeway = (
+            tl.sum(tl.where(values >= middle, weights, 0)),
+            unit * tl.exp2((middle - top) * scale),
+        )
+        stalls += ((weight == at_low) | (weight == at_high)).to(tl.int32)
+        if weight >= target:
+            low, at_low = middle, weight
+        if (weight < target) | (weight - target + 1 <= leeway):
+            high, at_high = middle, weight
         steps += 1
         middle = split(low, high, steps)
     return low

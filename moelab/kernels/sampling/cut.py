@@ -11,14 +11,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.device import next_power_of_2
+from moelab.kernels.device import next_power_of_2, properties
 from moelab.kernels.launch import Launcher, cached, pdl_wait
 from moelab.kernels.sampling import head as heads
 from moelab.kernels.sampling.bisect import after, bisect
-from moelab.kernels.sampling.head import LIST_AT, PARTS, read_head
-from moelab.kernels.sampling.lists import SLACK
+from moelab.kernels.sampling.blocks import kept_weights
+from moelab.kernels.sampling.head import (
+    KEPT_AT,
+    LIST_AT,
+    PARTS,
+    SPANS_AT,
+    TOP_AT,
+    loads_of,
+    read_head,
+    span_of,
+)
+from moelab.kernels.sampling.head_draw import add_up_spans
 from moelab.kernels.sampling.parameters import HUGE, INF, bind_unfused, read, scale_of, weigh
-from moelab.kernels.sampling.search import LIST, WARPS, WHOLE, search, sweep, whole_weights
+from moelab.kernels.sampling.search import WARPS, WHOLE, pole_of, search, sweep, whole_weights
 
 
 @triton.jit
@@ -35,11 +45,12 @@ def _filter(
     z, start, top = head
     start = tl.maximum(start, cut)
     weights = whole_weights(z, start, weighting, BY_MASS)
-    in_head = tl.sum(weights).to(tl.float32)
-    if in_head >= target:
-        cut = bisect(z, weights, tl.ceil(target).to(tl.int32), start, after(top), weighting)
+    in_head = tl.sum(weights)
+    if in_head.to(tl.float32) >= target:
+        wanted = tl.ceil(target).to(tl.int32)
+        cut = bisect(z, weights, wanted, start, after(top), in_head, weighting, pole_of(BY_MASS))
     elif len(row) == 3:  # a long row, with its scratch
-        cut = search(row, weighting, target, (cut, start, total, in_head), BY_MASS)
+        cut = search(row, weighting, target, (cut, start, total, in_head.to(tl.float32)), BY_MASS)
     return cut
 
 
@@ -55,6 +66,7 @@ def _find_cuts(
     V: tl.tensor,
     SCRATCH: tl.constexpr,  # 1 for short rows
     HEAD: tl.constexpr,
+    SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
@@ -72,14 +84,14 @@ def _find_cuts(
         start, top = after(cut), tl.maximum(tl.max(z), -HUGE)
         total = tl.sum(weigh(z, top, scale))
     else:
-        z, start, top, total = read_head(scratch, scale)
+        z, ids, start, top, total = read_head(scratch, scale)
 
     if usable & (t > 0) & (top < INF) & (total > 0):  # the draw reports a row whose logits are unusable
         if top_k is not None and (k > 0) & (k < V):
             cut = _filter(row, (z, start, top), (0.0, 0.0, 1.0), k, cut, V.to(tl.float32), False)
         if top_p is not None and p < 1:
             if cut >= start:  # top-p is a share of what top-k kept
-                total = tl.sum(tl.where(z >= cut, weigh(z, top, scale), 0.0))
+                total = tl.sum(kept_weights(z, top, scale, cut))
             elif top_k is not None and SCRATCH > 1 and cut > -INF:
                 total = sweep(row, (top, scale, 1.0), cut, cut, True)[0]
             weighting, whole = (top, scale, WHOLE / total), tl.full((), WHOLE, tl.float32)
@@ -88,6 +100,12 @@ def _find_cuts(
             exact = top.to(tl.float64) + t.to(tl.float64) * tl.log(m).to(tl.float64)
             nearest = exact.to(tl.float32)
             cut = tl.maximum(cut, tl.where(nearest < exact, after(nearest), nearest))
+    if SCRATCH > 1:
+        kept = 0.0
+        if usable & (cut >= start):
+            kept = add_up_spans(scratch, kept_weights(z, top, scale, cut), ids, SPAN)
+        tl.store(scratch + TOP_AT, top)
+        tl.store(scratch + KEPT_AT, kept)
     tl.debug_barrier()  # every warp has read the floor
     tl.store(scratch, tl.where(usable, cut, float("nan")))
 
@@ -97,7 +115,9 @@ def find_cuts(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: A
     (B, V), stride, filters = logits.shape, logits.stride(0), (temperature, top_k, top_p, min_p)
     if B > 1 and stride == 0 and not any(f and len(f) == 2 and f[1] for f in filters):  # one row, expanded
         return find_cuts(logits[:1], *filters)[0], 0
-    find_floors, list_heads, cut, width, parts = _bind(logits.device, V, top_p is not None)
+    find_floors, list_heads, cut, width, parts = _bind(
+        logits.device, V, top_p is not None, properties(logits.device).sms < B
+    )
     scratch = logits.new_empty(B * width, dtype=torch.float32)
     if width > 1:
         find_floors(B, logits, stride, top_k, scratch)
@@ -107,15 +127,26 @@ def find_cuts(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: A
 
 
 @cached
-def _bind(device: torch.device, V: int, by_mass: bool) -> tuple[Launcher, Launcher, Launcher, int, int]:
+def _bind(
+    device: torch.device, V: int, by_mass: bool, crowded: bool
+) -> tuple[Launcher, Launcher, Launcher, int, int]:
     """The three kernels, the floats of scratch for a row, and the second kernel's programs for a row."""
     head = min(heads.HEAD.value, max(next_power_of_2(V), 128))
-    sizes = {"V": V, "SCRATCH": LIST_AT.value + LIST.value + SLACK.value if head < V else 1}
+    sizes = {"V": V, "SCRATCH": SPANS_AT.value + 2 * span_of(V) if head < V else 1}
+    registers = 64 if crowded and head < V else None  # with more rows than SMs, let two share one
     return (
         bind_unfused(heads.find_floors, device, **sizes, num_warps=8),
-        bind_unfused(heads.list_heads, device, **sizes, BY_MASS=by_mass, num_warps=heads.WARPS.value),
         bind_unfused(
-            _find_cuts, device, **sizes, HEAD=head, num_warps=max(1, WARPS.value * head // heads.HEAD.value)
+            heads.list_heads, device, **sizes, LOADS=loads_of(V), BY_MASS=by_mass, num_warps=heads.WARPS.value
+        ),
+        bind_unfused(
+            _find_cuts,
+            device,
+            **sizes,
+            HEAD=head,
+            SPAN=span_of(V),
+            maxnreg=registers,
+            num_warps=max(1, WARPS.value * head // heads.HEAD.value),
         ),
         sizes["SCRATCH"],
         PARTS.value,

@@ -3,6 +3,7 @@
 Only the first kernel reads all the logits, on every SM. The second reads a row's block weights
 and one block. Sums are taken in integers, so they are exact and do not depend on the order of their terms:
 a tiny share survives beside a large one, and a row's token does not depend on how the row is aligned.
+A long row whose filters keep few tokens needs neither: see `head_draw.py`.
 """
 
 from typing import Any
@@ -14,47 +15,35 @@ from torch import Tensor
 
 from moelab.kernels.device import cdiv, next_power_of_2, properties
 from moelab.kernels.launch import Launcher, cached, pdl_wait
+from moelab.kernels.sampling.blocks import (
+    kept_weights,
+    read_block,
+    store_sums,
+    store_token,
+    to_lengths,
+    to_point,
+    top_and_mass,
+)
 from moelab.kernels.sampling.cut import find_cuts
+from moelab.kernels.sampling.head import HEAD, KEPT_AT, span_of
+from moelab.kernels.sampling.head_draw import draw_or_weigh
 from moelab.kernels.sampling.parameters import (
-    HUGE,
     INF,
-    LOG2_E,
     bind_unfused,
     fetch,
     pack,
     read,
     scale_of,
-    weigh,
 )
 from moelab.kernels.sampling.philox import bits_at, seed_arguments
 
 BLOCK = 2048  # the same for every batch, because it decides the rounding
-WARPS = 4
-
-
-@triton.jit
-def _block(logits: tl.tensor, block: tl.tensor, V: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    token = block * BLOCK + tl.arange(0, BLOCK)
-    return fetch(logits + token, token < V, -INF).to(tl.float32)
+WARPS, WAVE = 4, 8  # a program's warps, and the programs that an SM runs at once
 
 
 @triton.jit
 def _cut_of(cuts: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.full((), -INF, tl.float32) if cuts is None else fetch(cuts + row * stride)
-
-
-@triton.jit
-def _weights(z: tl.tensor, top: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    return tl.where(z < cut, 0.0, weigh(z, top, scale))
-
-
-@triton.jit
-def _top_and_mass(z: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
-    top = tl.maximum(tl.max(tl.where(z == z, z, INF)), -HUGE)  # +inf marks a block that cannot be used
-    # A sum of two floats has no order. Two rounds of them leave a quarter as many to convert.
-    weights = tl.sum(tl.reshape(_weights(z, top, scale, cut), (z.numel // 2, 2)), 1)
-    weights = tl.sum(tl.reshape(weights, (z.numel // 4, 2)), 1)
-    return top, tl.sum((weights * 2.0**48).to(tl.int64)).to(tl.float32) * 2.0**-48
 
 
 @triton.jit(do_not_specialize=["cut_stride", "blocks"])
@@ -74,29 +63,17 @@ def _weigh_blocks(
     number = tl.num_programs(0) - 1 - tl.program_id(0)
     row, block = (number // blocks).to(tl.int64), number % blocks
     pdl_wait(PDL)
-    z = _block(logits + row * stride, block, V, BLOCK)
-    top, mass = _top_and_mass(
-        z, scale_of(read(temperature, row, 1.0, INF)[0]), _cut_of(cuts, cut_stride, row)
+    z, scale = (
+        read_block(logits + row * stride, block, V, BLOCK),
+        scale_of(read(temperature, row, 1.0, INF)[0]),
     )
-    tl.store(sums + (row * (blocks + 1) + block) * 2, top)
-    tl.store(sums + (row * (blocks + 1) + block) * 2 + 1, mass)
-
-
-@triton.jit
-def _lengths(weights: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Each weight's share of a line of about 2**61 points."""
-    return (weights * (2.0**61 / total)).to(tl.int64)
-
-
-@triton.jit
-def _point(uniform: tl.tensor, line: tl.tensor) -> tl.tensor:
-    return tl.minimum((uniform * line.to(tl.float64)).to(tl.int64), line - 1)
+    store_sums(sums, row, blocks, block, top_and_mass(z, scale, _cut_of(cuts, cut_stride, row)))
 
 
 @triton.jit
 def _lay_out(z: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
     """Where each of a block's tokens ends on the block's line, and the line's length."""
-    lengths = _lengths(_weights(z, peak, scale, cut), mass)
+    lengths = to_lengths(kept_weights(z, peak, scale, cut), mass)
     return tl.cumsum(lengths), tl.sum(lengths)
 
 
@@ -119,22 +96,26 @@ def _draw(
     BLOCK: tl.constexpr,
     LOWEST: tl.constexpr,  # of the logits' dtype: a mask, as -inf is
     SPECULATE: tl.constexpr,
+    HEADS: tl.constexpr,  # `draw_or_weigh` came first, and has drawn some rows
     PDL: tl.constexpr,
 ) -> None:
     """One program draws one row's token. With SPECULATE, every block has a program, which lays out its
     tokens while it waits to learn whether it is the chosen one. That is quicker on an idle GPU."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits, sums = logits + row * stride, sums + row * (blocks + 1) * 2
-    # `_weigh_blocks` has waited for everything but `sums`, so this overlaps it.
+    # The kernel that weighs the blocks has waited for everything but `sums`, so this overlaps it.
+    if HEADS and fetch(cuts + row * cut_stride + KEPT_AT) > 0:
+        pdl_wait(PDL)  # the next kernel waits for this one alone
+        return
     if SPECULATE:
-        z = _block(logits, block, V, BLOCK)
+        z = read_block(logits, block, V, BLOCK)
     bits = fetch(seed + row * offset) if layout is None else bits_at(seed, offset, layout, row, row * 0)
     t, usable = read(temperature, row, 1.0, INF)
     scale, cut = scale_of(t), _cut_of(cuts, cut_stride, row)
     usable = usable & (bits >= 0) & (cut == cut)
     uniform = tl.where(t == 0, 0, bits).to(tl.float64) * 2.0**-53  # greedy is the first token at the top
     if SPECULATE:
-        peak, mass = _top_and_mass(z, scale, cut)
+        peak, mass = top_and_mass(z, scale, cut)
         ends, block_line = _lay_out(z, peak, mass, scale, tl.where(t == 0, peak, cut))
     pdl_wait(PDL)
 
@@ -143,30 +124,26 @@ def _draw(
     masses = tl.load(sums + each * 2 + 1, each < blocks, other=0.0)
     top = tl.max(tops)
     cut = tl.where(t == 0, top, cut)
-    masses *= _weights(tops, top, scale, cut)
+    masses *= kept_weights(tops, top, scale, cut)
     total = tl.sum(masses)
     usable = usable & (top > LOWEST) & (top < INF) & (total > 0)
-    lengths = _lengths(masses, total)
-    point = _point(uniform, tl.sum(lengths))
+    lengths = to_lengths(masses, total)
+    point = to_point(uniform, tl.sum(lengths))
     if not SPECULATE:
         block = tl.where(usable, tl.sum((tl.cumsum(lengths) <= point).to(tl.int32)), 0)
-        z = _block(logits, block, V, BLOCK)
+        z = read_block(logits, block, V, BLOCK)
         peak, mass = tl.load(sums + block * 2), tl.load(sums + block * 2 + 1)
     point -= tl.sum(tl.where(each < block, lengths, 0))
-    length = _lengths(mass * _weights(peak, top, scale, cut), total)
+    length = to_lengths(mass * kept_weights(peak, top, scale, cut), total)
 
     if tl.where(usable, (point >= 0) & (point < length), block == 0):
         if not SPECULATE:
             ends, block_line = _lay_out(z, peak, mass, scale, cut)
         # How far the point lies into the block's share is the uniform for the second level.
-        point = _point(point.to(tl.float64) / length.to(tl.float64), block_line)
+        point = to_point(point.to(tl.float64) / length.to(tl.float64), block_line)
         token = block * BLOCK + tl.sum((ends <= point).to(tl.int32))
-        tl.store(ids + row, tl.where(usable, token, -1))
-        if logprobs is not None:
-            gap = tl.load(logits + token, usable, other=float("nan")).to(tl.float32) - top
-            tl.store(logprobs + row, gap * scale / LOG2_E - tl.where(t == 0, 0.0, tl.log(total)))
-        tl.store(sums + blocks * 2, top)
-        tl.store(sums + blocks * 2 + 1, total)
+        store_token(ids, logprobs, row, tl.where(usable, token, -1), logits, t, top, total)
+        store_sums(sums, 0, blocks, blocks, (top, total))
 
 
 @triton.jit(do_not_specialize=["cut_stride", "blocks"])
@@ -187,10 +164,10 @@ def _normalize(
     """One program writes one block's probabilities."""
     row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     pdl_wait(PDL)
-    z, token = _block(logits + row * stride, block, V, BLOCK), block * BLOCK + tl.arange(0, BLOCK)
+    z, token = read_block(logits + row * stride, block, V, BLOCK), block * BLOCK + tl.arange(0, BLOCK)
     t, _ = read(temperature, row, 1.0, INF)
     drawn, sums = tl.load(ids + row), sums + (row * (blocks + 1) + blocks) * 2
-    chances = _weights(z, tl.load(sums), scale_of(t), _cut_of(cuts, cut_stride, row)) / tl.load(sums + 1)
+    chances = kept_weights(z, tl.load(sums), scale_of(t), _cut_of(cuts, cut_stride, row)) / tl.load(sums + 1)
     chances = tl.where(t == 0, (token == drawn).to(tl.float32), chances)
     tl.store(probs + row * V + token, tl.where(drawn < 0, float("nan"), chances), token < V)
 
@@ -211,15 +188,20 @@ def sample(
     """
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     (B, V), temperature, cuts = logits.shape, pack(temperature), (None, None)
-    if not (top_k is top_p is min_p is None):
+    if filtered := not (top_k is top_p is min_p is None):
         cuts = find_cuts(logits, temperature, pack(top_k), pack(top_p), pack(min_p))  # type: ignore[assignment]
-    weigh_blocks, draw, speculate, normalize, blocks, few_rows = _bind(logits.device, logits.dtype, V)
+    heads = filtered and V > HEAD.value  # noqa: SIM300
+    weigh, draw, speculate, normalize, blocks, sms = _bind(logits.device, logits.dtype, V, heads)
     sums = logits.new_empty(B * (blocks + 1) * 2, dtype=torch.float32)
     shared = logits, logits.stride(0), temperature, *cuts, sums
-    weigh_blocks(B * blocks, *shared)
     ids, logprobs = logits.new_empty(B, dtype=torch.int64), sums.new_empty(B) if with_logprobs else None
     source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
-    if B <= few_rows:  # noqa: SIM300
+    if heads:  # most rows need no weighing, so there is about one wave of programs
+        parts = min(cdiv(WAVE * sms, B), blocks)
+        weigh(B * parts, *shared, *source, ids, logprobs, parts)
+    else:
+        weigh(B * blocks, *shared)
+    if blocks > 1 and B * blocks <= 2 * sms:
         speculate((B, blocks), *shared, *source, ids, logprobs)
     else:
         draw(B, *shared, *source, ids, logprobs)
@@ -230,18 +212,20 @@ def sample(
 
 @cached
 def _bind(
-    device: torch.device, dtype: torch.dtype, V: int
+    device: torch.device, dtype: torch.dtype, V: int, heads: bool
 ) -> tuple[Launcher, Launcher, Launcher, Launcher, int, int]:
-    """Four launchers, the blocks in a row, and the largest batch for which the draw speculates."""
+    """Four launchers, the blocks in a row, and the GPU's SMs."""
     block = min(BLOCK, max(next_power_of_2(V), 32))
     blocks = cdiv(V, block)
     sizes = {"V": V, "blocks": blocks, "BLOCK": block, "num_warps": cdiv(block * WARPS, BLOCK)}
-    own = {"BLOCKS": next_power_of_2(blocks), "LOWEST": torch.finfo(dtype).min}
+    lowest = torch.finfo(dtype).min
+    own = {"BLOCKS": next_power_of_2(blocks), "LOWEST": lowest, "HEADS": heads}
+    kernel, more = (draw_or_weigh, {"SPAN": span_of(V), "LOWEST": lowest}) if heads else (_weigh_blocks, {})
     return (
-        bind_unfused(_weigh_blocks, device, **sizes),
+        bind_unfused(kernel, device, **sizes, **more),
         bind_unfused(_draw, device, **sizes, **own, SPECULATE=False),
         bind_unfused(_draw, device, **sizes, **own, SPECULATE=True),
         bind_unfused(_normalize, device, **sizes),
         blocks,
-        2 * properties(device).sms // blocks if blocks > 1 else 0,
+        properties(device).sms,
     )

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from moelab.kernels.sampling.parameters import INF, fetch
 
-SLACK = tl.constexpr(16)  # floats after a list's end, which the deepest tile may overrun
+SLACK = 32  # floats after a list's end, which the deepest tile may overrun
 
 
 @triton.jit
@@ -33,7 +33,13 @@ def new_list(listed: tl.tensor, WARPS: tl.constexpr, CAPACITY: tl.constexpr) -> 
 
 @triton.jit
 def append(
-    listed: tl.tensor, counts: tl.tensor, tile: tl.tuple, wanted: tl.tuple, CAPACITY: tl.constexpr
+    listed: tl.tensor,
+    counts: tl.tensor,
+    tile: tl.tuple,
+    wanted: tl.tuple,
+    CAPACITY: tl.constexpr,
+    ids: tl.tensor = None,  # a second list, for the tile's `tokens`
+    tokens: tl.tuple = None,
 ) -> tl.tensor:
     """Returns the new counts. One that is over CAPACITY means that the list overflowed."""
     each = wanted[0].to(tl.int32)
@@ -47,6 +53,8 @@ def append(
     place = tl.reshape(place, tile[0].shape)
     for i in tl.static_range(len(tile)):
         tl.store(listed + place, tile[i], wanted[i])
+        if ids is not None:
+            tl.store(ids + place, tokens[i], wanted[i])
         place += wanted[i].to(tl.int32)
     return counts + tl.sum(each, 1)[:, None]
 

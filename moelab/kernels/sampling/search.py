@@ -27,6 +27,12 @@ def _weights(z: tl.tensor, weighting: tl.tuple, BY_MASS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def pole_of(BY_MASS: tl.constexpr) -> tl.tensor:
+    """For `bisect`: just past all the mass, or just short of no tokens."""
+    return 1.02 * WHOLE if BY_MASS else -1.0
+
+
+@triton.jit
 def whole_weights(z: tl.tensor, lowest: tl.tensor, weighting: tl.tuple, BY_MASS: tl.constexpr) -> tl.tensor:
     return tl.where(z >= lowest, _weights(z, weighting, BY_MASS) * weighting[2] + 0.5, 0.0).to(tl.int32)
 
@@ -118,7 +124,8 @@ def search(
         else:
             z, wanted = tl.load(row[2] + tl.arange(0, LIST)), tl.ceil(target - from_upper).to(tl.int32)
             weights = whole_weights(z, lower, weighting, BY_MASS)
-            low = bisect(z, weights, wanted, lower, upper, weighting, from_lower - from_upper)
+            pole = pole_of(BY_MASS) - from_upper
+            low = bisect(z, weights, wanted, lower, upper, from_lower - from_upper, weighting, pole)
             high = low
         sweeps += 1
     return low
