@@ -119,7 +119,7 @@ def test_weights_past_2_to_the_31(H):
             assert_right(run_experts(**part, backend=backend), local)
 
 
-def test_the_widest_experts_read_a_sorted_copy():
+def test_the_widest_experts():
     args = problem(2001, 4, 2, 528, 8192, **BF16)
     args["routing"].ids[::7, 1] = -1
     assert_right(run_experts(**args), args)

@@ -110,9 +110,9 @@ def test_options(backend, device, option):
 @pytest.mark.parametrize("backend", ["triton"])
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.gpu)])
 def test_experts_that_end_at_a_tiles_edge(backend, device, dtype, monkeypatch):
-    if device.type == "cpu":  # the wide persistent tiles, which a GPU reaches at real sizes
+    if device.type == "cpu":  # the wide tiles, which a GPU reaches at real sizes
         wide = tiles.backward_tiling(tiles.Shape(8192, 8, 32, 2048, 768), H100)
-        assert wide.through_down.block_n == 256 and wide.through_up.persistent and wide.weight_grad.persistent
+        assert wide.through_down.block_n == 256 == wide.through_up.block_n == wide.weight_grad.block_n
         monkeypatch.setattr(tiles, "backward_tiling", lambda *_: wide)
     ids = torch.repeat_interleave(torch.arange(-1, 4), torch.tensor([9, 63, 64, 65, 129]))
     check(routed(ids[torch.randperm(330)].view(11, 30), 4, device, dtype=dtype), backend)

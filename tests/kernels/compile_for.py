@@ -63,6 +63,7 @@ def report(name):
             "races": races(kernel.asm["ptx"]),
             "fp8": re.search(r"mma\S*(e4m3|f8f6f4)", kernel.asm["ptx"]) is not None,
             "wide_stores": re.search(r"st\.global\S*\.v4", kernel.asm["ptx"]) is not None,
+            "specialized": "setmaxnreg" in kernel.asm["ptx"],
             "prefetches": "prefetch.global" in kernel.asm["ptx"],
             "asynchronous_loads": "cp.async" in kernel.asm["ptx"],
         }
@@ -72,14 +73,17 @@ def report(name):
     compiled.clear()
 
 
-def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=768, train=False):
+def experts(
+    name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, transposed=False, I=768, train=False
+):
     E, K, H = 32, 8, 2048
     x, gate_up, down = (torch.empty(shape, dtype=dtype) for shape in ((T, H), (E, 2 * I, H), (E, H, I)))
     shares, options = torch.empty(T, K), {}
     for leaf in (x, gate_up, down, shares):
         leaf.requires_grad_(train)
-    if gpt_oss:
+    if gpt_oss or transposed:
         gate_up, down = gate_up.view(E, H, 2 * I).mT, down.view(E, I, H).mT
+    if gpt_oss:
         biases = {"gate_up_bias": gate_up[..., 0], "down_bias": down[..., 0]}
         options = {"activation": "swiglu_clamped", "interleaved": True, **biases}
     routing = moelab.Routing(torch.empty(T, K, dtype=torch.int32), shares)
@@ -89,9 +93,9 @@ def experts(name, T, backend="triton", dtype=torch.bfloat16, gpt_oss=False, I=76
     report(name)
 
 
-def quantized(format, T, backend="triton", **options):
+def quantized(format, T, backend="triton", E=32, **options):
     gate_up, down = (
-        moelab.quantize(torch.zeros(1, rows, width), format, input_amax=1, **options)[[0] * 32]
+        moelab.quantize(torch.zeros(1, rows, width), format, input_amax=1, **options)[[0] * E]
         for rows, width in ((512, 2048), (2048, 256))
     )
     routing = moelab.Routing(torch.empty(T, 8, dtype=torch.int32), torch.empty(T, 8))
@@ -107,6 +111,7 @@ checks.why_not_triton = lambda device: None
 for T in (1, 16, 32, 64, 80, 300, 600, 4096, 4099):
     experts(f"T={T}", T)
 experts("wide experts", 4096, I=8192)
+experts("transposed", 4096, transposed=True)
 experts("dense", 256, backend="dense")
 experts("fp32", 300, dtype=torch.float32)
 experts("gpt-oss", 4096, gpt_oss=True)
@@ -118,6 +123,7 @@ if card.capability < 100:
     quantized("nvfp4", 32)
     quantized("nvfp4", 100, backend="dense", fp4_activations=True)
     quantized("mxfp8", 4096)
+    quantized("mxfp4", 200, E=512)
 else:  # each format once on each path, with token counts that take each loop through its tile heights
     for format, unsorted, by_expert, dense in [
         ("nvfp4", 1, 49, 100),

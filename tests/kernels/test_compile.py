@@ -23,6 +23,10 @@ def test_every_kernel_compiles_within_shared_memory(capability):
         assert not any(kernel["races"] for kernel in kernels), call
         products = [k for k in kernels if k["tensor_cores"] and k["asynchronous_loads"]]
         assert len(products) == PRODUCTS.get(call.split()[0], 2), call
+        large = call.endswith(
+            ("T=4096", "T=4099", "T=600", "mxfp4 T=200", "experts", "transposed", "gpt-oss")
+        )
+        assert all(kernel["specialized"] == (large and capability == 90) for kernel in products), call
         if call.startswith("fp8"):
             assert all(kernel["fp8"] == (capability >= 89) for kernel in products), call
         if call == "nvfp4 T=32" and capability == 90:  # one shuffle tells a warp its number

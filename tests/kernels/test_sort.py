@@ -28,7 +28,7 @@ def test_the_kernel_equals_its_twin(device, T, K, E, height):
     rows = torch.arange(len(right_order), device=device)
     assert torch.equal(order[rows].long(), right_order)
     assert torch.equal(position.flatten()[right_order].long(), rows)
-    assert tiles[0] == len(right_tiles)
+    assert tiles[:2].tolist() == [len(right_tiles), 0]
     expert, first, begin, end = tiles[2:].view(-1, 4)[: len(right_tiles)].long().T
     start = begin + (rows[: len(right_tiles)] - first) * height
     assert torch.equal(torch.stack([expert, start, end.minimum(start + height)], dim=1), right_tiles)

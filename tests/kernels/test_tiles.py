@@ -4,6 +4,7 @@ import pytest
 
 from moelab.kernels.device import H100, Device
 from moelab.kernels.experts import tiles
+from moelab.kernels.quantized.tiles import LOOPS, quantized_tiling
 
 DEVICES = [H100, Device(80, 108, 166912), Device(89, 128, 101376)]
 
@@ -32,3 +33,19 @@ def test_plans_are_consistent_for_any_shape():
         assert plan.path != "unsorted" or plan.up.block_m >= T
         assert plan.path == "matvec" or min(plan.up.block_k, plan.down.block_k) >= 16
         assert 1 <= tiles.dense_tiling(shape, device).splits <= E
+
+
+def test_quantised_plans_are_specialised_only_where_those_kernels_can_run():
+    draw, seen = random.Random(0), set()
+    for _ in range(3000):
+        T, E, H, I = int(2 ** draw.uniform(0, 14)), *(2 ** draw.randint(3, 9) * n for n in (1, 24, 12))
+        shape, tma = tiles.Shape(T, draw.randint(1, 8), E, H, I, draw.choice([2, 2, 4])), draw.random() < 0.8
+        formats, invariant = draw.choices(["", *LOOPS], k=2), draw.random() < 0.2
+        plan = quantized_tiling(shape, tuple(formats), H100, invariant, False, tma)
+        assert plan.up.block_m == plan.down.block_m and plan.up.specialized == plan.down.specialized
+        if plan.up.specialized:
+            loop = LOOPS[formats[0]]
+            assert tma and not invariant and shape.itemsize == 2 and loop == LOOPS[formats[1]]
+            assert loop == "unpack" or I % 128 == 0  # or a piece would straddle two block scales
+            seen.add((loop, plan.up.block_m))
+    assert seen == {("unpack", 16), ("unpack", 64), ("unpack", 128), ("fp8", 128)}

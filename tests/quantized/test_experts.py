@@ -65,7 +65,7 @@ def test_layouts_and_mixtures(device, backend, up, down, H, I, options):
     [
         ("fp8_block", Tile(128, 256, 128, 8, 4, half=True), 256),  # it quantises the activations itself
         ("fp8+static", Tile(128, 256, 128, 8, 4), 80),
-        ("fp8_block", Tile(128, 128, 128, 8, 3, persistent=True), 80),
+        ("fp8_block", Tile(128, 128, 128, 8, 3, half=True, maxnreg=128), 80),
         ("nvfp4", Tile(128, 128, 128, 8, 3, half=True), 80),
     ],
 )

@@ -74,6 +74,26 @@ def test_every_token_s_share_is_its_probability(filters, backend, device):
     assert not shares[expected == 0].any()
 
 
+@pytest.mark.parametrize("backend", FAST_BACKENDS)
+def test_so_it_is_where_a_long_row_keeps_few_tokens(backend, device):
+    """The kernels draw these from the row's head."""
+    row = torch.randn(50_000) - 40
+    tokens = torch.cat([torch.tensor([0, 255, 256, 49_999]), 300 + torch.randperm(49_000)[:196]])
+    row[tokens] = torch.linspace(0, -28, 200)[torch.randperm(200)]
+    edges = first_bits(lambda bits: token_at(backend, row.to(device), bits, top_k=200), tokens.sort().values)
+    shares = edges.diff(append=torch.tensor([POINTS])).double() / POINTS
+    expected = row[tokens.sort().values].double().softmax(0)
+    torch.testing.assert_close(shares, expected, rtol=1e-5, atol=5e-16)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_ends_of_a_filtered_map_are_the_first_and_last_tokens_kept(backend, device):
+    row = torch.randn(9000) - 50
+    row[[3, 4500, 8999]] = torch.tensor([-30.0, 0, -25])
+    ids = token_at(backend, row.to(device), torch.tensor([0, POINTS // 2, POINTS - 1]), top_k=3)
+    assert ids.tolist() == [3, 4500, 8999]
+
+
 def test_the_check_fails_a_running_sum_in_fp32():
     tokens = torch.tensor([1001])
     row = with_rare(torch.randn(2050), tokens)

@@ -67,6 +67,18 @@ def test_both_backends_draw_the_same_tokens_with_their_log_probabilities(V, filt
     torch.testing.assert_close(logprobs.cpu(), expected[range(3), ids.cpu()].float(), rtol=1e-5, atol=1e-6)
 
 
+def test_only_rows_that_keep_more_than_their_head_are_read_again(device):
+    """Both kinds share a batch, with an unfiltered row and a greedy one."""
+    cut, head = (pytest.importorskip(f"moelab.kernels.sampling.{name}") for name in ("cut", "head"))
+    logits = torch.cat([zipf(1, 9000), KINDS["flat"](1, 9000), zipf(3, 9000)]).to(device)
+    temperature, top_p = torch.tensor([[0.8, 1, 1, 0, 0.5], [0.9, 0.9, 1, 0.9, 0.99]], device=device)
+    scratch, stride = cut.find_cuts(logits, (temperature, 1), None, (top_p, 1), None)
+    assert (scratch[head.KEPT_AT.value :: stride] > 0).tolist() == [True, False, False, False, True]
+    options = {"temperature": temperature, "top_p": top_p, "seed": 4, "return_logprobs": True}
+    got, want = (moelab.sample(logits, backend=backend, **options) for backend in ("triton", "reference"))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
 @backends
 def test_a_row_with_its_own_seed_ignores_its_position_and_its_batch(backend, device):
     logits = torch.randn(5, 2101, device=device)

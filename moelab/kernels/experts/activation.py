@@ -91,5 +91,5 @@ def derivatives(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.
         by_gate = tl.where(gate > LIMIT, 0.0, (s + ALPHA * g * s * (1 - s)) * (u + 1))
         by_up = tl.where(tl.abs(up) > LIMIT, 0.0, g * s)
     else:
-        by_gate, by_up = tl.where(gate < 0, 0.0, 2 * gate), up  # which has no `by_up`
+        by_gate, by_up = tl.where(gate < 0, 0.0, 2 * gate), up  # relu2 has no up, so the second is unused
     return by_gate, by_up

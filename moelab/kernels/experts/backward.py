@@ -63,7 +63,7 @@ def backward(
         saved = x.new_empty(ids.numel(), weights.gate_up.shape[1])
         up.grouped(x, order, row_tiles, weights.gate_up, weights.gate_up_bias, saved)
 
-    # Only Hopper's kernels gather the rows that they sum over. For the others, a sorted copy costs less.
+    # Hopper's weight gradient gathers its tokens. The plain one needs a sorted copy.
     gathers = tiling.weight_grad.specialized and not interpreting()
 
     def matrix_grad(tokens: Tensor, copy: Tensor | None, rows: Tensor, out: Tensor) -> None:

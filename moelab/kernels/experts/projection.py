@@ -100,13 +100,14 @@ class Projection:
         activation: str = "",
         interleaved: bool = False,
     ) -> None:
+        tile = tile._replace(specialized=False) if interpreting() else tile
         gate = "" if activation in ("", "relu2") else "interleaved" if interleaved else "first"
         (self.E, rows, self.D), sides = w.shape, 2 if gate else 1
         self.N, self.n_blocks = rows // sides, cdiv(rows, tile.block_n)
         self.w, self.tile, self.top_k, self.dtype, self.sms = w, tile, top_k, dtype, properties(w.device).sms
         blocks = tile.block_n, tile.block_n // sides, tile.block_k
         w_load, self.w_descriptor = self.describe(gate, *blocks)
-        if tile.specialized and (w_load == "pointers" or interpreting()):  # the plain kernel takes the tile
+        if tile.specialized and w_load == "pointers":  # the plain kernel takes the tile
             self.tile = tile = tile._replace(specialized=False, pdl=False)
         even, fp32 = self.D % tile.block_k == 0, w.dtype == torch.float32
         self.config = Config(*blocks, even, activation, gate, w_load, tile.swap_ab, fp32)
@@ -203,6 +204,6 @@ class Projection:
         elif self.w.dtype.itemsize > 1 and self.w.mT.has_tma:
             if gate != "first":
                 return "tma_transposed", ([E, D, rows], self.w.mT.strides, [1, block_k, block_n])
-            if self.tile.specialized and not interpreting():  # it loads the gate and the up apart
+            if self.tile.specialized:  # it loads the gate and the up apart
                 return "tma_transposed", ([E, D, rows], self.w.mT.strides, [1, block_k, block_out])
         return "pointers", None

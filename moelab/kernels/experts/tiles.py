@@ -87,7 +87,7 @@ def backward_tiling(shape: Shape, device: Device, batch_invariant: bool = False)
         through_up = fit(_sorted(shape, device, shape.hidden, 2 * shape.width), shape, device)
     weights = Tile(128, 128, 64, 8, 3, group_m=32)
     if _wide(shape, device) and shape.experts * shape.hidden * shape.width >= 128 * 256 * device.sms:
-        weights = Tile(128, 256, 64, 8, 4, group_m=32, specialized=True)
+        weights = Tile(128, 256, 64, 8, 4, specialized=True)
     through_down = through_down._replace(half=False)
     return BackwardTiling(up, through_down, through_up, fit(weights, shape, device))
 
@@ -126,7 +126,7 @@ def _sorted(shape: Shape, device: Device, N: int, D: int) -> Tile:
         return _memory_bound(64, D)._replace(group_m=group_m)
     wide = _wide(shape, device)
     waves = (pairs // 128 + shape.experts // 2) * cdiv(N, 256) / device.sms  # of 128 x 256 tiles
-    # While the widest experts wait on their weights, their few long tiles do better in the plain kernel.
+    # Very wide experts stay bound by memory for longer, and the plain kernel is faster there.
     if wide and per_expert > (160 if shape.width >= 8192 else 80) and waves >= 1.4:
         return Tile(128, 256, 64, 8, 4, group_m, half=True, specialized=True)
     if wide and per_expert > 100 and D >= 8192 and 1 <= waves < 2:  # wide tiles would leave SMs idle for long

@@ -191,9 +191,8 @@ def _bind(
     # Activations that will be quantised are not rounded first. If it can, the up projection prepares them.
     h, tile = (torch.float32 if down.input_format else dtype, ""), tiling.up
     width, sides = down.values.shape[2] * 2, 1 if activation == "relu2" else 2
-    cheap = (
-        tile.specialized or tile.block_m <= 32
-    )  # in other tiles, the scattered stores cost more than they save
+    # In other tiles, the scattered stores cost more than they save.
+    cheap = tile.specialized or tile.block_m <= 32
     if down.format and not down.input_format and cheap and width % tiling.down.block_k == 0:
         h = dtype, "permuted"  # for FP4 weights alone
     elif LOOPS.get(gate_up.format) == LOOPS.get(down.format) == "fp8" and tile.block_n == 128 * sides:

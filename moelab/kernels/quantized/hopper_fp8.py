@@ -52,10 +52,8 @@ def _multiply(
             args.matrices, (expert, pid_n), rows, mask, gl.minimum(step + 1, STEPS - 1), CONFIG
         )
         slot = pipeline.wait_full(pipe.stages, turn + step)
-        a, w = (
-            buffers.matrix(args.buffers.a, slot).slice(64 * GROUP, 64),
-            buffers.matrix(args.buffers.b, slot),
-        )
+        a = buffers.as_2d(args.buffers.a, slot).slice(64 * GROUP, 64)
+        w = buffers.as_2d(args.buffers.b, slot)
         product = hopper.warpgroup_mma(a, w.slice(0, 128).permute((1, 0)), zeros, use_acc=False)
         left = fp8.multiply_add(product, scales[0] * scales[1], left)
         product = hopper.warpgroup_mma(a, w.slice(128, 128).permute((1, 0)), zeros, use_acc=False)
@@ -75,9 +73,9 @@ def _finish(acc: gl.tensor, args: Args, GROUP: gl.constexpr, tile: gl.tuple) -> 
         columns = pid_n * 128 + gl.arange(0, 128, gl.SliceLayout(0, result.type.layout))[None, :]
         codes = encode_result(result, rows, rows < stop, columns, pid_n, args.matrices, CONFIG)
         result = codes.to(args.out.dtype, bitcast=True)
-        tma.store_wait(0)  # it fills the first buffer every time
+        tma.store_wait(0)  # an FP8 result always takes buffer 0, whose last store must have been read
     buffers.store(
-        args.out, args.buffers, GROUP, result, buffers.corner(start, stop, pid_n * CONFIG.BLOCK_OUT)
+        args.out, args.buffers, GROUP, result, buffers.ragged_indices(start, stop, pid_n * CONFIG.BLOCK_OUT)
     )
 
 

@@ -207,7 +207,7 @@ def _unpack(
 ) -> gl.tensor:
     """64 rows of a stage's weights, as wgmma's left operand."""
     DTYPE: gl.constexpr = args.a_buffers.dtype
-    words = buffers.matrix(args.w_buffers, slot).slice(ROW, 64).load(_word_layout(args.CONFIG.bits))
+    words = buffers.as_2d(args.w_buffers, slot).slice(ROW, 64).load(_word_layout(args.CONFIG.bits))
     weights = unpack.to_weights(
         unpack.to_pairs(words, DTYPE, args.CONFIG), codes[:, :, None], DTYPE, args.CONFIG
     )
@@ -224,11 +224,9 @@ def _store(
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, 4 if PERMUTED else 8], [2, 16] if PERMUTED else [4, 8], [4, 1], [1, 0]
     )
-    result, lane = (
-        result.to(args.out.dtype.element_ty).permute(1, 0),
-        gl.arange(0, 64, gl.SliceLayout(0, LAYOUT)),
-    )
-    if PERMUTED:  # as `in_register_order`. The consumer has two of the four threads' numbers.
+    result = result.to(args.out.dtype.element_ty).permute(1, 0)
+    lane = gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
+    if PERMUTED:  # as `in_register_order`: of each 8 columns, consumer 0 writes the first 4
         result = result.reshape(HEIGHT, 2, 4, 2, 4).permute(0, 2, 4, 1, 3).reshape(HEIGHT, 64)
         columns = first + lane // 4 * 8 + 4 * GROUP + lane % 4
     else:
@@ -238,9 +236,18 @@ def _store(
     gl.store(target, gl.convert_layout(result, LAYOUT), (rows < stop) & (columns[None, :] < N))
 
 
-def launch(projection: Any, a: Tensor, order: Tensor | None, tiles: Tensor, w: Tensor, *rest: Any) -> None:
+def launch(
+    projection: Any,
+    a: Tensor,
+    order: Tensor | None,
+    tiles: Tensor,
+    w: Tensor,
+    matrices: Any,
+    out: Tensor,
+    saved: None,
+) -> None:
     """As `experts.hopper.gemm.launch`. A tile that caps its registers gets two programs on each SM."""
-    (matrices, out, _), programs = rest, projection.sms * (2 if projection.tile.maxnreg else 1)
+    programs = projection.sms * (2 if projection.tile.maxnreg else 1)
     _bind(projection)(programs, a, order, tiles, w.view(torch.int32), matrices, out, a.stride(0))
 
 
@@ -252,5 +259,5 @@ def _bind(projection: Any) -> Launcher:
     side, row = (words, 2 * words) if config.gate == "interleaved" else (N * words, words)
     shape, strides = [projection.E, sides, N, words], [sides * N * words, side, row, 1]
     w = buffers.swizzled(TensorDescriptor, shape, strides, [1, sides, config.BLOCK_OUT, 4 * config.bits])
-    options = pipeline.options(104, 32) if tile.maxnreg else pipeline.options(216, 72)
+    options = pipeline.options(104, 32) if tile.maxnreg == 80 else pipeline.options(216, 72)
     return projection.bind(hopper_unpack_gemm, {"w": w}, STAGES=tile.num_stages, **options)

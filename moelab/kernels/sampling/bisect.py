@@ -54,8 +54,8 @@ def bisect(
     It is the highest, or one that overshoots by less than the slack there, `unit * 2**((cut - top) * scale)`.
     With a token's own weight as the slack, the two keep the same tokens.
 
-    The first steps interpolate, which halves their number. They take log |weight - pole| to be linear in
-    the cut, as it is under Zipf's law with the pole at no tokens, or at all the mass.
+    The first steps interpolate log |weight - pole|, which is about linear in the cut, and so halve the number
+    of steps. `pole` is the weight's asymptote: -1 for counts, and just over the total for mass.
     """
     top, scale, unit = slack
     at_low, at_high, steps, stalls = tl.cast(total, tl.int32), 0, 0, 0
@@ -67,10 +67,8 @@ def bisect(
             goal = _rank(tl.abs(target + 0.5 * (leeway - 1) - pole))
             aim = low + (high - low) * (first - goal) / (first - last)
             middle = tl.where((low < aim) & (aim < high), aim, middle)
-        weight, leeway = (
-            tl.sum(tl.where(values >= middle, weights, 0)),
-            unit * tl.exp2((middle - top) * scale),
-        )
+        weight = tl.sum(tl.where(values >= middle, weights, 0))
+        leeway = unit * tl.exp2((middle - top) * scale)
         stalls += ((weight == at_low) | (weight == at_high)).to(tl.int32)
         if weight >= target:
             low, at_low = middle, weight

@@ -17,10 +17,8 @@ SAMPLE, RUN = tl.constexpr(4096), tl.constexpr(8)  # a run of logits shares one 
 PARTS, WARPS = tl.constexpr(16), tl.constexpr(4)  # programs to a row, and warps to a program
 EARLY_ROWS = tl.constexpr(8)  # so many rows are fetched into L2 while the floors are found
 # A row's scratch, in floats, starts with its floor, which its cut replaces.
-TOP_AT, KEPT_AT = (
-    tl.constexpr(1),
-    tl.constexpr(2),
-)  # its top logit; the mass kept, if the head has it all, or 0
+TOP_AT = tl.constexpr(1)  # its top logit
+KEPT_AT = tl.constexpr(2)  # the mass that it keeps, if the head has all of that, or else 0
 PARTS_AT = tl.constexpr(32)  # [3,PARTS]: each part's top logit, its mass, and whether its list fits
 LIST_AT = tl.constexpr(96)  # the head, and later the lists of `search.py`, which are twice as long
 IDS_AT = tl.constexpr(LIST_AT.value + HEAD.value + SLACK)

@@ -51,7 +51,7 @@ def draw_or_weigh(
     LOWEST: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A row's first program draws from its head. If that will not do, its programs weigh its blocks.
+    """If the head has every kept token, the row's first program draws. If not, all weigh its blocks.
 
     The last rows go first, since an earlier kernel may have left them in L2.
     """

@@ -78,24 +78,27 @@ def allocate(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_des
 
 
 @gluon.jit
-def allocate_all(ROWS: gl.constexpr, COLUMNS: gl.constexpr, b: gl.tensor, out: gl.tensor) -> Buffers:
-    """Four stages and the stores, which is all that an SM has. `a` is shaped as a `ragged` block."""
+def allocate_all(
+    ROWS: gl.constexpr, COLUMNS: gl.constexpr, b: gl.tensor, out: gl.tensor, B_LOADS: gl.constexpr = 1
+) -> Buffers:
+    """Four stages and four store buffers: 224 KB, nearly all of an SM's shared memory.
+
+    `a` is shaped as a `ragged` block. A stage of `b` holds B_LOADS of its blocks, side by side.
+    """
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, b.dtype.primitive_bitwidth, 4)
+    SHAPE: gl.constexpr = [4] + b.block_shape[:-1] + [B_LOADS * b.block_shape[-1]]  # noqa: RUF005
     a = gl.allocate_shared_memory(b.dtype, [4, 1, 1, ROWS, COLUMNS], LAYOUT)
-    # Transposed weights with the gate first come in two loads, side by side.
-    SHAPE: gl.constexpr = [1, 64, 256] if b.block_shape == [1, 64, 128] else b.block_shape
-    return Buffers(a, gl.allocate_shared_memory(b.dtype, [4] + SHAPE, b.layout), allocate(out, 4))  # noqa: RUF005
+    return Buffers(a, gl.allocate_shared_memory(b.dtype, SHAPE, b.layout), allocate(out, 4))
 
 
 @gluon.jit
-def matrix(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+def as_2d(buffers: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     buffer = buffers.index(index)
     return buffer.reshape([buffer.numel // buffer.shape[-1], buffer.shape[-1]])
 
 
 @gluon.jit
-def corner(start: gl.tensor, stop: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """The indices of a `ragged` block."""
+def ragged_indices(start: gl.tensor, stop: gl.tensor, column: gl.tensor) -> gl.tuple:
     outer, inner, row = to_ragged_indices(start, stop - start, 0)
     return gl.to_tensor(outer), inner, row, gl.to_tensor(column)
 
@@ -116,10 +119,10 @@ def store(
         index = 2 * GROUP + (FIRST + i) % 2
         tma.store_wait(1)
         if TRANSPOSE:
-            matrix(buffers.out, index).store(parts[i].permute(1, 0))
+            as_2d(buffers.out, index).store(parts[i].permute(1, 0))
             at = (indices[0], indices[2] + i * WIDTH, indices[1])
         else:
-            matrix(buffers.out, index).store(parts[i])
+            as_2d(buffers.out, index).store(parts[i])
             at = indices[:-1] + (indices[-1] + i * WIDTH,)  # noqa: RUF005
         hopper.fence_async_shared()
         tma_store(out, at, buffers.out.index(index))
@@ -131,11 +134,11 @@ def zeros() -> gl.tensor:
 
 
 @gluon.jit
-def nothing_held(out: gl.tensor, result: gl.tensor) -> gl.tuple:
-    """A block like the last 128 columns of `result`, and indices that are out of bounds.
+def no_pending_store(out: gl.tensor, result: gl.tensor) -> gl.tuple:
+    """A dummy for the last 128 columns of `result`. Its indices are out of bounds, so TMA drops it.
 
-    The stores' buffers take half of a tile. So a consumer holds the other half in registers, and stores it
-    once the next tile's product is under way.
+    The store buffers take half of a tile. So a consumer keeps the other half *pending* in registers, and
+    stores it once the next tile's product is under way.
     """
     block = split_columns(result.to(out.dtype), result.shape[1] // 128)[-1]
     indices = (gl.to_tensor(0),) * (len(out.block_shape) - 1)
@@ -180,6 +183,6 @@ def _step(
     ADD: gl.constexpr,
 ) -> gl.tensor:
     slot = pipeline.wait_full(pipe.stages, turn)
-    a, b = matrix(buffers.a, slot).slice(64 * GROUP, 64, 1 if FORM == "tn" else 0), matrix(buffers.b, slot)
+    a, b = as_2d(buffers.a, slot).slice(64 * GROUP, 64, 1 if FORM == "tn" else 0), as_2d(buffers.b, slot)
     a, b = a.permute((1, 0)) if FORM == "tn" else a, b.permute((1, 0)) if FORM == "nt" else b
     return hopper.warpgroup_mma_wait(1, deps=(hopper.warpgroup_mma(a, b, acc, use_acc=ADD, is_async=True),))

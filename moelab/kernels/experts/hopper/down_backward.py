@@ -71,7 +71,7 @@ def _load(pipe: pipeline.Pipe, args: gemm.Args, tile: gl.tuple, turn: gl.tensor)
         for side in gl.static_range(SIDES):
             step = steps + SIDES * i + side
             slot, full = pipeline.begin_stage(pipe, turn + step, 128 * 128)
-            indices = buffers.corner(tile[1], tile[2], tile[3] * 256 + 64 * i)
+            indices = buffers.ragged_indices(tile[1], tile[2], tile[3] * 256 + 64 * i)
             buffers.tma_load(args.more.saved[side], indices, full, args.buffers.a.index(slot))
             pipeline.end_stage(pipe, full, step, steps + 4 * SIDES)
     return turn + steps + 4 * SIDES
@@ -118,17 +118,15 @@ def _finish(
         column = pid_n * 256 + 64 * i
         for side in gl.static_range(SIDES):
             slot = pipeline.wait_full(pipe.stages, turn + SIDES * i + side)
-            sides += (buffers.matrix(args.buffers.a, slot).slice(64 * GROUP, 64).load(LAYOUT).to(gl.float32),)
+            sides += (buffers.as_2d(args.buffers.a, slot).slice(64 * GROUP, 64).load(LAYOUT).to(gl.float32),)
             pipeline.release(pipe.stages, turn + SIDES * i + side)
-        h, indices = activate(sides[0], sides[-1], ACTIVATION), buffers.corner(start, stop, column)
+        h, indices = activate(sides[0], sides[-1], ACTIVATION), buffers.ragged_indices(start, stop, column)
         dots += gl.sum(h * b[i], 1)
         weighted_h = (s[:, None] * h).to(args.out.dtype)
         if args.more.d_gate is not None:
             by_gate, by_up = derivatives(sides[0], sides[-1], ACTIVATION)
-            d_gate, d_up = (
-                (s[:, None] * b[i] * by_gate).to(args.out.dtype),
-                (s[:, None] * b[i] * by_up).to(args.out.dtype),
-            )
+            d_gate = (s[:, None] * b[i] * by_gate).to(args.out.dtype)
+            d_up = (s[:, None] * b[i] * by_up).to(args.out.dtype)
             if args.more.d_up is not None:
                 buffers.store(args.more.d_up, args.buffers, GROUP, d_up, indices, STORES * i)
                 buffers.store(args.more.d_gate, args.buffers, GROUP, d_gate, indices, STORES * i + 1)
@@ -139,7 +137,7 @@ def _finish(
                     args.buffers,
                     GROUP,
                     both,
-                    buffers.corner(start, stop, SIDES * column),
+                    buffers.ragged_indices(start, stop, SIDES * column),
                     STORES * i,
                 )
         buffers.store(args.out, args.buffers, GROUP, weighted_h, indices, STORES * i + STORES - 1)

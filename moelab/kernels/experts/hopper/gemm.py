@@ -54,7 +54,8 @@ def hopper_gemm(
     CONFIG: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    shared, saved = buffers.allocate_all(128, CONFIG.BLOCK_K, w, out), (saved_gate, saved_up)
+    W_LOADS: gl.constexpr = 2 if CONFIG.w_load == "tma_transposed" and CONFIG.gate == "first" else 1
+    shared, saved = buffers.allocate_all(128, CONFIG.BLOCK_K, w, out, W_LOADS), (saved_gate, saved_up)
     pdl_wait(PDL)
     pipeline.run(
         find, load, CONSUME, 4, REGISTERS, gl.load(tiles) * n_blocks, tiles + 1,
@@ -91,13 +92,12 @@ def load(
                 k = (first + i) * CONFIG.BLOCK_K
                 _load_weights(args, tile, k, args.buffers.b.index(slot), full)
                 if args.order is None:
-                    corner = buffers.corner(start, stop, k)
+                    corner = buffers.ragged_indices(start, stop, k)
                     buffers.tma_load(args.a, corner, full, args.buffers.a.index(slot))
                 else:
-                    mask = (rows < stop) & (
-                        (k + d < args.matrices.D) | CONFIG.EVEN_K
-                    )  # zeros take less power
-                    target = buffers.matrix(args.buffers.a, slot)
+                    # Rows past the expert's last are filled with zeros, which draw less power.
+                    mask = (rows < stop) & ((k + d < args.matrices.D) | CONFIG.EVEN_K)
+                    target = buffers.as_2d(args.buffers.a, slot)
                     buffers.gather(target, source + i * CONFIG.BLOCK_K, mask)
                 pipeline.end_stage(pipe, full, first + i, steps + MORE)
         if args.order is not None:
@@ -131,24 +131,24 @@ def consume(pipe: pipeline.Pipe, args: Args, GROUP: gl.constexpr) -> None:
     FORM: gl.constexpr = "nn" if args.CONFIG.w_load == "tma_transposed" else "nt"
     tile, taken = pipeline.next_tile(pipe, 0)
     turn, steps = 0, gl.cdiv(args.matrices.D, 64)
-    held = buffers.nothing_held(args.out, split_gate(buffers.zeros(), args.CONFIG)[0])
+    pending = buffers.no_pending_store(args.out, split_gate(buffers.zeros(), args.CONFIG)[0])
     while tile[0] >= 0:
         if tile[1] + 64 * GROUP < tile[2]:
             acc = buffers.begin_product(pipe, args.buffers, GROUP, turn, FORM)
-            buffers.store(args.out, args.buffers, GROUP, held[0], held[1])
+            buffers.store(args.out, args.buffers, GROUP, pending[0], pending[1])
             acc = buffers.end_product(pipe, args.buffers, GROUP, turn, FORM, acc, steps)
-            held = _finish(acc, args, tile, GROUP)
+            pending = _finish(acc, args, tile, GROUP)
         else:
             pipeline.skip(pipe, turn, steps)
         tile, taken = pipeline.next_tile(pipe, taken)
         turn += steps
-    buffers.store(args.out, args.buffers, GROUP, held[0], held[1])
+    buffers.store(args.out, args.buffers, GROUP, pending[0], pending[1])
     tma.store_wait(0)
 
 
 @gluon.jit
 def _finish(acc: gl.tensor, args: Args, tile: gl.tuple, GROUP: gl.constexpr) -> gl.tuple:
-    """Add the bias, activate and store. Returns the last 128 columns, for the consumer to hold."""
+    """Add the bias, activate and store. Returns the last 128 columns, which stay pending."""
     CONFIG: gl.constexpr = args.CONFIG
     PARTS: gl.constexpr = CONFIG.BLOCK_OUT // 128
     expert, start, stop, pid_n = tile
@@ -156,15 +156,15 @@ def _finish(acc: gl.tensor, args: Args, tile: gl.tuple, GROUP: gl.constexpr) -> 
         columns = gl.arange(0, 256, gl.SliceLayout(0, acc.type.layout))[None, :]
         rows, mask, height = weight_rows(columns, pid_n, args.matrices.N, CONFIG)
         acc += gl.load(args.matrices.bias + expert.to(gl.int64) * height + rows, mask, 0.0).to(gl.float32)
-    gate, up = split_gate(acc, CONFIG)
+    (gate, up), (saved_gate, saved_up) = split_gate(acc, CONFIG), args.more
     gates, ups = split_columns(gate, PARTS), split_columns(up, PARTS)
     for i in gl.static_range(PARTS):
-        indices = buffers.corner(start + 64 * GROUP, stop, pid_n * CONFIG.BLOCK_OUT + 128 * i)
-        if args.more[0] is not None:
-            buffers.store(args.more[0], args.buffers, GROUP, gates[i], indices)
+        indices = buffers.ragged_indices(start + 64 * GROUP, stop, pid_n * CONFIG.BLOCK_OUT + 128 * i)
+        if saved_gate is not None:
+            buffers.store(saved_gate, args.buffers, GROUP, gates[i], indices)
         result = apply_activation(gates[i], ups[i], CONFIG).to(args.out.dtype)
-        if args.more[1] is not None:
-            buffers.store(args.more[1], args.buffers, GROUP, ups[i], indices)
+        if saved_up is not None:
+            buffers.store(saved_up, args.buffers, GROUP, ups[i], indices)
         if i < PARTS - 1:
             buffers.store(args.out, args.buffers, GROUP, result, indices)
     return result, indices

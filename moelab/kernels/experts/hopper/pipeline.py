@@ -49,7 +49,7 @@ class Ring(NamedTuple):
 class Pipe(NamedTuple):
     stages: Ring
     tiles: Ring
-    numbers: Any  # four for each slot of `tiles`. A negative first one ends the work.
+    tile_info: Any  # (expert, start, stop, block) for each slot of `tiles`. Expert -1 ends the work.
     wanted: Any  # an mbarrier: the producer will soon need another tile
 
 
@@ -68,13 +68,13 @@ def run(
 
     Keep its constants at the top level. Triton 3.6 gives other warps None for those in a nested tuple.
     """
-    numbers = gl.allocate_shared_memory(gl.int32, [8, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tile_info = gl.allocate_shared_memory(gl.int32, [8, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     # A stage is full when TMA's bytes have come, and the copies of all the producer's 64 threads.
     stages, tiles = (
         Ring(_barriers(STAGES, 1 + 64), _barriers(STAGES, 2)),
         Ring(_barriers(2, 1), _barriers(2, 3)),
     )
-    pipe = Pipe(stages, tiles, numbers, _barriers(1, 1).index(0))
+    pipe = Pipe(stages, tiles, tile_info, _barriers(1, 1).index(0))
     fence_async_shared()
     gl.warp_specialize(
         [
@@ -116,8 +116,8 @@ def _schedule(pipe: Pipe, args: gl.tuple, FIND: gl.constexpr, jobs: gl.tensor, c
     while job < jobs:
         _post(pipe, turn, FIND(job, args))
         mbarrier.wait(pipe.wanted, turn & 1)
-        ticket = gl.atomic_add(counter, 1, sem="relaxed")  # one is drawn for each job done
-        gl.store(counter, 0, ticket == jobs - 1)
+        ticket = gl.atomic_add(counter, 1, sem="relaxed")
+        gl.store(counter, 0, ticket == jobs - 1)  # each job takes one ticket, so the last one resets it
         job, turn = gl.num_programs(0) + ticket, turn + 1
     _post(pipe, turn, (-1, 0, 0, 0))
 
@@ -126,7 +126,7 @@ def _schedule(pipe: Pipe, args: gl.tuple, FIND: gl.constexpr, jobs: gl.tensor, c
 def _post(pipe: Pipe, turn: gl.tensor, tile: gl.tuple) -> None:
     slot = _wait_empty(pipe.tiles, turn)
     for i in gl.static_range(4):
-        pipe.numbers.index(4 * slot + i).store(
+        pipe.tile_info.index(4 * slot + i).store(
             gl.full([1], tile[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
         )
     debug_barrier()
@@ -135,13 +135,13 @@ def _post(pipe: Pipe, turn: gl.tensor, tile: gl.tuple) -> None:
 
 @gluon.jit
 def next_tile(pipe: Pipe, taken: gl.tensor) -> gl.tuple:
-    """The tile after the `taken` that this role has had, and their new number."""
+    """Wait for this role's next tile. Returns it, and `taken + 1`."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     turn = gl.to_tensor(taken)
     tile: gl.tuple = ()
     slot = wait_full(pipe.tiles, turn)
     for i in gl.static_range(4):
-        tile += (gl.sum(pipe.numbers.index(4 * slot + i).load(LAYOUT)),)
+        tile += (gl.sum(pipe.tile_info.index(4 * slot + i).load(LAYOUT)),)
     release(pipe.tiles, turn)
     return tile, turn + 1
 
@@ -163,6 +163,7 @@ def begin_stage(pipe: Pipe, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def end_stage(pipe: Pipe, full: gl.shared_memory_descriptor, step: gl.tensor, steps: gl.tensor) -> None:
+    """As in the loops that Triton pipelines, no proxy fence stands between a gather and wgmma."""
     async_copy.mbarrier_arrive(full, increment_count=False)
     if step == gl.maximum(steps - LEAD, 0):
         mbarrier.arrive(pipe.wanted)
@@ -177,9 +178,9 @@ def wait_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def release(ring: Ring, turn: gl.tensor, pred: gl.tensor = True) -> None:
+def release(ring: Ring, turn: gl.tensor) -> None:
     debug_barrier()  # one thread arrives for all of the role's
-    mbarrier.arrive(ring.empty.index(turn % ring.full.shape[0]), pred=pred)
+    mbarrier.arrive(ring.empty.index(turn % ring.full.shape[0]))
 
 
 @gluon.jit

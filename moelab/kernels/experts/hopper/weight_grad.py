@@ -18,6 +18,8 @@ from moelab.kernels.experts.blocks import split_columns
 from moelab.kernels.experts.hopper import buffers, pipeline
 from moelab.kernels.launch import Launcher, cached, pdl_wait
 
+MAX_GROUP = 32  # of the row tiles that run side by side
+
 
 class Args(NamedTuple):
     x: Any
@@ -92,8 +94,8 @@ def _load(pipe: pipeline.Pipe, args: Args, tile: gl.tuple, turn: gl.tensor) -> g
         mask = (lane < stop - first) & ((column < args.M) | (args.M % 128 == 0))
         pairs = gl.load(args.order + first + 64 + lane, lane < stop - first - 64, 0)  # the next step's
         slot, full = pipeline.begin_stage(pipe, turn + step, 128 * 256)
-        buffers.tma_load(args.rows, buffers.corner(first, stop, n), full, args.buffers.b.index(slot))
-        buffers.gather(buffers.matrix(args.buffers.a, slot), source, mask)
+        buffers.tma_load(args.rows, buffers.ragged_indices(first, stop, n), full, args.buffers.b.index(slot))
+        buffers.gather(buffers.as_2d(args.buffers.a, slot), source, mask)
         pipeline.end_stage(pipe, full, step, steps)
     return turn + steps
 
@@ -101,18 +103,18 @@ def _load(pipe: pipeline.Pipe, args: Args, tile: gl.tuple, turn: gl.tensor) -> g
 @gluon.jit
 def _consume(pipe: pipeline.Pipe, args: Args, GROUP: gl.constexpr) -> None:
     tile, taken = pipeline.next_tile(pipe, 0)
-    turn, held = 0, buffers.nothing_held(args.out, buffers.zeros())
+    turn, pending = 0, buffers.no_pending_store(args.out, buffers.zeros())
     while tile[0] >= 0:
         m, n, steps = _place(tile, args)
         acc = buffers.begin_product(pipe, args.buffers, GROUP, turn, "tn")
-        buffers.store(args.out, args.buffers, GROUP, held[0], held[1], 0, args.TRANSPOSE)
+        buffers.store(args.out, args.buffers, GROUP, pending[0], pending[1], 0, args.TRANSPOSE)
         acc = buffers.end_product(pipe, args.buffers, GROUP, turn, "tn", acc, steps)
         left, right = split_columns(acc.to(args.out.dtype), 2)
         buffers.store(args.out, args.buffers, GROUP, left, (tile[0], m + 64 * GROUP, n), 0, args.TRANSPOSE)
-        held = right, (tile[0], m + 64 * GROUP, n + 128)
+        pending = right, (tile[0], m + 64 * GROUP, n + 128)
         tile, taken = pipeline.next_tile(pipe, taken)
         turn += steps
-    buffers.store(args.out, args.buffers, GROUP, held[0], held[1], 0, args.TRANSPOSE)
+    buffers.store(args.out, args.buffers, GROUP, pending[0], pending[1], 0, args.TRANSPOSE)
     tma.store_wait(0)
 
 
@@ -134,6 +136,6 @@ def _bind(device: torch.device, top_k: int, transpose: bool, E: int, M: int, N: 
     }
     return Launcher(
         hopper_weight_grad, device, True, tma, jobs=E * m_blocks * n_blocks, K=top_k, M=M, N_BLOCKS=n_blocks,
-        GROUP_M=max(size for size in range(1, 33) if m_blocks % size == 0), TRANSPOSE=transpose,
+        GROUP_M=max(size for size in range(1, MAX_GROUP + 1) if m_blocks % size == 0), TRANSPOSE=transpose,
         **pipeline.options(216, 72),
     )  # fmt: skip
