@@ -1,6 +1,6 @@
-"""Measure the README's speed figures against all the peers, into files like the stored runs.
+"""Measure the README's speed figures against all the peers. By default it makes the stored runs' files.
 
-Each job has a process. They all compile at once, and then each tunes and times alone on the card.
+Each job has a process. They compile side by side, and then each tunes and times alone on the card.
 """
 
 import argparse
@@ -33,6 +33,7 @@ PEERS = {
     "eager": SMALL_BATCH,
 }
 ADAPTERS = sorted({spec.partition(":")[0] for specs in PEERS.values() for spec in specs})
+AT_ONCE = 10  # workers that compile side by side: more would not fit in 80 GB
 # A worker whose log stands still for so many seconds has hung.
 COMPILE_PATIENCE, TIMING_PATIENCE = 300.0, 90.0
 ENVIRONMENT = {
@@ -58,9 +59,9 @@ def plan(args: argparse.Namespace, gpu: bool) -> Iterator[Job]:
         kept = [spec for spec in PEERS[suite] if gpu and spec.partition(":")[0] not in args.without]
         return [word for spec in kept for word in (option, f"benchmarks.peers.{spec}")]
 
-    rounds = ["--rounds", str(args.rounds)] if args.rounds else []
     for part in args.parts:
-        common = ["--suite", part, *peers(part), *rounds]
+        rounds = args.rounds or (9 if part == "sampling" else 5)
+        common = ["--suite", part, *peers(part), "--rounds", str(rounds)]
         if part == "sampling":
             yield Job(part, part, [*common, "--rows", *args.rows])
             yield Job(part, "tail", ["--suite", "tail", *peers("tail")])
@@ -68,13 +69,14 @@ def plan(args: argparse.Namespace, gpu: bool) -> Iterator[Job]:
             yield Job(part, part, [*common, *peers("tail", "--sampler-peer")])
         else:
             shapes, tokens = options.GPU_GRIDS[part] if gpu else options.CPU_GRID
-            common += ["--routing", *args.routing, "--tokens", *map(str, args.tokens or tokens)]
+            routings = args.routing or (["uniform"] if part == "quantized" else problems.ROUTINGS)
+            common += ["--routing", *routings, "--tokens", *map(str, args.tokens or tokens)]
             for lane, shape in enumerate(dict.fromkeys(args.shapes or shapes)):
                 yield Job(part, f"{part}-{shape}", [*common, "--shapes", shape], lane)
     if gpu and not (args.shapes or args.tokens):  # the stored files hold these too
         for part, suites in (("experts", ["dense", "model"]), ("quantized", ["quantized_dense"])):
             if part in args.parts:
-                yield Job(part, suites[0], ["--suite", *suites, *rounds])
+                yield Job(part, suites[0], ["--suite", *suites])
 
 
 class Worker:
@@ -159,17 +161,19 @@ def run_jobs(jobs: Sequence[Job], folder: Path) -> int:
         return merge([worker for worker in workers if worker.job.part == part], folder)
 
     try:
-        for job in sorted(jobs, key=lambda job: job.name != "sampling"):  # its nvcc builds take longest
-            workers.append(Worker(job, folder / "jobs"))
-        workers.sort(key=lambda worker: jobs.index(worker.job))
-        say(f"compiling in {len(workers)} processes, whose logs are in {folder / 'jobs'}")
-        compiling = list(workers)
-        while compiling:
+        say(f"compiling {len(jobs)} jobs, whose logs are in {folder / 'jobs'}")
+        waiting = sorted(jobs, key=lambda job: job.name != "sampling")  # its nvcc builds take longest
+        compiling: list[Worker] = []
+        while waiting or compiling:
+            if waiting and len(compiling) < AT_ONCE:
+                workers.append(Worker(waiting.pop(0), folder / "jobs"))
+                compiling.append(workers[-1])
             time.sleep(0.1)
             for worker in list(compiling):
                 if (ready := worker.ready.exists()) or not worker.running(COMPILE_PATIENCE):
                     compiling.remove(worker)
                     say(f"{worker.job.name}: {'compiled' if ready else worker.outcome()}")
+        workers.sort(key=lambda worker: jobs.index(worker.job))
         for worker in workers:
             if worker.ready.exists():
                 worker.take_turn()
@@ -196,9 +200,9 @@ def make_parser() -> argparse.ArgumentParser:
     add("parts", nargs="*", metavar="PART", default=PARTS, help=f"default: all of {', '.join(PARTS)}")
     add("--shapes", nargs="+", metavar="SHAPE", help=grids)
     add("--tokens", nargs="+", type=int, metavar="T", help=grids)
-    add("--routing", nargs="+", choices=problems.ROUTINGS, default=["uniform"], help="default: uniform")
-    add("--rows", nargs="+", choices=logits.ROWS, default=["zipf"], help="sampling; default: zipf")
-    add("--rounds", type=int, help="turns that each contender takes in a cell (default: 3; sampling: 9)")
+    add("--routing", nargs="+", choices=problems.ROUTINGS, help="default: all; quantized: uniform")
+    add("--rows", nargs="+", choices=logits.ROWS, default=logits.ROWS, help="sampling; default: all")
+    add("--rounds", type=int, help="turns that each contender takes in a cell (default: 5; sampling: 9)")
     add("--without", nargs="+", choices=ADAPTERS, default=[], help="leave these adapters out")
     return parser
 

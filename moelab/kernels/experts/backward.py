@@ -1,4 +1,4 @@
-"""The experts' backward pass on the host. Nothing is atomic, and nothing is read back.
+"""The experts' backward pass on the host. No sum is atomic, and nothing is read back.
 
 The sort is stable, so running it again finds the rows of the saved pre-activations. Each scratch buffer is
 freed as early as it can be, and work that no wanted gradient needs is skipped.

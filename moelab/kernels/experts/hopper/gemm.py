@@ -156,7 +156,8 @@ def _finish(acc: gl.tensor, args: Args, tile: gl.tuple, GROUP: gl.constexpr) -> 
         columns = gl.arange(0, 256, gl.SliceLayout(0, acc.type.layout))[None, :]
         rows, mask, height = weight_rows(columns, pid_n, args.matrices.N, CONFIG)
         acc += gl.load(args.matrices.bias + expert.to(gl.int64) * height + rows, mask, 0.0).to(gl.float32)
-    (gate, up), (saved_gate, saved_up) = split_gate(acc, CONFIG), args.more
+    gate, up = split_gate(acc, CONFIG)
+    saved_gate, saved_up = args.more
     gates, ups = split_columns(gate, PARTS), split_columns(up, PARTS)
     for i in gl.static_range(PARTS):
         indices = buffers.ragged_indices(start + 64 * GROUP, stop, pid_n * CONFIG.BLOCK_OUT + 128 * i)
