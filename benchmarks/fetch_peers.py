@@ -208,9 +208,7 @@ def trim_cake(root: Path) -> None:
 def unpack(wheels: dict[str, ZipFile], folder: Path) -> None:
     unpack_vllm(wheels["vllm"], folder)
     unpack_flashinfer(wheels["flashinfer_python"], folder)
-    take(
-        wheels["apache_tvm_ffi"], "", folder, "*"
-    )  # with its dist-info, through which it finds its libraries
+    take(wheels["apache_tvm_ffi"], "", folder, "*")  # it finds its libraries through its dist-info
     take(wheels["liger_kernel"], "", folder, "liger_kernel")
     (folder / "liger_kernel/ops/__init__.py").write_text("")  # it imports every other Liger kernel
     take(wheels["sonic_moe"], "", folder, "sonicmoe")
@@ -224,7 +222,7 @@ def main() -> None:
     parser.add_argument("--wheels", type=Path, help="keep the wheels in this folder, and reuse those it has")
     args = parser.parse_args()
     folder = args.folder.resolve()
-    fetched = any((folder / name).is_dir() for name in ("vllm_parts", "vllm_src"))
+    fetched = (folder / "vllm_parts").is_dir()
     if folder.exists() and not fetched and (not folder.is_dir() or any(folder.iterdir())):
         parser.error(f"the folder is replaced, so it must be empty or an earlier fetch, and {folder} is not")
     if args.wheels and args.wheels.resolve().is_relative_to(folder):

@@ -29,7 +29,6 @@ PEERS = {
     "training": ["sonic:experts", "liger:experts"],
     "quantized": ["vllm:fp8_block", "deepgemm:fp8_block", "triton_kernels:mxfp4"],
     "sampling": [*SAMPLERS, "flashinfer_samplers:cake"],
-    "tail": SAMPLERS,
     "eager": SMALL_BATCH,
 }
 ADAPTERS = sorted({spec.partition(":")[0] for specs in PEERS.values() for spec in specs})
@@ -49,30 +48,29 @@ class Job(NamedTuple):
     part: str  # whose file gets its cells
     name: str
     options: list[str]  # of `python -m moelab.bench`
-    lane: int = 0  # its place among the part's shapes
 
 
 def plan(args: argparse.Namespace, gpu: bool) -> Iterator[Job]:
     """The jobs, in the order of their turns. A CPU has no peers."""
 
-    def peers(suite: str, option: str = "--peer") -> list[str]:
-        kept = [spec for spec in PEERS[suite] if gpu and spec.partition(":")[0] not in args.without]
+    def peers(specs: list[str], option: str = "--peer") -> list[str]:
+        kept = [spec for spec in specs if gpu and spec.partition(":")[0] not in args.without]
         return [word for spec in kept for word in (option, f"benchmarks.peers.{spec}")]
 
     for part in args.parts:
         rounds = args.rounds or (9 if part == "sampling" else 5)
-        common = ["--suite", part, *peers(part), "--rounds", str(rounds)]
+        common = ["--suite", part, *peers(PEERS[part]), "--rounds", str(rounds)]
         if part == "sampling":
             yield Job(part, part, [*common, "--rows", *args.rows])
-            yield Job(part, "tail", ["--suite", "tail", *peers("tail")])
+            yield Job(part, "tail", ["--suite", "tail", *peers(SAMPLERS)])
         elif part == "eager":
-            yield Job(part, part, [*common, *peers("tail", "--sampler-peer")])
+            yield Job(part, part, [*common, *peers(SAMPLERS, "--sampler-peer")])
         else:
             shapes, tokens = options.GPU_GRIDS[part] if gpu else options.CPU_GRID
             routings = args.routing or (["uniform"] if part == "quantized" else problems.ROUTINGS)
             common += ["--routing", *routings, "--tokens", *map(str, args.tokens or tokens)]
-            for lane, shape in enumerate(dict.fromkeys(args.shapes or shapes)):
-                yield Job(part, f"{part}-{shape}", [*common, "--shapes", shape], lane)
+            for shape in dict.fromkeys(args.shapes or shapes):
+                yield Job(part, f"{part}-{shape}", [*common, "--shapes", shape])
     if gpu and not (args.shapes or args.tokens):  # the stored files hold these too
         for part, suites in (("experts", ["dense", "model"]), ("quantized", ["quantized_dense"])):
             if part in args.parts:
@@ -87,7 +85,7 @@ class Worker:
         self.out, self.log, self.ready = (folder / f"{job.name}.{end}" for end in ("json", "log", "ready"))
         for stale in (self.out, self.ready):
             stale.unlink(missing_ok=True)
-        command = [sys.executable, "-m", "benchmarks.worker", str(job.lane), *job.options, "--out", self.out]
+        command = [sys.executable, "-m", "benchmarks.worker", *job.options, "--out", self.out]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0, cwd=ROOT,
@@ -134,7 +132,8 @@ def merge(workers: Sequence[Worker], folder: Path) -> tuple[Path, tables.Results
     run["summary"] = tables.summarize(run["experts"])
     run["complete"] = len(runs) == len(workers) and all(own["complete"] for own in runs)
     card, part = re.search(r"\b[A-Z]+\d+|CPU", run["device"]), workers[0].job.part
-    path = folder / f"{card[0].lower() if card else 'gpu'}{f'_{part}' * (part != 'experts')}.json"
+    suffix = "" if part == "experts" else f"_{part}"
+    path = folder / f"{card[0].lower() if card else 'gpu'}{suffix}.json"
     results.save(run, path)
     return path, run
 
@@ -182,12 +181,12 @@ def run_jobs(jobs: Sequence[Job], folder: Path) -> int:
     finally:
         for worker in workers:
             worker.kill()
-        for path, run in filter(None, map(save, dict.fromkeys(worker.job.part for worker in workers))):
-            lines = list(failures(run))
-            failed |= bool(lines)
-            say(
-                "\n".join([f"saved {path}", *filter(None, map(str.strip, tables.summary_lines(run))), *lines])
-            )
+        for part in dict.fromkeys(job.part for job in jobs):
+            if saved := save(part):
+                path, run = saved
+                lines = list(failures(run))
+                failed |= bool(lines)
+                say("\n".join([f"saved {path}", *map(str.strip, tables.summary_lines(run)), *lines]))
     if broken := [worker.job.name for worker in workers if worker.process.returncode]:
         say(f"FAILED: {', '.join(broken)}")
     return int(failed or bool(broken))

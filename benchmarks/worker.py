@@ -1,4 +1,4 @@
-"""One process of `benchmarks.reproduce`: `python -m benchmarks.worker LANE OPTION...`
+"""One process of `benchmarks.reproduce`: `python -m benchmarks.worker OPTION...`
 
 The options are those of `python -m moelab.bench`. It compiles what they need while other workers do the same,
 makes a `.ready` file beside its `--out`, waits for a line on its input, and then runs the benchmark.
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import os
+import random
 import sys
 import time
 import traceback
@@ -48,7 +49,7 @@ def call_once(args: argparse.Namespace, contender: Contender, format: str | None
                 torch.autograd.grad(out, leaves, torch.randn_like(out))
 
 
-def compile_steps(args: argparse.Namespace, argv: list[str], lane: int) -> Iterator[Step]:
+def compile_steps(args: argparse.Namespace, argv: list[str]) -> Iterator[Step]:
     peers = contenders.load_peers(args.peer, "--peer")
     if args.suite[0] in ("experts", "training", "quantized"):
         if args.suite == ["quantized"]:
@@ -57,9 +58,8 @@ def compile_steps(args: argparse.Namespace, argv: list[str], lane: int) -> Itera
         else:
             own = racing.own_entrants(racing.Setting(DEVICE, DTYPE, 1, {}))
             entrants = [(name, contender, None) for name, contender in (own | peers).items()]
-        # Shapes share many kernels through the disk caches, so each lane starts with another contender.
-        first = lane * len(entrants) // 4 % len(entrants)
-        for name, contender, format in entrants[first:] + entrants[:first]:
+        random.Random().shuffle(entrants)  # so that workers share the work, through the disk caches
+        for name, contender, format in entrants:
             yield f"{name} {format or ''}", functools.partial(call_once, args, contender, format)
         return
     rehearsal = [*argv, "--rounds", "1", "--out", str(args.out.with_suffix(".rehearsal"))]
@@ -94,12 +94,12 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def main(lane: int, argv: list[str]) -> int:
+def main(argv: list[str]) -> int:
     args, start = bench.make_parser().parse_args(argv), time.monotonic()
     if args.suite == ["tail"]:  # it counts and does not time, so it need not be alone
         return bench.main(argv)
     torch._inductor.config.autotune_local_cache = False
-    for name, step in compile_steps(args, argv, lane):
+    for name, step in compile_steps(args, argv):
         print(f"[{time.monotonic() - start:4.0f} s] compiling {name}")
         attempt(step)
         release_memory()
@@ -116,6 +116,6 @@ def main(lane: int, argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    status = main(int(sys.argv[1]), sys.argv[2:])
+    status = main(sys.argv[1:])
     sys.stdout.flush()
     os._exit(status)  # the next worker waits for this one, and Python takes seconds to shut down

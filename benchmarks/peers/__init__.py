@@ -25,11 +25,8 @@ VERSIONS = {
     "liger": _PINS["liger_kernel"],
 }
 
-_paths = [str(FOLDER), str(FOLDER / "nvidia_cutlass_dsl/python_packages")]
-sys.path[:0] = _paths
-# QuACK can compile in subprocesses, which must find it too.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*_paths, os.environ.get("PYTHONPATH")]))
-os.environ.setdefault("QUACK_COMPILE_WORKERS", "1")  # they start one by one, which a short list cannot repay
+sys.path[:0] = [str(FOLDER), str(FOLDER / "nvidia_cutlass_dsl/python_packages")]
+os.environ["QUACK_COMPILE_WORKERS"] = "1"  # for so few tiles, starting more takes longer than it saves
 os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
 os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", "9.0a")
 os.environ.setdefault("CUTE_DSL_ARCH", "sm_90a")

@@ -21,22 +21,13 @@ def start_building() -> None:
 @peer("flashinfer", "flashinfer", joint=True)
 def rejection(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Any:
     """Inverse CDF, with rejection for the filters. Beside top-k, it measures top-p on the whole row."""
+    if not top_k or top_p == 1:
+        return samplers.flashinfer_cdf(logits, temperature, top_k, top_p, seed)
     from flashinfer import sampling
 
-    stream = {"seed": seed, "offset": 0}
-
-    def probs() -> Tensor:
-        return sampling.softmax(logits.float(), temperature)
-
-    if top_k and top_p < 1:
-        return lambda: sampling.top_k_top_p_sampling_from_probs(
-            probs(), top_k, top_p, filter_apply_order="joint", **stream
-        )
-    if top_k:
-        return lambda: sampling.top_k_sampling_from_probs(probs(), top_k, **stream)
-    if top_p < 1:
-        return lambda: sampling.top_p_sampling_from_probs(probs(), top_p, **stream)
-    return lambda: sampling.sampling_from_probs(probs(), **stream)
+    return lambda: sampling.top_k_top_p_sampling_from_probs(
+        sampling.softmax(logits, temperature), top_k, top_p, filter_apply_order="joint", seed=seed, offset=0
+    )
 
 
 @peer("flashinfer-gumbel", "flashinfer")
@@ -52,5 +43,5 @@ def cake(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int
     from flashinfer import cake_sampling, sampling
 
     return lambda: cake_sampling.top_k_top_p_sampling_from_probs(
-        sampling.softmax(logits.float(), temperature), top_k, float(top_p), philox_seed=seed, philox_offset=0
+        sampling.softmax(logits, temperature), top_k, float(top_p), philox_seed=seed, philox_offset=0
     )

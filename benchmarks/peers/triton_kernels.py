@@ -54,7 +54,7 @@ def _make(
 
 @peer("triton_kernels", "triton_kernels")
 def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Run:
-    """At the best of its own rules, its kernel that is not persistent, and at middling T a tile of 64."""
+    """Tuned over its own rules, its kernel that is not persistent, and at middling T a tile of 64."""
     w1, plain = interleave(gate_up).mT, {"is_persistent": False, "split_k": 1}
     choices = [{}, plain]
     if 8 < ids.numel() / len(down) <= 64:

@@ -42,7 +42,7 @@ def _tables(tokens: int, experts: int, width: int, suffix: str = "") -> list[Con
 
 @peer("vllm", "vllm")
 def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Run:
-    """At the best of its default tile, its tables' tiles, and three or four that its tuner often picks."""
+    """Tuned over its default tile, its tables' tiles, and three or four that its tuner often picks."""
     moe, (tokens, k), (experts, hidden, width) = load(), ids.shape, down.shape
     ids, weights = ids.int().contiguous(), weights.float().contiguous()
 
@@ -93,7 +93,7 @@ def _swiglu_fp8(
 
 @peer("vllm", "vllm", format="fp8_block")
 def fp8_block(x: Tensor, gate_up: Quantized, down: Quantized, ids: Tensor, weights: Tensor) -> Run:
-    """At the best of its default tile and its tables', and of the default with sorted activations for TMA."""
+    """Tuned over its default tile, its tables' tiles, and the default with sorted activations for TMA."""
     moe, (tokens, k), (experts, hidden, width) = load(), ids.shape, down.shape
     ids, weights = ids.int().contiguous(), weights.float().contiguous()
     helpers.check_blocks(hidden, width)

@@ -39,10 +39,8 @@ def test_workers_tune_again_alone_and_a_lost_one_loses_only_its_own_cells(tmp_pa
     monkeypatch.setattr(reproduce, "TIMING_PATIENCE", 8)
     options = ["--suite", "experts", "--tokens", "1", "5", "--rounds", "1", "--routing", "uniform", "skewed"]
     jobs = [
-        reproduce.Job("experts", name, [*options, "--shapes", shape, "--peer", f"stand_ins:{name}"], lane)
-        for lane, (name, shape) in enumerate(
-            {"dies": "8,8,4,2", "hangs": "16,8,4,2", "tuned": "tiny"}.items()
-        )
+        reproduce.Job("experts", name, [*options, "--shapes", shape, "--peer", f"stand_ins:{name}"])
+        for name, shape in {"dies": "8,8,4,2", "hangs": "16,8,4,2", "tuned": "tiny"}.items()
     ]
     assert reproduce.run_jobs(jobs, tmp_path) == 1
     printed, run = capsys.readouterr().out, load_results(tmp_path / "cpu.json")
