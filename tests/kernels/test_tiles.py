@@ -47,5 +47,6 @@ def test_quantised_plans_are_specialised_only_where_those_kernels_can_run():
             loop = LOOPS[formats[0]]
             assert tma and not invariant and shape.itemsize == 2 and loop == LOOPS[formats[1]]
             assert loop == "unpack" or I % 128 == 0  # or a piece would straddle two block scales
+            assert loop == "fp8" or min(H, I) > 128  # or the loop has one step, and is miscompiled
             seen.add((loop, plan.up.block_m))
     assert seen == {("unpack", 16), ("unpack", 64), ("unpack", 128), ("fp8", 128)}

@@ -108,6 +108,19 @@ def test_no_matrix_is_unpacked_into_memory(format, backend):
     assert torch.cuda.max_memory_allocated() - before < 2 * args["gate_up"].shape[1:].numel()  # one, in bf16
 
 
+@pytest.mark.parametrize("recipe", ["mxfp4", "fp8_block"])
+@pytest.mark.parametrize("T", [1500, 4000, 20_000])
+@pytest.mark.parametrize(("H", "I"), [(128, 1024), (1024, 128), (256, 160), (256, 256)])
+def test_products_of_one_or_two_steps_at_every_tile_height(recipe, T, H, I):
+    """The compiler removes a loop of one step, so it builds a kernel of another form."""
+    args = quantized_problem(recipe, T, 128, 2, H, I, **BF16)
+    some = args | {
+        "x": args["x"][:: T // 100],
+        "routing": Routing(*(t[:: T // 100] for t in args["routing"])),
+    }
+    assert_right(run_experts(**args)[:: T // 100], some)
+
+
 @pytest.mark.parametrize("recipe", ["nvfp4", "fp8_block"])
 def test_weights_past_2_to_the_31(recipe):
     args = quantized_problem(recipe, 70, 2, 2, 4096, 4096, **BF16)

@@ -63,7 +63,8 @@ def _specialized(shape: Shape, formats: tuple[str, str], device: Device) -> Tili
     """For Hopper's warp-specialised kernels, if they can run and their wide tiles fill the GPU."""
     pairs, loops = shape.tokens * shape.top_k, {LOOPS.get(format) for format in formats}
     per_expert = pairs / shape.experts
-    if shape.itemsize == 2 and loops == {"unpack"}:
+    # With a single step of 128, ptxas 12.8 gives one tile height the wgmma descriptors of another.
+    if shape.itemsize == 2 and loops == {"unpack"} and min(shape.hidden, shape.width) > 128:
         block_m, itemsize = 16 if per_expert <= 10 else 64 if per_expert <= 40 else 128, 2
     elif shape.itemsize == 2 and loops == {"fp8"} and per_expert > 56 and shape.width % 128 == 0:
         block_m, itemsize = 128, 1
