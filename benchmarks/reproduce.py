@@ -1,4 +1,4 @@
-"""Measure the README's speed figures against all the peers. By default it makes the stored runs' files.
+"""Race moelab against all the peers, by default in the cells of the stored runs.
 
 Each job has a process. They compile side by side, and then each tunes and times alone on the card.
 """

@@ -85,7 +85,10 @@ def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tens
         return run
 
     if tokens * k / experts <= 48:
-        return make(tuning.best("flashinfer", size, make, [(64, n, 1, n, 1, False) for n in (64, 128, 256)]))
+        tactics = [
+            (64, n, 1, min(n, 128), 1, False) for n in (64, 128, 256)
+        ]  # the second GEMM has no 64 x 256
+        return make(tuning.best("flashinfer", size, make, tactics))
     ups = [(256, 1), (256, 8), (192 if 2 * width % 192 == 0 else 128, 1)]
     up = tuning.best("flashinfer up", size, lambda own: make((128, *own, 256, 1, False)), ups)
     downs = [(256, 1, False), (256, 2, False), (128, 1, False)] + [(256, 1, True)] * (width <= 384)

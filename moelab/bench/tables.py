@@ -22,7 +22,7 @@ SUITES = {
     "sampling": "Sampling, {vocab:,} logits, temperature {temperature}: median us; speed-up over the peers",
     "tail": "Tail: tokens drawn from the tail (over the number expected); {vocab:,} tokens, {draws:,} draws",
     "all_to_all": "All-to-all: median us; tokens on each rank",
-    "training": "Training, no graph: median us a forward and backward; speed-up over the fastest other",
+    "training": "Training: median us a forward and backward; speed-up over the fastest other",
     "placement": "Placement, on the CPU: busiest rank over the mean, on held-out steps",
     "quantized": "Quantised experts: median us a call (speed-up over moelab, which is unquantised)",
     "quantized_dense": "Dense against grouped, quantised: median us a call; speed-up of grouped",

@@ -82,10 +82,13 @@ def wall_times(runs: Sequence[Callable[[], object]], device: torch.device, calls
 
 
 def turns(names: Sequence[str], rounds: int) -> Iterator[str]:
-    """Each name once a round, with a new leader each round, so that heat and order favour nobody."""
+    """Each name once a round, in the order 0, 1, -1, 2, -2, ... from a new leader (a Williams design).
+
+    So a contender follows different ones. At its power limit, a GPU is faster after a light turn.
+    """
     for first in range(rounds):
         for step in range(len(names)):
-            yield names[(first + step) % len(names)]
+            yield names[(first + (step + 1) // 2 * (1 if step % 2 else -1)) % len(names)]
 
 
 def peak_bytes(run: Callable[[], object]) -> int:

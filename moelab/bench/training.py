@@ -40,7 +40,7 @@ def race(
     untimed: Collection[str] = (),
     clock: racing.Clock | None = None,
 ) -> Cell:
-    """As `racing.race`, for a forward and a backward without a graph."""
+    """As `racing.race`, for a forward and a backward."""
     device = problem.x.device
     grad = torch.empty_like(problem.x).normal_(generator=torch.Generator(device).manual_seed(0))
     want = exact_gradients(problem, grad)
@@ -50,18 +50,23 @@ def race(
         return torch.autograd.grad(forward(), leaves, grad)
 
     entries: dict[str, Cell] = {name: {"timed": False} if name in untimed else {} for name in entrants}
-    steps = {}
+    steps, held = {}, []  # a graph reads what these hold
     for name, entry in entries.items():
         with racing.noting_failure(entry):
             own = problem.copy()
             leaves = {key: getattr(own, key).detach().requires_grad_() for key in LEAVES}
             forward = contenders.prepare(entrants[name], own._replace(**leaves))
             run = functools.partial(step, forward, list(leaves.values()))
-            entry |= _judge_all(run(), want, tolerance)
+            held.append(run)
             if device.type == "cuda":
+                run()  # it may compile or tune
                 entry |= {"kept_bytes": timing.kept_bytes(forward), "peak_bytes": timing.peak_bytes(run)}
+                if clock is None and name not in untimed:
+                    entry["graph"] = not timing.waits_for_host(run)
+            timed = timing.capture(run) if entry.get("graph") else run
+            entry |= _judge_all(timed(), want, tolerance)
             if name not in untimed:
-                steps[name] = run
+                steps[name] = timed
     racing.take_turns(steps, entries, rounds, clock or (lambda run: timing.device_time(run, device)))
     return entries
 

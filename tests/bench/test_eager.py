@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import pytest
@@ -39,11 +38,6 @@ def test_the_clock_leaves_out_the_warm_ups_and_divides_by_the_calls(monkeypatch)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: len(calls))  # a second a call
     assert timing.mean_wall_time(lambda: calls.append(None), torch.device("cpu"), 40, 5) == 1e6
     assert len(calls) == 45
-
-
-def test_a_run_saved_before_there_was_this_suite_still_loads():
-    assert "eager" not in json.loads(results.STORED["training"].read_bytes())
-    assert load_results(suite="training")["eager"] == []
 
 
 def test_the_manual_and_the_readme_quote_the_stored_run():

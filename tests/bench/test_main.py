@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -165,6 +166,11 @@ def test_other_files_are_refused(content, message, folder, monkeypatch):
     (folder / "file").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         load_results(folder / "file")
+
+
+def test_a_run_of_format_1_opens_whole():
+    path = Path(__file__).parent / "stored/version_1.json"  # a cell of each suite, as 0.1.0 saved it
+    assert load_results(path) == json.loads(path.read_bytes()) | {"eager": [], "record": []}
 
 
 def test_the_stored_run_is_a_whole_h100_run():

@@ -80,8 +80,8 @@ def test_the_speedup_is_over_the_fastest_peer_that_is_right():
     assert tables.summarize(cells) == {"uniform": want}
 
 
-def test_everyone_leads_once():
-    assert "".join(timing.turns("abc", 3)) == "abc" + "bca" + "cab"
+def test_everyone_leads_once_and_follows_each_other_once():
+    assert "".join(timing.turns("abcd", 4)) == "abdc" + "bcad" + "cdba" + "dacb"
 
 
 def test_the_floor_by_hand():

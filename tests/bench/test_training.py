@@ -26,6 +26,7 @@ def test_a_right_output_with_one_wrong_gradient_is_not_timed(problem, leaf):
     entries = training.race({"bad": peer, "good": torch_eager}, problem, rounds=1)
     assert f"the gradient of {leaf} is wrong" in entries["bad"]["failure"] and "us" not in entries["bad"]
     assert entries["good"]["us"] > 0 and entries["good"]["error"] == max(entries["good"]["errors"].values())
+    assert entries["good"].get("graph", False) == problem.x.is_cuda
     assert not any(t.requires_grad for t in problem)
 
 
