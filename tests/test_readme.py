@@ -34,4 +34,4 @@ def test_it_links_every_notebook_and_page():
         path.relative_to(ROOT).as_posix()
         for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("docs/*.md"), *ROOT.glob("docs/images/*")]
     }
-    assert set(re.findall(r"\]\(([^)#]+)", README)) == pages | {"CHANGELOG.md"}
+    assert set(re.findall(r"\]\(([^)#]+)", README)) == pages | {"CHANGELOG.md", "benchmarks/README.md"}
