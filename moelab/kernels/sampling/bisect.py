@@ -55,17 +55,21 @@ def bisect(
     With a token's own weight as the slack, the two keep the same tokens.
 
     The first steps interpolate log |weight - pole|, which is about linear in the cut, and so halve the number
-    of steps. `pole` is the weight's asymptote: -1 for counts, and just over the total for mass.
+    of steps. `pole` is the weight's asymptote: -1 for counts, and just over the row's for mass.
     """
     top, scale, unit = slack
     at_low, at_high, steps, stalls = tl.cast(total, tl.int32), 0, 0, 0
     middle, leeway = split(low, high, steps), unit * tl.exp2((low - top) * scale)
+    streak = 0  # the steps in a row that have raised `low`, or minus those that have lowered `high`
     while middle > low:
         if (steps < 6) & (stalls < 2):  # steps that change no weight are a sign of ties
             # A float's rank is close to its logarithm, and much quicker.
             first, last = _rank(tl.abs(at_low - pole)), _rank(tl.abs(at_high - pole))
             goal = _rank(tl.abs(target + 0.5 * (leeway - 1) - pole))
-            aim = low + (high - low) * (first - goal) / (first - last)
+            # The Illinois rule: an end that stays counts half as much at each step.
+            below = (first - goal) >> tl.maximum(-streak - 1, 0)
+            above = (goal - last) >> tl.maximum(streak - 1, 0)
+            aim = low + (high - low) * below / (below + above)
             middle = tl.where((low < aim) & (aim < high), aim, middle)
         weight = tl.sum(tl.where(values >= middle, weights, 0))
         leeway = unit * tl.exp2((middle - top) * scale)
@@ -74,6 +78,7 @@ def bisect(
             low, at_low = middle, weight
         if (weight < target) | (weight - target + 1 <= leeway):
             high, at_high = middle, weight
+        streak = tl.where(weight >= target, tl.maximum(streak, 0) + 1, tl.minimum(streak, 0) - 1)
         steps += 1
         middle = split(low, high, steps)
     return low

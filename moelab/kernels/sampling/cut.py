@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moelab.kernels.device import next_power_of_2, properties
+from moelab.kernels.device import next_power_of_2
 from moelab.kernels.launch import Launcher, cached, pdl_wait
 from moelab.kernels.sampling import head as heads
 from moelab.kernels.sampling.bisect import after, bisect
@@ -28,7 +28,7 @@ from moelab.kernels.sampling.head import (
 )
 from moelab.kernels.sampling.head_draw import add_up_spans
 from moelab.kernels.sampling.parameters import HUGE, INF, bind_unfused, read, scale_of, weigh
-from moelab.kernels.sampling.search import WARPS, WHOLE, pole_of, search, sweep, whole_weights
+from moelab.kernels.sampling.search import WARPS, WHOLE, search, sweep, whole_weights
 
 
 @triton.jit
@@ -39,6 +39,7 @@ def _filter(
     target: tl.tensor,
     cut: tl.tensor,
     total: tl.tensor,
+    pole: tl.tensor,  # as in `bisect`
     BY_MASS: tl.constexpr,
 ) -> tl.tensor:
     """Find the highest cut that keeps at least `target` weight. The current one keeps `total`."""
@@ -48,9 +49,9 @@ def _filter(
     in_head = tl.sum(weights)
     if in_head.to(tl.float32) >= target:
         wanted = tl.ceil(target).to(tl.int32)
-        cut = bisect(z, weights, wanted, start, after(top), in_head, weighting, pole_of(BY_MASS))
+        cut = bisect(z, weights, wanted, start, after(top), in_head, weighting, pole)
     elif len(row) == 3:  # a long row, with its scratch
-        cut = search(row, weighting, target, (cut, start, total, in_head.to(tl.float32)), BY_MASS)
+        cut = search(row, weighting, target, (cut, start, total, in_head.to(tl.float32)), pole, BY_MASS)
     return cut
 
 
@@ -88,14 +89,16 @@ def _find_cuts(
 
     if usable & (t > 0) & (top < INF) & (total > 0):  # the draw reports a row whose logits are unusable
         if top_k is not None and (k > 0) & (k < V):
-            cut = _filter(row, (z, start, top), (0.0, 0.0, 1.0), k, cut, V.to(tl.float32), False)
+            cut = _filter(row, (z, start, top), (0.0, 0.0, 1.0), k, cut, V.to(tl.float32), -1.0, False)
         if top_p is not None and p < 1:
-            if cut >= start:  # top-p is a share of what top-k kept
-                total = tl.sum(kept_weights(z, top, scale, cut))
+            left = total  # top-p is a share of what top-k left
+            if cut >= start:
+                left = tl.sum(kept_weights(z, top, scale, cut))
             elif top_k is not None and SCRATCH > 1 and cut > -INF:
-                total = sweep(row, (top, scale, 1.0), cut, cut, True)[0]
-            weighting, whole = (top, scale, WHOLE / total), tl.full((), WHOLE, tl.float32)
-            cut = _filter(row, (z, start, top), weighting, tl.maximum(p * whole, 1.0), cut, whole, True)
+                left = sweep(row, (top, scale, 1.0), cut, cut, True)[0]
+            weighting, whole = (top, scale, WHOLE / left), tl.full((), WHOLE, tl.float32)
+            pole = tl.minimum(total * weighting[2], 8 * whole) + 0.01 * whole
+            cut = _filter(row, (z, start, top), weighting, tl.maximum(p * whole, 1.0), cut, whole, pole, True)
         if m > 0:
             exact = top.to(tl.float64) + t.to(tl.float64) * tl.log(m).to(tl.float64)
             nearest = exact.to(tl.float32)
@@ -115,9 +118,7 @@ def find_cuts(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: A
     (B, V), stride, filters = logits.shape, logits.stride(0), (temperature, top_k, top_p, min_p)
     if B > 1 and stride == 0 and not any(f and len(f) == 2 and f[1] for f in filters):  # one row, expanded
         return find_cuts(logits[:1], *filters)[0], 0
-    find_floors, list_heads, cut, width, parts = _bind(
-        logits.device, V, top_p is not None, properties(logits.device).sms < B
-    )
+    find_floors, list_heads, cut, width, parts = _bind(logits.device, V, top_p is not None)
     scratch = logits.new_empty(B * width, dtype=torch.float32)
     if width > 1:
         find_floors(B, logits, stride, top_k, scratch)
@@ -127,27 +128,17 @@ def find_cuts(logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: A
 
 
 @cached
-def _bind(
-    device: torch.device, V: int, by_mass: bool, crowded: bool
-) -> tuple[Launcher, Launcher, Launcher, int, int]:
+def _bind(device: torch.device, V: int, by_mass: bool) -> tuple[Launcher, Launcher, Launcher, int, int]:
     """The three kernels, the floats of scratch for a row, and the second kernel's programs for a row."""
     head = min(heads.HEAD.value, max(next_power_of_2(V), 128))
     sizes = {"V": V, "SCRATCH": SPANS_AT.value + 2 * span_of(V) if head < V else 1}
-    registers = 64 if crowded and head < V else None  # with more rows than SMs, let two share one
+    warps = max(1, WARPS.value * head // heads.HEAD.value)
     return (
         bind_unfused(heads.find_floors, device, **sizes, num_warps=8),
         bind_unfused(
             heads.list_heads, device, **sizes, LOADS=loads_of(V), BY_MASS=by_mass, num_warps=heads.WARPS.value
         ),
-        bind_unfused(
-            _find_cuts,
-            device,
-            **sizes,
-            HEAD=head,
-            SPAN=span_of(V),
-            maxnreg=registers,
-            num_warps=max(1, WARPS.value * head // heads.HEAD.value),
-        ),
+        bind_unfused(_find_cuts, device, **sizes, HEAD=head, SPAN=span_of(V), num_warps=warps),
         sizes["SCRATCH"],
         PARTS.value,
     )

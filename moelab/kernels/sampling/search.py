@@ -27,12 +27,6 @@ def _weights(z: tl.tensor, weighting: tl.tuple, BY_MASS: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def pole_of(BY_MASS: tl.constexpr) -> tl.tensor:
-    """For `bisect`: just past all the mass, or just short of no tokens."""
-    return 1.02 * WHOLE if BY_MASS else -1.0
-
-
-@triton.jit
 def whole_weights(z: tl.tensor, lowest: tl.tensor, weighting: tl.tuple, BY_MASS: tl.constexpr) -> tl.tensor:
     return tl.where(z >= lowest, _weights(z, weighting, BY_MASS) * weighting[2] + 0.5, 0.0).to(tl.int32)
 
@@ -103,7 +97,12 @@ def _guess(
 
 @triton.jit
 def search(
-    row: tl.tuple, weighting: tl.tuple, target: tl.tensor, bounds: tl.tuple, BY_MASS: tl.constexpr
+    row: tl.tuple,
+    weighting: tl.tuple,
+    target: tl.tensor,
+    bounds: tl.tuple,
+    pole: tl.tensor,
+    BY_MASS: tl.constexpr,
 ) -> tl.tensor:
     """The cut, given a range [low, high) that holds it and the weight at or above each end."""
     low, high, from_low, from_high = bounds
@@ -124,8 +123,8 @@ def search(
         else:
             z, wanted = tl.load(row[2] + tl.arange(0, LIST)), tl.ceil(target - from_upper).to(tl.int32)
             weights = whole_weights(z, lower, weighting, BY_MASS)
-            pole = pole_of(BY_MASS) - from_upper
-            low = bisect(z, weights, wanted, lower, upper, from_lower - from_upper, weighting, pole)
+            between = from_lower - from_upper
+            low = bisect(z, weights, wanted, lower, upper, between, weighting, pole - from_upper)
             high = low
         sweeps += 1
     return low
