@@ -85,9 +85,8 @@ def experts(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tens
         return run
 
     if tokens * k / experts <= 48:
-        tactics = [
-            (64, n, 1, min(n, 128), 1, False) for n in (64, 128, 256)
-        ]  # the second GEMM has no 64 x 256
+        # The second GEMM has no tile of 64 x 256.
+        tactics = [(64, n, 1, min(n, 128), 1, False) for n in (64, 128, 256)]
         return make(tuning.best("flashinfer", size, make, tactics))
     ups = [(256, 1), (256, 8), (192 if 2 * width % 192 == 0 else 128, 1)]
     up = tuning.best("flashinfer up", size, lambda own: make((128, *own, 256, 1, False)), ups)

@@ -99,12 +99,17 @@ def race_each(entrants: Mapping[str, Entry], rounds: int, clock: Clock | None = 
             check_tensor("the output", run(), tuple(want.shape), device=device)
             if device.type == "cuda" and clock is None:
                 entry["peak_bytes"] = timing.peak_bytes(run)
-                entry["graph"] = not timing.waits_for_host(run)
-                run = timing.capture(run) if entry["graph"] else run
+                run = as_graph(run, entry)
             entry |= judge(run(), want, tolerance)
             timed[name] = run
     take_turns(timed, entries, rounds, clock or (lambda run: timing.device_time(run, device)))
     return entries
+
+
+def as_graph(run: Callable[[], Timed], entry: Cell) -> Callable[[], Timed]:
+    """`run` as a CUDA graph's replay, unless it waits for the host. The entry records which."""
+    entry["graph"] = not timing.waits_for_host(run)
+    return timing.capture(run) if entry["graph"] else run
 
 
 def judge(out: Tensor, want: Tensor, tolerance: float, row: str = "token") -> Cell:

@@ -1,7 +1,7 @@
 """The experts' forward and backward: their time, and the memory kept between them."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -56,17 +56,16 @@ def race(
             own = problem.copy()
             leaves = {key: getattr(own, key).detach().requires_grad_() for key in LEAVES}
             forward = contenders.prepare(entrants[name], own._replace(**leaves))
-            run = functools.partial(step, forward, list(leaves.values()))
+            run: Callable[[], Sequence[Tensor]] = functools.partial(step, forward, list(leaves.values()))
             held.append(run)
             if device.type == "cuda":
                 run()  # it may compile or tune
                 entry |= {"kept_bytes": timing.kept_bytes(forward), "peak_bytes": timing.peak_bytes(run)}
                 if clock is None and name not in untimed:
-                    entry["graph"] = not timing.waits_for_host(run)
-            timed = timing.capture(run) if entry.get("graph") else run
-            entry |= _judge_all(timed(), want, tolerance)
+                    run = racing.as_graph(run, entry)
+            entry |= _judge_all(run(), want, tolerance)
             if name not in untimed:
-                steps[name] = timed
+                steps[name] = run
     racing.take_turns(steps, entries, rounds, clock or (lambda run: timing.device_time(run, device)))
     return entries
 

@@ -259,5 +259,5 @@ def _bind(projection: Any) -> Launcher:
     side, row = (words, 2 * words) if config.gate == "interleaved" else (N * words, words)
     shape, strides = [projection.E, sides, N, words], [sides * N * words, side, row, 1]
     w = buffers.swizzled(TensorDescriptor, shape, strides, [1, sides, config.BLOCK_OUT, 4 * config.bits])
-    options = pipeline.options(104, 32) if tile.maxnreg == 80 else pipeline.options(216, 72)
+    options = pipeline.options(104, 32) if tile.maxnreg else pipeline.options(216, 72)
     return projection.bind(hopper_unpack_gemm, {"w": w}, STAGES=tile.num_stages, **options)
