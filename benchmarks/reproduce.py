@@ -32,7 +32,7 @@ PEERS = {
     "eager": SMALL_BATCH,
 }
 ADAPTERS = sorted({spec.partition(":")[0] for specs in PEERS.values() for spec in specs})
-AT_ONCE = 10  # workers that compile side by side: more would not fit in 80 GB
+AT_ONCE = 10  # workers that compile side by side, each with its matrices on the card
 # A worker whose log stands still for so many seconds has hung.
 COMPILE_PATIENCE, TIMING_PATIENCE = 300.0, 90.0
 ENVIRONMENT = {
@@ -57,9 +57,11 @@ def plan(args: argparse.Namespace, gpu: bool) -> Iterator[Job]:
         kept = [spec for spec in specs if gpu and spec.partition(":")[0] not in args.without]
         return [word for spec in kept for word in (option, f"benchmarks.peers.{spec}")]
 
+    def rounds(default: int) -> list[str]:
+        return ["--rounds", str(args.rounds or default)]
+
     for part in args.parts:
-        rounds = args.rounds or (9 if part == "sampling" else 5)
-        common = ["--suite", part, *peers(PEERS[part]), "--rounds", str(rounds)]
+        common = ["--suite", part, *peers(PEERS[part]), *rounds(9 if part == "sampling" else 5)]
         if part == "sampling":
             yield Job(part, part, [*common, "--rows", *args.rows])
             yield Job(part, "tail", ["--suite", "tail", *peers(SAMPLERS)])
@@ -74,7 +76,7 @@ def plan(args: argparse.Namespace, gpu: bool) -> Iterator[Job]:
     if gpu and not (args.shapes or args.tokens):  # the stored files hold these too
         for part, suites in (("experts", ["dense", "model"]), ("quantized", ["quantized_dense"])):
             if part in args.parts:
-                yield Job(part, suites[0], ["--suite", *suites])
+                yield Job(part, suites[0], ["--suite", *suites, *rounds(3)])
 
 
 class Worker:
@@ -201,7 +203,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--tokens", nargs="+", type=int, metavar="T", help=grids)
     add("--routing", nargs="+", choices=problems.ROUTINGS, help="default: all; quantized: uniform")
     add("--rows", nargs="+", choices=logits.ROWS, default=logits.ROWS, help="sampling; default: all")
-    add("--rounds", type=int, help="turns that each contender takes in a cell (default: 5; sampling: 9)")
+    add("--rounds", type=int, help="each contender's turns in a cell (default: 5; sampling: 9; dense: 3)")
     add("--without", nargs="+", choices=ADAPTERS, default=[], help="leave these adapters out")
     return parser
 

@@ -53,10 +53,11 @@ def test_workers_tune_again_alone_and_a_lost_one_loses_only_its_own_cells(tmp_pa
 
 
 def test_every_job_for_a_gpu_is_a_benchmarks_command_line():
-    args = reproduce.make_parser().parse_args(["out", "--without", "liger"])
+    args = reproduce.make_parser().parse_args(["out", "--without", "liger", "--rounds", "2"])
     jobs = {job.name: make_parser().parse_args(job.options) for job in reproduce.plan(args, gpu=True)}
     suites = {suite for job in jobs.values() for suite in job.suite}
     assert suites == tables.SUITES.keys() - {"record", "all_to_all", "placement"}
+    assert all(job.rounds == 2 for name, job in jobs.items() if name != "tail")
     assert jobs["training-dsv3-tp8"].peer == ["benchmarks.peers.sonic:experts"]
     for job in jobs.values():
         for spec in job.peer + job.sampler_peer:
