@@ -1,5 +1,6 @@
 """benchmarks/reproduce.py's processes, on stand-ins for the peers."""
 
+import re
 import sys
 
 import pytest
@@ -11,9 +12,12 @@ from moelab.bench.__main__ import make_parser
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="as the peers are")
 
 PEERS = """
-import os, time
+import os, sys, time
 from benchmarks.peers import tuning
+from moelab.bench import timing
 from moelab.bench.contenders import torch_eager
+
+timing.capture = lambda run: run  # a CPU has no graphs
 
 def tuned(*problem):
     make = lambda choice: lambda: torch_eager(*problem)
@@ -27,6 +31,7 @@ calls = []
 def hangs(*problem):
     calls.append(len(problem[0]))
     if calls.count(5) > 2:  # past its compiling, in the second cell
+        os.utime(sys.stdout.fileno(), (0, 0))  # its log has stood still since 1970
         time.sleep(600)
     return torch_eager(*problem)
 """
@@ -36,7 +41,7 @@ def test_workers_tune_again_alone_and_a_lost_one_loses_only_its_own_cells(tmp_pa
     (tmp_path / "stand_ins.py").write_text(PEERS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(reproduce, "TIMING_PATIENCE", 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # two stall each other on a busy machine
     options = ["--suite", "experts", "--tokens", "1", "5", "--rounds", "1", "--routing", "uniform", "skewed"]
     jobs = [
         reproduce.Job("experts", name, [*options, "--shapes", shape, "--peer", f"stand_ins:{name}"])
@@ -45,11 +50,13 @@ def test_workers_tune_again_alone_and_a_lost_one_loses_only_its_own_cells(tmp_pa
     assert reproduce.run_jobs(jobs, tmp_path) == 1
     printed, run = capsys.readouterr().out, load_results(tmp_path / "cpu.json")
     assert "dies: FAILED: it ended with status 3" in printed and "hangs: FAILED: it hung" in printed
-    assert " s] tuned: done" in printed and printed.endswith("FAILED: dies, hangs\n")
+    assert " s] tuned: done" in printed and printed.endswith("FAILED: dies, hangs\n"), printed
     assert [cell["shape"] for cell in run["experts"]] == ["16,8,4,2"] * 2 + ["tiny"] * 4
     assert not run["complete"] and run["summary"] == tables.summarize(run["experts"])
+    assert not list(reproduce.failures(run))
     # Once while compiling and once alone, and not again for the second routing.
-    assert (tmp_path / "jobs/tuned.log").read_text().count("tuned (5, 4, 16, 128, 64)") == 2
+    choices = re.findall(r"tuned \(5, 4, 16, 128, 64\): [ab], of", (tmp_path / "jobs/tuned.log").read_text())
+    assert len(choices) == 2
 
 
 def test_every_job_for_a_gpu_is_a_benchmarks_command_line():
