@@ -106,7 +106,8 @@ def search(
 ) -> tl.tensor:
     """The cut, given a range [low, high) that holds it and the weight at or above each end."""
     low, high, from_low, from_high = bounds
-    sweeps, points = 0, LIST * SAMPLE // 2 // row[1]  # as many as stand for half a list
+    # As many points as stand for half a list. 256 cover the sample's error, and a wider range may overflow.
+    sweeps, points = 0, tl.minimum(LIST * SAMPLE // 2 // row[1], 256)
     while after(low) < high:
         lower, upper = midway(low, high), high
         if sweeps < GUESSES:
