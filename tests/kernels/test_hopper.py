@@ -38,9 +38,9 @@ def loaded(make, H, I, **options):
     return args | {"routing": Routing(ids, args["routing"].weights)}
 
 
-@pytest.fixture
-def plain_tiles(monkeypatch):
-    tile = Tile(128, 256, 64, 8, 4, group_m=8, half=True, specialized=True)
+@pytest.fixture(params=[True, False], ids=["half", "whole"])
+def plain_tiles(request, monkeypatch):
+    tile = Tile(128, 256, 64, 8, 4, group_m=8, half=request.param, specialized=True)
     monkeypatch.setattr(tiles, "sorted_tiling", lambda *_: Tiling("sorted", tile, tile))
     monkeypatch.setattr(tiles, "inference_tiling", tiles.sorted_tiling)
     monkeypatch.setattr(tiles, "backward_tiling", lambda *_: BackwardTiling(*[tile] * 4))

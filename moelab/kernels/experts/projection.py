@@ -175,7 +175,7 @@ class Projection:
         known = dict(
             self.functions, K=self.top_k, BLOCK_TOPK=next_power_of_2(self.top_k), E=self.E,
             n_blocks=self.n_blocks, group_m=tile.group_m, prefetchers=self.prefetchers,
-            BLOCK_M=tile.block_m, CONFIG=self.config,
+            BLOCK_M=tile.block_m, HALF=tile.half, CONFIG=self.config,
         )  # fmt: skip
         fixed = {key: value for key, value in known.items() if key in kernel.arg_names}
         fixed |= dict(num_warps=tile.num_warps, num_stages=tile.num_stages, maxnreg=tile.maxnreg) | more

@@ -88,7 +88,6 @@ def backward_tiling(shape: Shape, device: Device, batch_invariant: bool = False)
     weights = Tile(128, 128, 64, 8, 3, group_m=32)
     if _wide(shape, device) and shape.experts * shape.hidden * shape.width >= 128 * 256 * device.sms:
         weights = Tile(128, 256, 64, 8, 4, specialized=True)
-    through_down = through_down._replace(half=False)
     return BackwardTiling(up, through_down, through_up, fit(weights, shape, device))
 
 

@@ -46,6 +46,7 @@ def hopper_down_backward(
     n_blocks: gl.tensor,
     group_m: gl.tensor,
     K: gl.constexpr,
+    HALF: gl.constexpr,
     REGISTERS: gl.constexpr,
     CONFIG: gl.constexpr,  # with the forward's activation
     PDL: gl.constexpr,
@@ -56,8 +57,8 @@ def hopper_down_backward(
     pipeline.run(
         gemm.find, _load, _consume, 4, REGISTERS, gl.load(tiles) * n_blocks, tiles + 1,
         gemm.Args(
-            grad, grad_stride, order, tiles, w, matrices, weighted_h, n_blocks, group_m, shared, K, CONFIG,
-            More(saved, d_gate, d_up, topk_weights, dots, sorted_weights),
+            grad, grad_stride, order, tiles, w, matrices, weighted_h, n_blocks, group_m, shared, K, HALF,
+            CONFIG, More(saved, d_gate, d_up, topk_weights, dots, sorted_weights),
         ),
     )  # fmt: skip
 
@@ -83,7 +84,7 @@ def _consume(pipe: pipeline.Pipe, args: gemm.Args, GROUP: gl.constexpr) -> None:
     tile, taken = pipeline.next_tile(pipe, 0)
     turn, steps = 0, gl.cdiv(args.matrices.D, 64)
     while tile[0] >= 0:
-        if tile[1] + 64 * GROUP < tile[2]:
+        if gemm.has_work(args, tile, GROUP):
             b = buffers.begin_product(pipe, args.buffers, GROUP, turn, FORM)
             rows = tile[1] + 64 * GROUP + gl.arange(0, 64, gl.SliceLayout(1, b.type.layout))
             s = gl.load(args.more.topk_weights + gl.load(args.order + rows, rows < tile[2], 0))

@@ -1,6 +1,6 @@
 """The grouped GEMM of `../grouped.py` in tiles of 128 x 256: both projections, and the input's gradient.
 
-Each consumer owns 64 of a tile's rows. If an expert's last tile has no more than that, the second one rests.
+Each consumer owns 64 of a tile's rows. With HALF, the second one rests if a tile has no more than that.
 """
 
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ class Args(NamedTuple):
     group_m: Any
     buffers: Any
     K: Any
+    HALF: Any
     CONFIG: Any
     more: Any  # what only the epilogue reads
 
@@ -49,6 +50,7 @@ def hopper_gemm(
     n_blocks: gl.tensor,
     group_m: gl.tensor,
     K: gl.constexpr,
+    HALF: gl.constexpr,
     CONSUME: gl.constexpr,  # `consume`, or its twin for FP8
     REGISTERS: gl.constexpr,
     CONFIG: gl.constexpr,
@@ -59,7 +61,7 @@ def hopper_gemm(
     pdl_wait(PDL)
     pipeline.run(
         find, load, CONSUME, 4, REGISTERS, gl.load(tiles) * n_blocks, tiles + 1,
-        Args(a, a_stride, order, tiles, w, matrices, out, n_blocks, group_m, shared, K, CONFIG, saved),
+        Args(a, a_stride, order, tiles, w, matrices, out, n_blocks, group_m, shared, K, HALF, CONFIG, saved),
     )  # fmt: skip
 
 
@@ -127,13 +129,18 @@ def _load_weights(
 
 
 @gluon.jit
+def has_work(args: Args, tile: gl.tuple, GROUP: gl.constexpr) -> gl.tensor:
+    return tile[1] + 64 * GROUP * args.HALF < tile[2]
+
+
+@gluon.jit
 def consume(pipe: pipeline.Pipe, args: Args, GROUP: gl.constexpr) -> None:
     FORM: gl.constexpr = "nn" if args.CONFIG.w_load == "tma_transposed" else "nt"
     tile, taken = pipeline.next_tile(pipe, 0)
     turn, steps = 0, gl.cdiv(args.matrices.D, 64)
     pending = buffers.no_pending_store(args.out, split_gate(buffers.zeros(), args.CONFIG)[0])
     while tile[0] >= 0:
-        if tile[1] + 64 * GROUP < tile[2]:
+        if has_work(args, tile, GROUP):
             acc = buffers.begin_product(pipe, args.buffers, GROUP, turn, FORM)
             buffers.store(args.out, args.buffers, GROUP, pending[0], pending[1])
             acc = buffers.end_product(pipe, args.buffers, GROUP, turn, FORM, acc, steps)
