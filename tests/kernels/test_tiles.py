@@ -20,6 +20,17 @@ def test_an_invariant_plan_ignores_the_token_count(plan):
     assert len({plan(tiles.Shape(T, 8, 128, 2048, 768), H100, True) for T in range(1, 9000, 7)}) == 1
 
 
+def test_only_deep_and_busy_gemms_keep_their_tiles_whole():
+    def halves(*shape):
+        plan = tiles.sorted_tiling(tiles.Shape(*shape), H100)
+        assert plan.up.specialized and plan.down.specialized
+        return plan.up.half, plan.down.half
+
+    assert halves(8192, 2, 8, 4096, 14336) == (False, False)
+    assert halves(1100, 2, 8, 4096, 14336) == halves(8192, 8, 64, 2048, 1024) == (True, True)
+    assert halves(32768, 8, 256, 7168, 256) == (False, True)
+
+
 def test_plans_are_consistent_for_any_shape():
     draw = random.Random(0)
     for _ in range(3000):

@@ -127,10 +127,11 @@ def _sorted(shape: Shape, device: Device, N: int, D: int) -> Tile:
     waves = (pairs // 128 + shape.experts // 2) * cdiv(N, 256) / device.sms  # of 128 x 256 tiles
     # Very wide experts stay bound by memory for longer, and the plain kernel is faster there.
     if wide and per_expert > (160 if shape.width >= 8192 else 80) and waves >= 1.4:
-        # On long rows a half tile runs far ahead of the tiles that share its operands, which then miss L2.
-        in_step = D >= 4096 and per_expert > 600
-        group_m = max(group_m, 20) if in_step else group_m
-        return Tile(128, 256, 64, 8, 4, group_m, half=not in_step, specialized=True)
+        # With a large D, a half tile outruns the tiles that share its operands, and they miss L2. Whole tiles
+        # stay in step, so a larger group of them can share its reads.
+        if D >= 4096 and per_expert > 600:
+            return Tile(128, 256, 64, 8, 4, max(group_m, 20), specialized=True)
+        return Tile(128, 256, 64, 8, 4, group_m, half=True, specialized=True)
     if wide and per_expert > 100 and D >= 8192 and 1 <= waves < 2:  # wide tiles would leave SMs idle for long
         return Tile(128, 128, 128, 8, 3, group_m, half=True)
     if wide and per_expert > 100 and D > 1024 and waves >= 1:  # PDL can cost this tile a hundred microseconds

@@ -1,6 +1,6 @@
 """The grouped GEMM of `../grouped.py` in tiles of 128 x 256: both projections, and the input's gradient.
 
-Each consumer owns 64 of a tile's rows. With HALF, the second one rests if a tile has no more than that.
+Each consumer owns 64 of a tile's rows. With HALF or in FP8, the second rests if a tile has no more than that.
 """
 
 from typing import Any, NamedTuple
