@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 
 from moelab.bench import contenders, logits, options, problems, racing, results, tables
+from moelab.checks import check_int
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("experts", "training", "quantized", "sampling", "eager")
@@ -69,7 +70,7 @@ def plan(args: argparse.Namespace, gpu: bool) -> Iterator[Job]:
             yield Job(part, part, [*common, *peers(SAMPLERS, "--sampler-peer")])
         else:
             shapes, tokens = options.GPU_GRIDS[part] if gpu else options.CPU_GRID
-            routings = args.routing or (["uniform"] if part == "quantized" else problems.ROUTINGS)
+            routings = args.routing or (["uniform"] if part == "quantized" else ["uniform", "recorded"])
             common += ["--routing", *routings, "--tokens", *map(str, args.tokens or tokens)]
             for shape in dict.fromkeys(args.shapes or shapes):
                 yield Job(part, f"{part}-{shape}", [*common, "--shapes", shape])
@@ -201,8 +202,19 @@ def make_parser() -> argparse.ArgumentParser:
     add("parts", nargs="*", metavar="PART", default=PARTS, help=f"default: all of {', '.join(PARTS)}")
     add("--shapes", nargs="+", metavar="SHAPE", help=grids)
     add("--tokens", nargs="+", type=int, metavar="T", help=grids)
-    add("--routing", nargs="+", choices=problems.ROUTINGS, help="default: all; quantized: uniform")
-    add("--rows", nargs="+", choices=logits.ROWS, default=logits.ROWS, help="sampling; default: all")
+    add(
+        "--routing",
+        nargs="+",
+        choices=problems.ROUTINGS,
+        help="default: uniform, recorded (quantized: uniform)",
+    )
+    add(
+        "--rows",
+        nargs="+",
+        choices=logits.ROWS,
+        default=["zipf", "flat"],
+        help="sampling; default: zipf, flat",
+    )
     add("--rounds", type=int, help="each contender's turns in a cell (default: 5; sampling: 9; dense: 3)")
     add("--without", nargs="+", choices=ADAPTERS, default=[], help="leave these adapters out")
     return parser
@@ -214,18 +226,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.parts = list(dict.fromkeys(args.parts))
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"PART must be one of {', '.join(PARTS)}, got {unknown[0]!r}")
-    jobs = list(plan(args, torch.cuda.is_available()))
+    jobs = list(plan(args, gpu := torch.cuda.is_available()))
     try:
         for shape in args.shapes or ():
             problems.parse_shape(shape)
+        for count in args.tokens or ():
+            check_int("--tokens", count, high=options.MAX_TOKENS)
+        if args.rounds is not None:
+            check_int("--rounds", args.rounds, high=100)
+        if args.out.is_file() or any(args.out.glob("*.json")):
+            raise ValueError(f"OUT_DIR must be a folder with no run in it, got {args.out}")
         for spec in {word for job in jobs for word in job.options if word.startswith("benchmarks.peers.")}:
             contenders.load_peers([spec], "the peer")
         args.out.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
+    if not gpu:
+        print("No GPU: the peers are left out, and these CPU times say nothing about the kernels.")
     return run_jobs(jobs, args.out.resolve())
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *unused: sys.exit(1))  # so that it saves, and ends its workers
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *unused: sys.exit(1))  # so that it saves, and ends its workers
     sys.exit(main())

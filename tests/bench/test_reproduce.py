@@ -59,6 +59,20 @@ def test_workers_tune_again_alone_and_a_lost_one_loses_only_its_own_cells(tmp_pa
     assert len(choices) == 2
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("old", "no run in it"), ("old/h100.json", "a folder"), ("new --tokens 0", "--tokens must")],
+)
+def test_bad_arguments_are_refused_before_anything_is_written(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/h100.json").write_text("a run")
+    with pytest.raises(SystemExit, match="2"):
+        reproduce.main(words.split())
+    assert message in capsys.readouterr().err
+    assert {path.name for path in tmp_path.rglob("*")} == {"old", "h100.json"}
+
+
 def test_every_job_for_a_gpu_is_a_benchmarks_command_line():
     args = reproduce.make_parser().parse_args(["out", "--without", "liger", "--rounds", "2"])
     jobs = {job.name: make_parser().parse_args(job.options) for job in reproduce.plan(args, gpu=True)}
