@@ -35,7 +35,7 @@ CONTENDERS = {
     "gumbel_fp32": "textbook-gumbel",
     "flashinfer_after": "flashinfer-gumbel",
     "exponential_race": "torch.multinomial",
-    "gumbel_log1p": "vllm_samplers:gumbel",
+    "gumbel_log1p": "vllm",
     "moelab": "moelab",
 }
 MAX_LINES = 16

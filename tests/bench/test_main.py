@@ -194,7 +194,7 @@ def test_the_stored_run_of_the_samplers_is_a_whole_h100_run():
     assert "H100" in run["device"] and run["complete"] and run["versions"]["flashinfer"]
     assert [(cell["rows"], cell["batch"], cell["filter"], cell["vocab"]) for cell in run["sampling"]] == [
         (rows, batch, name, 151_936)
-        for rows in logits.ROWS
+        for rows in ("zipf", "flat")
         for batch in (1, 32, 256)
         for name in logits.FILTERS
     ]

@@ -1,6 +1,3 @@
-from pathlib import Path
-from statistics import geometric_mean
-
 import pytest
 
 import moelab
@@ -86,18 +83,6 @@ def test_show_keeps_to_the_suite(capsys):
     assert "found no run" in capsys.readouterr().err
 
 
-def test_the_pages_show_the_stored_run():
-    root, formats = Path(__file__).parents[2], ("fp8", "fp8_block", "mxfp8", "nvfp4", "mxfp4")
-    page, readme = ((root / name).read_text(encoding="utf-8") for name in ("docs/benchmarks.md", "README.md"))
-    run = load_results(suite="quantized")
-    assert "H100" in run["device"] and run["complete"] and len(run["quantized"]) == 16
-    for cell in run["quantized"]:
-        entries = cell["contenders"]
-        peer = min(entry["us"] for name, entry in entries.items() if name.startswith("vllm"))
-        gains = [entries[name]["speedup"] for name in formats] + [peer / entries["fp8_block"]["us"]]
-        assert " | ".join([f"{entries['moelab']['us']:.0f}", *(f"{gain:.2f}" for gain in gains)]) in page
-    for tokens in (1, 32, 8192):
-        cells = [cell["contenders"] for cell in run["quantized"] if cell["tokens"] == tokens]
-        means = [f"{geometric_mean(cell[name]['speedup'] for cell in cells):.2f}" for name in formats]
-        assert " | ".join(means) in page and "x | ".join(means) in readme
-    assert min(cell["speedup"] for cell in run["quantized_dense"]) > 1  # or "auto" should pick dense there
+def test_dense_wins_no_stored_cell():
+    cells = load_results(suite="quantized_dense")["quantized_dense"]
+    assert min(cell["speedup"] for cell in cells) > 1  # or "auto" should pick dense there

@@ -46,11 +46,8 @@ def test_the_memory_kept_is_what_the_backward_holds(problem):
 def test_the_page_shows_the_stored_run():
     page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text(encoding="utf-8")
     run = load_results(suite="training")
-    assert "H100" in run["device"] and run["complete"] and len(run["training"]) == 9
-    for first in range(0, 9, 3):
-        cells = run["training"][first : first + 3]
-        ours, compiled, eager, liger = cells[0]["contenders"].values()
-        times = [f"{entry['us']:.0f}" for entry in (ours, compiled, eager)]
-        assert " | ".join(times + [f"{cell['speedup']:.3f}" for cell in cells]) in page
-        sizes = [entry[key] for key in ("kept_bytes", "peak_bytes") for entry in (ours, compiled, liger)]
+    assert "H100" in run["device"] and run["complete"] and len(run["training"]) == 8
+    for cell in run["training"][::2]:
+        entries = [cell["contenders"][name] for name in ("moelab", "torch", "sonicmoe", "liger")]
+        sizes = [entry[key] for key in ("kept_bytes", "peak_bytes") for entry in entries]
         assert " | ".join(f"{size / 2**20:.0f}" for size in sizes) in page

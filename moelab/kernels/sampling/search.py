@@ -106,7 +106,7 @@ def search(
 ) -> tl.tensor:
     """The cut, given a range [low, high) that holds it and the weight at or above each end."""
     low, high, from_low, from_high = bounds
-    # As many points as stand for half a list. 256 cover the sample's error, and a wider range may overflow.
+    # Enough of the sample's points to fill half a list. 256 cover its error, and more may overflow the list.
     sweeps, points = 0, tl.minimum(LIST * SAMPLE // 2 // row[1], 256)
     while after(low) < high:
         lower, upper = midway(low, high), high
