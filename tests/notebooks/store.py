@@ -1,5 +1,6 @@
 """Run notebooks and store their outputs: python -m tests.notebooks.store [NUMBER ...]"""
 
+import os
 import sys
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def store(path):
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # as `make test` runs them; another count rounds sums differently
     for pattern in [f"{int(number):02}_*" for number in sys.argv[1:]] or ["*"]:
         for path in sorted(NOTEBOOKS.glob(f"{pattern}.ipynb")):
             store(path)
