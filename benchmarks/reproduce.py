@@ -18,7 +18,6 @@ from typing import NamedTuple
 import torch
 
 from moelab.bench import contenders, logits, options, problems, racing, results, tables
-from moelab.checks import check_int
 
 ROOT = Path(__file__).resolve().parents[1]
 PARTS = ("experts", "training", "quantized", "sampling", "eager")
@@ -230,10 +229,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for shape in args.shapes or ():
             problems.parse_shape(shape)
-        for count in args.tokens or ():
-            check_int("--tokens", count, high=options.MAX_TOKENS)
-        if args.rounds is not None:
-            check_int("--rounds", args.rounds, high=100)
+        options.check_counts(args)
         if args.out.is_file() or any(args.out.glob("*.json")):
             raise ValueError(f"OUT_DIR must be a folder with no run in it, got {args.out}")
         for spec in {word for job in jobs for word in job.options if word.startswith("benchmarks.peers.")}:

@@ -88,6 +88,13 @@ def make_suites(args: argparse.Namespace, device: torch.device, job: Processes |
     return {name: make(name) for name in args.suite}
 
 
+def check_counts(args: argparse.Namespace) -> None:
+    if args.rounds is not None:
+        check_int("--rounds", args.rounds, high=100)
+    for count in args.tokens or ():
+        check_int("--tokens", count, high=MAX_TOKENS)
+
+
 def _check(args: argparse.Namespace) -> None:
     chosen = set(args.suite)
     for option, names in NEEDS.items():
@@ -95,10 +102,7 @@ def _check(args: argparse.Namespace) -> None:
             raise ValueError(f"--{option.replace('_', '-')} needs --suite {' or '.join(names)}")
     for option in ("suite", "tokens", "routing", "rows", "filters", "gaps", "formats"):
         setattr(args, option, list(dict.fromkeys(getattr(args, option) or ())))
-    if args.rounds is not None:
-        check_int("--rounds", args.rounds, high=100)
-    for count in args.tokens:
-        check_int("--tokens", count, high=MAX_TOKENS)
+    check_counts(args)
     if args.vocab is not None:
         check_int("--vocab", args.vocab, MIN_VOCAB, MAX_VOCABULARY)
     if args.peer:

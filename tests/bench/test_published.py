@@ -29,9 +29,12 @@ def times(cell, *names):
     return [cell["contenders"][name]["us"] for name in names]
 
 
-@pytest.mark.parametrize("suite", PEERS)
-def test_no_peer_is_missing_or_failed(suite):
-    assert load_results(suite=suite)["complete"]
+@pytest.mark.parametrize(
+    ("suite", "cells"), [("experts", 32), ("training", 8), ("quantized", 16), ("sampling", 30)]
+)
+def test_no_cell_or_peer_is_missing_or_failed(suite, cells):
+    run = load_results(suite=suite)
+    assert "H100" in run["device"] and run["complete"] and len(run[suite]) == cells
     for cell in stored(suite):
         assert PEERS[suite] <= cell["contenders"].keys()
         assert not any("failure" in entry for entry in cell["contenders"].values())
@@ -45,11 +48,19 @@ def test_the_tables_of_the_experts(suite):
         assert " | ".join(row + [f"{cell['speedup']:.2f}" for cell in (uniform, recorded)]) in PAGE
 
 
+def test_the_table_of_memory():
+    for cell in stored("training", routing=["uniform"]):
+        entries = [cell["contenders"][name] for name in ("moelab", "torch", "sonicmoe", "liger")]
+        sizes = [entry[key] for key in ("kept_bytes", "peak_bytes") for entry in entries]
+        assert " | ".join(f"{size / 2**20:.0f}" for size in sizes) in PAGE
+
+
 def test_the_tables_of_the_formats():
     for cell in stored("quantized"):
         entries = [cell["contenders"][name] for name in FORMATS]
         entries += [cell["peers"][name] for name in ("fp8_block", "mxfp4")]
-        assert " | ".join(f"{entry['speedup']:.2f}" for entry in entries) in PAGE
+        gains = " | ".join(f"{entry['speedup']:.2f}" for entry in entries)
+        assert f"{cell['contenders']['moelab']['us']:.0f} | {gains}" in PAGE
     for tokens in (1, 32, 8192):
         cells = [cell["contenders"] for cell in stored("quantized", tokens=[tokens])]
         means = [f"{geometric_mean(cell[name]['speedup'] for cell in cells):.2f}" for name in FORMATS]

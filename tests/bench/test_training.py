@@ -1,9 +1,7 @@
-from pathlib import Path
-
 import pytest
 import torch
 
-from moelab.bench import contenders, load_results, problems, timing, training
+from moelab.bench import contenders, problems, timing, training
 from moelab.bench.contenders import torch_eager
 
 TINY = problems.SHAPES["tiny"]
@@ -41,13 +39,3 @@ def test_the_memory_kept_is_what_the_backward_holds(problem):
     assert hoarded - plain == 2**20 and 0 < ours < plain
     gradients = sum(getattr(problem, leaf).nbytes for leaf in training.LEAVES)
     assert all(entry["peak_bytes"] > max(entry["kept_bytes"], gradients) for entry in entries.values())
-
-
-def test_the_page_shows_the_stored_run():
-    page = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text(encoding="utf-8")
-    run = load_results(suite="training")
-    assert "H100" in run["device"] and run["complete"] and len(run["training"]) == 8
-    for cell in run["training"][::2]:
-        entries = [cell["contenders"][name] for name in ("moelab", "torch", "sonicmoe", "liger")]
-        sizes = [entry[key] for key in ("kept_bytes", "peak_bytes") for entry in entries]
-        assert " | ".join(f"{size / 2**20:.0f}" for size in sizes) in page
