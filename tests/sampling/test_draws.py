@@ -176,7 +176,8 @@ def test_kernels_that_overlap_in_a_graph_see_each_step_s_own_inputs(B, filters, 
             torch.mul(rows[step : step + B], 1.5, out=logits)
             offset.add_(1)
             wait()
-            yield moelab.sample(logits, seed=1, offset=offset, check=False, **filters)
+            for batch in (logits, logits[:1].expand(B, -1)):
+                yield moelab.sample(batch, seed=1, offset=offset, check=False, **filters)
             wait()
 
     expected, graph = torch.stack(list(decode(torch.cuda.synchronize))), torch.cuda.CUDAGraph()
@@ -188,9 +189,10 @@ def test_kernels_that_overlap_in_a_graph_see_each_step_s_own_inputs(B, filters, 
 
 
 @backends
-def test_an_expanded_row_draws_as_its_copies_do(backend, device):
-    rows = zipf(1, 200).to(device).expand(3, -1)
-    for top_k in (30, torch.tensor([1, 30, 0], device=device)):
+@pytest.mark.parametrize(("V", "k"), [(200, 30), (9000, 30), (9000, 6000)])  # the last outgrows the head
+def test_an_expanded_row_draws_as_its_copies_do(V, k, backend, device):
+    rows = zipf(1, V).to(device).expand(3, -1)
+    for top_k in (k, torch.tensor([1, k, 0], device=device)):
         options = {"top_k": top_k, "seed": 2, "backend": backend, "return_logprobs": True}
         assert all(
             map(torch.equal, moelab.sample(rows, **options), moelab.sample(rows.contiguous(), **options))

@@ -60,3 +60,60 @@ def store_token(
         gap = tl.load(logits + token, token >= 0, other=float("nan")).to(tl.float32) - top
         log_total = tl.where(temperature == 0, 0.0, tl.log(total))
         tl.store(logprobs + row, gap * scale_of(temperature) / LOG2_E - log_total)
+
+
+@triton.jit
+def lay_out(z: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
+    """Where each of a block's tokens ends on the block's line, and the line's length."""
+    lengths = to_lengths(kept_weights(z, peak, scale, cut), mass)
+    return tl.cumsum(lengths), tl.sum(lengths)
+
+
+@triton.jit
+def draw_from_sums(
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    row: tl.tensor,
+    logits: tl.tensor,  # the row's
+    sums: tl.tensor,
+    bits: tl.tensor,
+    t: tl.tensor,
+    cut: tl.tensor,
+    usable: tl.tensor,
+    V: tl.tensor,
+    blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LOWEST: tl.constexpr,  # of the logits' dtype: a mask, as -inf is
+    guess: tl.tuple = None,  # a block, its sums and its `lay_out`: nothing is stored if another is chosen
+) -> None:
+    """Choose a block, and then a token in it. Store the token, and the row's own top logit and mass."""
+    sums += row * (blocks + 1) * 2
+    scale, each = scale_of(t), tl.arange(0, BLOCKS)
+    uniform = tl.where(t == 0, 0, bits).to(tl.float64) * 2.0**-53  # greedy is the first token at the top
+    tops, masses = fetch(sums + each * 2, each < blocks, -INF), fetch(sums + each * 2 + 1, each < blocks, 0.0)
+    top = tl.max(tops)
+    usable = usable & (cut == cut) & (top > LOWEST) & (top < INF)
+    cut = tl.where(t == 0, top, cut)
+    masses *= kept_weights(tops, top, scale, cut)
+    total = tl.sum(masses)
+    usable = usable & (total > 0)
+    lengths = to_lengths(masses, total)
+    point = to_point(uniform, tl.sum(lengths))
+    if guess is None:
+        block = tl.where(usable, tl.sum((tl.cumsum(lengths) <= point).to(tl.int32)), 0)
+        z = read_block(logits, block, V, BLOCK)
+        peak, mass = fetch(sums + block * 2), fetch(sums + block * 2 + 1)
+    else:
+        block, peak, mass, ends, block_line = guess
+    point -= tl.sum(tl.where(each < block, lengths, 0))
+    length = to_lengths(mass * kept_weights(peak, top, scale, cut), total)
+
+    if tl.where(usable, (point >= 0) & (point < length), block == 0):
+        if guess is None:
+            ends, block_line = lay_out(z, peak, mass, scale, cut)
+        # How far the point lies into the block's share is the uniform for the second level.
+        point = to_point(point.to(tl.float64) / length.to(tl.float64), block_line)
+        token = block * BLOCK + tl.sum((ends <= point).to(tl.int32))
+        store_token(ids, logprobs, row, tl.where(usable, token, -1), logits, t, top, total)
+        store_sums(sums, 0, blocks, blocks, (top, total))

@@ -17,6 +17,7 @@ from moelab.kernels.sampling import head as heads
 from moelab.kernels.sampling.bisect import after, bisect
 from moelab.kernels.sampling.blocks import kept_weights
 from moelab.kernels.sampling.head import (
+    FINISHED_AT,
     KEPT_AT,
     LIST_AT,
     PARTS,
@@ -109,6 +110,7 @@ def _find_cuts(
             kept = add_up_spans(scratch, kept_weights(z, top, scale, cut), ids, SPAN)
         tl.store(scratch + TOP_AT, top)
         tl.store(scratch + KEPT_AT, kept)
+        tl.store(scratch + FINISHED_AT, 0.0)
     tl.debug_barrier()  # every warp has read the floor
     tl.store(scratch, tl.where(usable, cut, float("nan")))
 

@@ -3,7 +3,7 @@
 Only the first kernel reads all the logits, on every SM. The second reads a row's block weights
 and one block. Sums are taken in integers, so they are exact and do not depend on the order of their terms:
 a tiny share survives beside a large one, and a row's token does not depend on how the row is aligned.
-A long row whose filters keep few tokens needs neither: see `head_draw.py`.
+A long row with filters takes one kernel in place of these two: see `head_draw.py`.
 """
 
 from typing import Any
@@ -16,17 +16,16 @@ from torch import Tensor
 from moelab.kernels.device import cdiv, next_power_of_2, properties
 from moelab.kernels.launch import Launcher, cached, pdl_wait
 from moelab.kernels.sampling.blocks import (
+    draw_from_sums,
     kept_weights,
+    lay_out,
     read_block,
     store_sums,
-    store_token,
-    to_lengths,
-    to_point,
     top_and_mass,
 )
 from moelab.kernels.sampling.cut import find_cuts
-from moelab.kernels.sampling.head import HEAD, KEPT_AT, span_of
-from moelab.kernels.sampling.head_draw import draw_or_weigh
+from moelab.kernels.sampling.head import HEAD, span_of
+from moelab.kernels.sampling.head_draw import draw_filtered
 from moelab.kernels.sampling.parameters import (
     INF,
     bind_unfused,
@@ -38,7 +37,8 @@ from moelab.kernels.sampling.parameters import (
 from moelab.kernels.sampling.philox import bits_at, seed_arguments
 
 BLOCK = 2048  # the same for every batch, because it decides the rounding
-WARPS, WAVE = 4, 8  # a program's warps, and the programs that an SM runs at once
+WARPS = 4
+WAVE = 5  # programs aimed at for each SM. An H100 runs seven at once, and a row's share is rounded up.
 
 
 @triton.jit
@@ -70,13 +70,6 @@ def _weigh_blocks(
     store_sums(sums, row, blocks, block, top_and_mass(z, scale, _cut_of(cuts, cut_stride, row)))
 
 
-@triton.jit
-def _lay_out(z: tl.tensor, peak: tl.tensor, mass: tl.tensor, scale: tl.tensor, cut: tl.tensor) -> tl.tuple:
-    """Where each of a block's tokens ends on the block's line, and the line's length."""
-    lengths = to_lengths(kept_weights(z, peak, scale, cut), mass)
-    return tl.cumsum(lengths), tl.sum(lengths)
-
-
 @triton.jit(do_not_specialize=["cut_stride", "blocks", "seed", "offset"])
 def _draw(
     logits: tl.tensor,
@@ -94,56 +87,30 @@ def _draw(
     blocks: tl.tensor,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
-    LOWEST: tl.constexpr,  # of the logits' dtype: a mask, as -inf is
+    LOWEST: tl.constexpr,
     SPECULATE: tl.constexpr,
-    HEADS: tl.constexpr,  # `draw_or_weigh` came first, and has drawn some rows
     PDL: tl.constexpr,
 ) -> None:
     """One program draws one row's token. With SPECULATE, every block has a program, which lays out its
     tokens while it waits to learn whether it is the chosen one. That is quicker on an idle GPU."""
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    logits, sums = logits + row * stride, sums + row * (blocks + 1) * 2
+    logits += row * stride
     # The kernel that weighs the blocks has waited for everything but `sums`, so this overlaps it.
-    if HEADS and fetch(cuts + row * cut_stride + KEPT_AT) > 0:
-        pdl_wait(PDL)  # the next kernel waits for this one alone
-        return
     if SPECULATE:
         z = read_block(logits, block, V, BLOCK)
     bits = fetch(seed + row * offset) if layout is None else bits_at(seed, offset, layout, row, row * 0)
     t, usable = read(temperature, row, 1.0, INF)
-    scale, cut = scale_of(t), _cut_of(cuts, cut_stride, row)
-    usable = usable & (bits >= 0) & (cut == cut)
-    uniform = tl.where(t == 0, 0, bits).to(tl.float64) * 2.0**-53  # greedy is the first token at the top
+    usable &= bits >= 0
+    cut, guess = _cut_of(cuts, cut_stride, row), None
     if SPECULATE:
+        scale = scale_of(t)
         peak, mass = top_and_mass(z, scale, cut)
-        ends, block_line = _lay_out(z, peak, mass, scale, tl.where(t == 0, peak, cut))
+        ends, block_line = lay_out(z, peak, mass, scale, tl.where(t == 0, peak, cut))
+        guess = block, peak, mass, ends, block_line
     pdl_wait(PDL)
-
-    each = tl.arange(0, BLOCKS)
-    tops = tl.load(sums + each * 2, each < blocks, other=-INF)
-    masses = tl.load(sums + each * 2 + 1, each < blocks, other=0.0)
-    top = tl.max(tops)
-    cut = tl.where(t == 0, top, cut)
-    masses *= kept_weights(tops, top, scale, cut)
-    total = tl.sum(masses)
-    usable = usable & (top > LOWEST) & (top < INF) & (total > 0)
-    lengths = to_lengths(masses, total)
-    point = to_point(uniform, tl.sum(lengths))
-    if not SPECULATE:
-        block = tl.where(usable, tl.sum((tl.cumsum(lengths) <= point).to(tl.int32)), 0)
-        z = read_block(logits, block, V, BLOCK)
-        peak, mass = tl.load(sums + block * 2), tl.load(sums + block * 2 + 1)
-    point -= tl.sum(tl.where(each < block, lengths, 0))
-    length = to_lengths(mass * kept_weights(peak, top, scale, cut), total)
-
-    if tl.where(usable, (point >= 0) & (point < length), block == 0):
-        if not SPECULATE:
-            ends, block_line = _lay_out(z, peak, mass, scale, cut)
-        # How far the point lies into the block's share is the uniform for the second level.
-        point = to_point(point.to(tl.float64) / length.to(tl.float64), block_line)
-        token = block * BLOCK + tl.sum((ends <= point).to(tl.int32))
-        store_token(ids, logprobs, row, tl.where(usable, token, -1), logits, t, top, total)
-        store_sums(sums, 0, blocks, blocks, (top, total))
+    draw_from_sums(
+        ids, logprobs, row, logits, sums, bits, t, cut, usable, V, blocks, BLOCKS, BLOCK, LOWEST, guess
+    )
 
 
 @triton.jit(do_not_specialize=["cut_stride", "blocks"])
@@ -190,21 +157,21 @@ def sample(
     (B, V), temperature, cuts = logits.shape, pack(temperature), (None, None)
     if filtered := not (top_k is top_p is min_p is None):
         cuts = find_cuts(logits, temperature, pack(top_k), pack(top_p), pack(min_p))  # type: ignore[assignment]
-    heads = filtered and V > HEAD.value  # noqa: SIM300
-    weigh, draw, speculate, normalize, blocks, sms = _bind(logits.device, logits.dtype, V, heads)
+    weigh, draw, speculate, draw_long, normalize, blocks, sms = _bind(logits.device, logits.dtype, V)
     sums = logits.new_empty(B * (blocks + 1) * 2, dtype=torch.float32)
     shared = logits, logits.stride(0), temperature, *cuts, sums
     ids, logprobs = logits.new_empty(B, dtype=torch.int64), sums.new_empty(B) if with_logprobs else None
     source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
-    if heads:  # most rows need no weighing, so there is about one wave of programs
-        parts = min(cdiv(WAVE * sms, B), blocks)
-        weigh(B * parts, *shared, *source, ids, logprobs, parts)
+    if filtered and V > HEAD.value:  # noqa: SIM300
+        parts = min(cdiv(WAVE * sms, B), blocks)  # most rows need no weighing, so about one wave of programs
+        counters = None if cuts[1] else sums.new_zeros(B)  # expanded rows share one scratch
+        draw_long(B * parts, *shared, *source, ids, logprobs, counters, parts)
     else:
         weigh(B * blocks, *shared)
-    if blocks > 1 and B * blocks <= 2 * sms:
-        speculate((B, blocks), *shared, *source, ids, logprobs)
-    else:
-        draw(B, *shared, *source, ids, logprobs)
+        if blocks > 1 and B * blocks <= 2 * sms:
+            speculate((B, blocks), *shared, *source, ids, logprobs)
+        else:
+            draw(B, *shared, *source, ids, logprobs)
     if probs is not None:
         normalize(B * blocks, *shared, ids, probs)
     return ids, logprobs
@@ -212,19 +179,18 @@ def sample(
 
 @cached
 def _bind(
-    device: torch.device, dtype: torch.dtype, V: int, heads: bool
-) -> tuple[Launcher, Launcher, Launcher, Launcher, int, int]:
-    """Four launchers, the blocks in a row, and the GPU's SMs."""
+    device: torch.device, dtype: torch.dtype, V: int
+) -> tuple[Launcher, Launcher, Launcher, Launcher, Launcher, int, int]:
+    """Five launchers, the blocks in a row, and the GPU's SMs."""
     block = min(BLOCK, max(next_power_of_2(V), 32))
     blocks = cdiv(V, block)
     sizes = {"V": V, "blocks": blocks, "BLOCK": block, "num_warps": cdiv(block * WARPS, BLOCK)}
-    lowest = torch.finfo(dtype).min
-    own = {"BLOCKS": next_power_of_2(blocks), "LOWEST": lowest, "HEADS": heads}
-    kernel, more = (draw_or_weigh, {"SPAN": span_of(V), "LOWEST": lowest}) if heads else (_weigh_blocks, {})
+    own = {"BLOCKS": next_power_of_2(blocks), "LOWEST": torch.finfo(dtype).min}
     return (
-        bind_unfused(kernel, device, **sizes, **more),
+        bind_unfused(_weigh_blocks, device, **sizes),
         bind_unfused(_draw, device, **sizes, **own, SPECULATE=False),
         bind_unfused(_draw, device, **sizes, **own, SPECULATE=True),
+        bind_unfused(draw_filtered, device, **sizes, **own, SPAN=span_of(V)),
         bind_unfused(_normalize, device, **sizes),
         blocks,
         properties(device).sms,

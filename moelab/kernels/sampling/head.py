@@ -19,6 +19,7 @@ EARLY_ROWS = tl.constexpr(8)  # so many rows are fetched into L2 while the floor
 # A row's scratch, in floats, starts with its floor, which its cut replaces.
 TOP_AT = tl.constexpr(1)  # its top logit
 KEPT_AT = tl.constexpr(2)  # the mass that it keeps, if the head has all of that, or else 0
+FINISHED_AT = tl.constexpr(3)  # how many programs of `head_draw.py` have weighed their blocks
 PARTS_AT = tl.constexpr(32)  # [3,PARTS]: each part's top logit, its mass, and whether its list fits
 LIST_AT = tl.constexpr(96)  # the head, and later the lists of `search.py`, which are twice as long
 IDS_AT = tl.constexpr(LIST_AT.value + HEAD.value + SLACK)
