@@ -13,7 +13,6 @@ MAX_FILE_BYTES = 64 * 2**20
 STORED = {suite: Path(__file__).with_name(f"h100_{suite}.json") for suite in SUITES if suite != "placement"}
 STORED |= {"tail": STORED["sampling"], "quantized_dense": STORED["quantized"]}
 STORED |= dict.fromkeys(EXPERT_SUITES, Path(__file__).with_name("h100.json"))
-STORED["eager"] = Path(__file__).with_name("h200_eager.json")
 
 
 def load_results(path: str | os.PathLike[str] | None = None, *, suite: str | None = None) -> Results:

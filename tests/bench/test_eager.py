@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -38,14 +36,3 @@ def test_the_clock_leaves_out_the_warm_ups_and_divides_by_the_calls(monkeypatch)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: len(calls))  # a second a call
     assert timing.mean_wall_time(lambda: calls.append(None), torch.device("cpu"), 40, 5) == 1e6
     assert len(calls) == 45
-
-
-def test_the_manual_and_the_readme_quote_the_stored_run():
-    root = Path(__file__).parents[2]
-    page, readme = ((root / name).read_text(encoding="utf-8") for name in ("docs/benchmarks.md", "README.md"))
-    run = load_results(suite="eager")
-    assert run["complete"] and len(run["eager"]) == 11
-    for cell in run["eager"]:
-        ours, theirs = (cell["contenders"][name]["us"] for name in ("moelab", cell["fastest_peer"]))
-        assert f"| {ours:,.0f} | {theirs:,.0f} | {theirs / ours:.2f} |" in page
-        assert f"{theirs / ours:.2f}x" in readme

@@ -76,6 +76,22 @@ def test_the_tables_of_the_samplers():
         assert " | ".join(f"{entries[name]['drawn']:,}" for entries in tail) in PAGE
 
 
+def test_the_tables_with_no_graph():
+    run = load_results(suite="eager")
+    assert "H100" in run["device"] and run["complete"] and len(run["eager"]) == 11
+    peers = {"run_experts": {"vllm", "triton_kernels", "flashinfer"}, "sample": {"vllm", "flashinfer"}}
+    for cell in run["eager"]:
+        assert all(times(cell, *peers.get(cell["call"], ())))
+        ours, theirs = times(cell, "moelab", cell["fastest_peer"])
+        assert f"| {ours:,.0f} | {theirs:,.0f} | {theirs / ours:.2f} |" in PAGE
+        assert f"{theirs / ours:.2f}x" in README
+    defaults = [
+        times(cell, cell["fastest_peer"], "moelab-unseeded-checked")
+        for cell in stored("eager", call=["sample"])
+    ]
+    assert ", ".join(f"{theirs / ours:.2f}x" for theirs, ours in defaults) in README
+
+
 def test_the_readmes_headlines():
     rows = [stored("experts", routing=["uniform"], tokens=tokens) for tokens in ([1], [32, 512], [8192])]
     rows += [stored("training", routing=["uniform"])]

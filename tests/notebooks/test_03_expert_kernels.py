@@ -36,8 +36,9 @@ def test_the_claims_about_stored_times(default):
     assert all(
         cell["speedup"] > 1 for cell in default["packed"]["quantized_dense"] + default["dense"]["dense"]
     )
-    eager = bench.load_results(suite="eager")
-    assert "H200" in eager["device"] and [cell["input"] for cell in eager["eager"][-3:]] == ["granite"] * 3
+    eager = bench.load_results(suite="eager")["eager"]
+    assert [cell["input"] for cell in eager[-3:]] == ["granite"] * 3
+    assert [cell["call"] for cell in eager if cell["speedup"] < 1] == ["sample"] * 2
 
 
 def test_cells_can_be_run_again(default):

@@ -38,7 +38,7 @@ from moelab.kernels.sampling.philox import bits_at, seed_arguments
 
 BLOCK = 2048  # the same for every batch, because it decides the rounding
 WARPS = 4
-WAVE = 5  # programs aimed at for each SM. An H100 runs seven at once, and a row's share is rounded up.
+WAVE = 5  # programs for each SM. An H100 runs six or seven at once, and a row's share is rounded up.
 
 
 @triton.jit
@@ -163,7 +163,8 @@ def sample(
     ids, logprobs = logits.new_empty(B, dtype=torch.int64), sums.new_empty(B) if with_logprobs else None
     source = seed_arguments(*bits) if isinstance(bits, tuple) else (bits, bits.stride(0), None)
     if filtered and V > HEAD.value:  # noqa: SIM300
-        parts = min(cdiv(WAVE * sms, B), blocks)  # most rows need no weighing, so about one wave of programs
+        # Most rows need no weighing, so one wave of programs is best. Many rows would fill it unevenly.
+        parts = min(cdiv(WAVE * sms * (1 if B <= 2 * sms else 4), B), blocks)  # noqa: SIM300
         counters = None if cuts[1] else sums.new_zeros(B)  # expanded rows share one scratch
         draw_long(B * parts, *shared, *source, ids, logprobs, counters, parts)
     else:
